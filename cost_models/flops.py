@@ -1,0 +1,76 @@
+"""FLOPs of one op: torch's formulas where it has them, and one per element elsewhere."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
+
+from .call import Call, TensorSpec
+
+_MATMULS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot"}
+_MATMULS |= {"_scaled_mm", "_grouped_mm", "mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"}
+_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+
+
+def family(call: Call) -> str:
+    """The name under which a hardware file gives this op's rate."""
+    name = call.name
+    if name in _MATMULS:
+        return "matmul"
+    suffix = "_backward" if "backward" in name else ""
+    if "attention" in name:
+        return "attention" + suffix
+    if "convolution" in name:
+        return "convolution" + suffix
+    return name.strip("_").removeprefix("native_")
+
+
+def only_allocates(name: str) -> bool:
+    return name in _ALLOCATIONS
+
+
+def flops(call: Call) -> int:
+    if only_allocates(call.name):
+        return 0
+    if "scaled_dot_product" in call.name:
+        return _attention(call)
+    if call.name.startswith("mkldnn_rnn_layer"):
+        sequence, from_input, from_hidden = call.inputs[:3]
+        steps = sequence.numel // sequence.shape[-1]
+        return (
+            (4 if "backward" in call.name else 2) * steps * (from_input.numel + from_hidden.numel)
+        )
+    if call.name == "_grouped_mm":
+        left, right = call.inputs[:2]
+        return 2 * left.numel * right.shape[-1]
+    formula = flop_registry.get(getattr(call.op, "overloadpacket", None))
+    if formula and "attention" not in call.name:
+        outputs = _shapes(call.outputs)
+        single = call.name != "convolution_backward"
+        if not single:
+            produced = iter(outputs)
+            outputs = [next(produced) if wanted else None for wanted in call.args[-1]]
+        keywords = {key: _shapes(value) for key, value in call.kwargs}
+        return formula(*_shapes(call.args), **keywords, out_val=outputs[0] if single else outputs)
+    largest = max((spec.numel for spec in (*call.inputs, *call.outputs)), default=0)
+    if call.name in ("embedding", "index", "index_select", "gather"):
+        return call.outputs[0].numel
+    return 2 * largest if call.name in _MATMULS else largest
+
+
+def _attention(call: Call) -> int:
+    """torch counts the CPU's fused kernel as zero, and its helpers want ungrouped heads."""
+    backward = "backward" in call.name
+    query, key, value = (spec.shape for spec in call.inputs[backward : backward + 3])
+    key, value = ((*query[:2], *shape[2:]) for shape in (key, value))
+    if backward:
+        return sdpa_backward_flop_count(call.inputs[0].shape, query, key, value)
+    return sdpa_flop_count(query, key, value)
+
+
+def _shapes(value: Any) -> Any:
+    if isinstance(value, TensorSpec):
+        return torch.Size(value.shape)
+    return [_shapes(item) for item in value] if isinstance(value, tuple) else value

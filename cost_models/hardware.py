@@ -1,0 +1,43 @@
+"""What the cost models need to know about a machine."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Bytes = Annotated[int, Field(ge=0, strict=True)]
+
+
+class Hardware(BaseModel):
+    """One training device, and the link to where it offloads. Rates are per second."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format: Literal[1]
+    name: str
+    device: Literal["cpu", "cuda"]
+    memory_bytes: Bytes | None = None
+    """The device's capacity. Left out, it is read from this machine."""
+    headroom_bytes: Bytes = 0
+    """What the device needs besides tensors: its context, and fragmentation."""
+    flops: dict[str, Rate]
+    """Matrix-multiply FLOPs by dtype name. Other dtypes take the rate of `float32`."""
+    op_flops: dict[str, Rate] = {}
+    """The `float32` rates of op families that do not run at the matrix-multiply rate."""
+    memory_bandwidth: Rate
+    offload_bandwidth: Rate
+    fetch_bandwidth: Rate
+    launch_seconds: Seconds
+    record_seconds: Seconds = 25e-6
+    """What it takes to note one op on the tape, or to hook one save."""
+    region_seconds: Seconds = 250e-6
+    """What it takes to open and replay one checkpoint region, besides its ops."""
+
+    @model_validator(mode="after")
+    def _has_a_default_rate(self) -> Hardware:
+        if "float32" not in self.flops:
+            raise ValueError("flops needs a rate for float32")
+        return self

@@ -1,0 +1,35 @@
+"""The cost of holding a mask of zeros and ones as bits."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .hardware import Hardware
+from .memory import allocated_bytes
+
+_LOOKUP_TABLE_BYTES = 24 << 10
+
+
+class PackingCost(NamedTuple):
+    packed_bytes: int
+    pack_scratch: int
+    unpack_scratch: int
+    pack_seconds: float
+    unpack_seconds: float
+
+
+def packing_cost(numel: int, itemsize: int, hardware: Hardware) -> PackingCost:
+    packed = -(-numel // 8)
+
+    def seconds(kind: str, launches: int, nbytes: int) -> float:
+        rate = hardware.op_flops.get(kind, hardware.flops["float32"])
+        roofline = max(numel / rate, nbytes / hardware.memory_bandwidth)
+        return launches * hardware.launch_seconds + roofline
+
+    return PackingCost(
+        packed_bytes=allocated_bytes(packed, hardware.device),
+        pack_scratch=allocated_bytes(8 * packed, hardware.device),
+        unpack_scratch=4 * packed + _LOOKUP_TABLE_BYTES,
+        pack_seconds=seconds("pack_mask", 4, numel * (itemsize + 4)),
+        unpack_seconds=seconds("unpack_mask", 6, numel * (itemsize + 1)),
+    )

@@ -1,0 +1,37 @@
+"""Predicted time of one op, from a roofline, and of one copy over the link."""
+
+from __future__ import annotations
+
+from .call import Call
+from .flops import family, flops, only_allocates
+from .hardware import Hardware
+
+_MATRIX_FAMILIES = ("matmul", "attention", "convolution")
+
+
+def moved_bytes(call: Call) -> int:
+    if only_allocates(call.name):
+        return 0
+    written = sum(spec.touched_bytes for spec in call.outputs)
+    if call.name in ("embedding", "index", "index_select", "gather"):
+        return 2 * written
+    return written + sum(spec.touched_bytes for spec in call.inputs)
+
+
+def op_seconds(call: Call, hardware: Hardware) -> float:
+    kind = family(call)
+    base_rate = hardware.flops["float32"]
+    rate = hardware.op_flops.get(kind, base_rate)
+    if kind.startswith(_MATRIX_FAMILIES) and call.outputs:
+        dtype = str(call.outputs[0].dtype).removeprefix("torch.")
+        rate *= hardware.flops.get(dtype, base_rate) / base_rate
+    roofline = max(flops(call) / rate, moved_bytes(call) / hardware.memory_bandwidth)
+    return hardware.launch_seconds + roofline
+
+
+def offload_seconds(nbytes: int, hardware: Hardware) -> float:
+    return hardware.launch_seconds + nbytes / hardware.offload_bandwidth
+
+
+def fetch_seconds(nbytes: int, hardware: Hardware) -> float:
+    return hardware.launch_seconds + nbytes / hardware.fetch_bandwidth
