@@ -1,0 +1,24 @@
+"""Every error and warning of ours."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+class PlannerError(RuntimeError):
+    """The input is bad, or a step cannot be planned or run exactly."""
+
+
+class BudgetError(PlannerError):
+    """No plan meets the budget. `min_budget_bytes` is a budget that works."""
+
+    def __init__(self, message: str, min_budget_bytes: int) -> None:
+        super().__init__(message)
+        self.min_budget_bytes = min_budget_bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.min_budget_bytes)
+
+
+class PlanWarning(UserWarning):
+    """Training stays exact, but may take more memory than the plan says."""

@@ -1,0 +1,81 @@
+"""Which module is running, and the names of the nodes that it makes.
+
+A node is named `module:op`, so that one module's changes rename nothing in another. A second
+call of the module is `module@2`, its second such op `op#2`, and an op's second result `op.1`.
+The tracer and the runtime name nodes with this one class, which is how a plan finds its ops.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+
+def module_paths(model: nn.Module) -> dict[int, str]:
+    return {id(module): path for path, module in model.named_modules()}
+
+
+def node_name(scope: str, op: str, result: int = 0) -> str:
+    return f"{scope}:{op}.{result}" if result else f"{scope}:{op}"
+
+
+def split_name(name: str) -> tuple[str, str, int]:
+    """The scope, op and result that `node_name` joined."""
+    scope, _, rest = name.rpartition(":")
+    op, _, result = rest.partition(".")
+    return scope, op, int(result) if result.isdecimal() else 0
+
+
+def module_of(scope: str) -> str:
+    path, mark, call = scope.rpartition("@")
+    return path if mark and call.isdecimal() else scope
+
+
+class Scopes:
+    """Follows one forward of the root. `on_change` runs whenever `current` has changed."""
+
+    def __init__(self, paths: Mapping[int, str]) -> None:
+        self.current = ""
+        self.calls: dict[str, int] = {"": 1}
+        self._paths = paths
+        self._op_counts: dict[str, int] = {}
+        self._callers: list[tuple[nn.Module, str, dict[str, int]]] = []
+
+    def name_op(self, label: str) -> str:
+        count = self._op_counts[label] = self._op_counts.get(label, 0) + 1
+        return label if count == 1 else f"{label}#{count}"
+
+    @contextmanager
+    def following(self, on_change: Callable[[], None], root: nn.Module) -> Iterator[None]:
+        """Use global hooks, so that nothing is ever stored on the user's submodules."""
+        thread = threading.get_ident()
+
+        def enter(module: nn.Module, args: Any) -> None:
+            if torch.compiler.is_compiling() or threading.get_ident() != thread:
+                return
+            path = self._paths.get(id(module))
+            if path is None or module is root:
+                return
+            self._callers.append((module, self.current, self._op_counts))
+            call = self.calls[path] = self.calls.get(path, 0) + 1
+            self.current, self._op_counts = path if call == 1 else f"{path}@{call}", {}
+            on_change()
+
+        def leave(module: nn.Module, args: Any, output: Any) -> None:
+            if torch.compiler.is_compiling() or threading.get_ident() != thread:
+                return
+            if self._callers and self._callers[-1][0] is module:
+                _, self.current, self._op_counts = self._callers.pop()
+                on_change()
+
+        with (
+            register_module_forward_pre_hook(enter),
+            register_module_forward_hook(leave, always_call=True),
+        ):
+            yield

@@ -1,0 +1,82 @@
+"""One traced training step: a `torch.fx` graph of ops, and the storages that they touch.
+
+Time is counted in ticks. Each graph node that is not a placeholder takes one: an op, or autograd
+asking for a saved tensor. Views take none. A storage lives from `born` to just before `freed`,
+as it would if autograd saved nothing; its `saves` say how much longer autograd wants it.
+"""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torch import fx
+
+from cost_models.call import Call
+
+NEVER = sys.maxsize
+
+Kind = Literal["parameters", "buffers", "inputs", "activations", "gradients", "temporaries"]
+
+
+@dataclass(slots=True)
+class Save:
+    packed: int
+    in_forward: bool
+    released: int = NEVER
+    unpacked: list[int] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Storage:
+    nbytes: int
+    kind: Kind
+    born: int = 0
+    freed: int = NEVER
+    name: str = ""
+    saves: list[Save] = field(default_factory=list)
+    made_by_step: bool = False
+    must_keep: str | None = None
+    """Why it can be neither recomputed nor offloaded."""
+    no_recompute: str | None = None
+    max_bytes: int | None = None
+    """Set where the size depends on the data: its bound, or `NEVER` if there is none."""
+
+
+@dataclass(slots=True)
+class Op:
+    """The record in `node.meta["op"]`. Storages are given by their index in the step."""
+
+    call: Call | None
+    scope: str
+    reads: tuple[int, ...]
+    writes: tuple[int, ...] = ()
+    makes: tuple[int, ...] = ()
+    refusal: str | None = None
+    tape_bytes: int = 0
+    """What its tape entry would copy: a generator's state, and small constants."""
+    line: str = ""
+    """Where in the user's source it was called."""
+    flops: int = 0
+    seconds: float = 0.0
+    scratch_bytes: int = 0
+
+
+@dataclass
+class Step:
+    graph: fx.Graph
+    storages: list[Storage]
+    device: str
+    forward_end: int
+    """The first tick after the model has returned."""
+    backward_start: int
+    trained_sizes: list[int]
+    """The bytes of each parameter that got a gradient."""
+    unhooked: list[str]
+    """Modules that cannot run under saved-tensor hooks."""
+    notes: list[str]
+
+    @property
+    def ops(self) -> list[Op]:
+        return [node.meta["op"] for node in self.graph.nodes if "op" in node.meta]

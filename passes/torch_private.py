@@ -1,0 +1,229 @@
+"""Every use of torch's private interface, so that a new release has one file to break."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils import _python_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+__all__ = ["DispatchMode", "FakeTensor", "tree_map_only"]
+
+_autograd: Any = torch._C._autograd
+_C: Any = torch._C
+
+# Dispatch modes
+
+
+class DispatchMode(TorchDispatchMode):
+    """A mode that sits under all others, where it sees the ops that really run."""
+
+    # Higher-order ops such as flex attention reach `__torch_dispatch__` instead of raising.
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        # Otherwise compiled code falls back to eager under the mode, which changes its numbers.
+        return True
+
+    def push_under_others(self) -> None:
+        self._beneath_others(self.__enter__)
+
+    def pop_from_under_others(self) -> None:
+        self._beneath_others(lambda: self.__exit__(None, None, None))
+
+    def _beneath_others(self, action: Callable[[], object]) -> None:
+        above = []
+        while (top := _python_dispatch._get_current_dispatch_mode()) not in (None, self):
+            if top is None or top.is_infra_mode():
+                break
+            above.append(_python_dispatch._pop_mode())
+        action()
+        for mode in reversed(above):
+            _python_dispatch._push_mode(mode)
+
+
+class Unobserved:
+    """Run our own ops on plain tensors, out of sight of every mode."""
+
+    __slots__ = ("_dispatch", "_function")
+
+    def __enter__(self) -> None:
+        self._dispatch, self._function = _C._DisableTorchDispatch(), _C.DisableTorchFunction()
+        self._dispatch.__enter__()
+        self._function.__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        self._function.__exit__(*exception)
+        self._dispatch.__exit__(*exception)
+
+
+def without_function_modes() -> AbstractContextManager[None]:
+    return _C.DisableTorchFunction()
+
+
+@contextmanager
+def as_inside_a_mode() -> Iterator[None]:
+    """The state in which a dispatch mode runs an op: below autograd, autocast and vmap."""
+    with (
+        Unobserved(),
+        _C._AutoDispatchBelowADInplaceOrView(),
+        _C._DisableAutocast(),
+        _C._DisableFuncTorch(),
+    ):
+        yield
+
+
+def never_compiled(function: Any) -> Any:
+    return torch._disable_dynamo(function)
+
+
+# Ops
+
+
+def schema_of(op: Any) -> Any:
+    """None for a higher-order op."""
+    return op._schema if isinstance(op, torch._ops.OpOverload) else None
+
+
+# Tensors
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def versioned_alias(tensor: Tensor) -> Tensor:
+    """A detached alias that shares the version counter, which `detach` inside a mode does not."""
+    with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False):
+        return tensor.detach()
+
+
+def inner_tensors(tensor: Tensor) -> list[Tensor] | None:
+    """What a sparse tensor or a wrapper subclass is made of; None if it has its own storage."""
+    if tensor.layout is torch.sparse_coo:
+        with Unobserved():
+            return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        with Unobserved():
+            return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        with Unobserved():
+            return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    if _python_dispatch.is_traceable_wrapper_subclass(tensor):
+        parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for part in parts if isinstance(part, Tensor)]
+    if handles_dispatch(type(tensor)):
+        return [part for part in vars(tensor).values() if isinstance(part, Tensor)] or None
+    return None if _C._has_storage(tensor) and not tensor._is_zerotensor() else []
+
+
+def handles_dispatch(kind: type) -> bool:
+    handler = getattr(kind, "__torch_dispatch__", None)
+    return kind is not FakeTensor and handler is not _C._disabled_torch_dispatch_impl
+
+
+def address_of(storage: UntypedStorage) -> int:
+    """Tells storages apart while they live, fake ones too."""
+    return storage._cdata
+
+
+# Fake tensors
+
+
+def new_fake_mode() -> FakeTensorMode:
+    """Its tensors raise when asked for a pointer, instead of handing null to a kernel."""
+    import torch._functorch.config as config
+
+    with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def fake_of_meta(mode: FakeTensorMode, meta: Tensor, device: torch.device) -> Tensor:
+    return FakeTensor(mode, meta, device)
+
+
+# Autograd
+
+push_saved_tensor_hooks = _autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks = _autograd._pop_saved_tensors_default_hooks
+saved_tensor_hooks_allowed = _autograd._saved_tensors_hooks_is_enabled
+
+
+def active_pack_hook() -> Any:
+    hooks = _autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
+
+
+def in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(callback)
+
+
+def next_sequence_number() -> int:
+    return _C._autograd._get_sequence_nr()
+
+
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+@functools.cache
+def _saved_slots(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saved_by(node: Any) -> Iterator[Any]:
+    """What an autograd node holds, without unpacking: tensors, or what a pack hook returned."""
+    for name in _saved_slots(type(node)):  # type: ignore[arg-type]
+        try:
+            slot = getattr(node, name)
+        except RuntimeError:  # A backward pass has already released it.
+            continue
+        for saved in slot if isinstance(slot, tuple) else (slot,):
+            if saved is not None:
+                yield saved.data
+
+
+# The CPU allocator
+
+
+@contextmanager
+def allocator_events(events: list[int | str]) -> Iterator[None]:
+    """Append this thread's changes in allocated CPU bytes, and the names of its ranges.
+
+    The legacy profiler belongs to one thread, so it can run beside a user's own profiler.
+    """
+    config = ProfilerConfig(
+        ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig()
+    )
+    _autograd._enable_profiler_legacy(config)
+    try:
+        yield
+    finally:
+        for thread in _autograd._disable_profiler_legacy():
+            for event in thread:
+                if event.kind() == "memory_alloc":
+                    events.append(event.cpu_memory_usage())
+                elif event.kind() == "push":
+                    events.append(event.name())
+
+
+def profiler_is_running() -> bool:
+    return _autograd._profiler_enabled()

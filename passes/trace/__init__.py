@@ -1,0 +1,1 @@
+"""Capture one whole step, forward and backward, and leave the model as it was."""

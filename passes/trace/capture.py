@@ -1,0 +1,231 @@
+"""Run one step under the observer, on fake tensors if it can, and return it as a `Step`."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import PlannerError
+from ..hook_switch import HookSwitch, rejects_hooks
+from ..ops import storages_of
+from ..progress import Progress, no_progress
+from ..scopes import Scopes, module_of, module_paths
+from ..step import Kind, Step
+from ..workload import Workload, find_tensors, outside_autocast, own_loss
+from .data_sizes import bound_data_sizes
+from .executors import FakeExecutor, NeedsRealData, RealExecutor
+from .observer import Observer
+from .raw_access import RawAccess
+from .sandbox import autograd_nodes, gradients_restored, sandbox
+
+
+class _RejectsHooks(Exception):
+    """Its argument is the path of a module that cannot run under saved-tensor hooks."""
+
+
+def trace(workload: Workload, progress: Progress = no_progress) -> Step:
+    needs_real: str | None = None
+    tensors = [*workload.model.parameters(), *find_tensors((workload.args, workload.kwargs))]
+    on_meta = any(tensor.is_meta for tensor in tensors)
+    unhooked: list[str] = []
+    while True:
+        executor = (RealExecutor if needs_real else FakeExecutor)(workload.device)
+        try:
+            step = _trace_with(executor, workload, unhooked, progress)
+        except _RejectsHooks as rejection:
+            unhooked.append(rejection.args[0])
+        except PlannerError:
+            raise
+        except Exception as error:
+            if needs_real:
+                raise PlannerError(
+                    f"The step fails on sample_input: {type(error).__name__}: {error}"
+                ) from error
+            known = isinstance(error, NeedsRealData)
+            needs_real = str(error) if known else f"fake tensors raised {type(error).__name__}"
+            if on_meta:
+                raise PlannerError(
+                    f"The step cannot be traced without values: {error}. If sample_input is "
+                    "right, build the model on a real device instead of on `meta`."
+                ) from error
+        else:
+            if needs_real:
+                step.notes.insert(0, f"Traced on real tensors, because {needs_real}.")
+            return step
+        finally:
+            executor.restore()
+
+
+def _trace_with(
+    executor: RealExecutor, original: Workload, unhooked: list[str], progress: Progress
+) -> Step:
+    with (
+        _undisturbed(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        sandbox(original, executor.stand_in) as workload,
+    ):
+        scopes = Scopes(module_paths(workload.model))
+        return _run(workload, Observer(executor, scopes, progress), scopes, unhooked)
+
+
+def _run(workload: Workload, observer: Observer, scopes: Scopes, unhooked: list[str]) -> Step:
+    model = workload.model
+    inputs = list(find_tensors((workload.args, workload.kwargs, workload.target)))
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    _register(observer, "parameters", model.named_parameters())
+    _register(observer, "buffers", model.named_buffers())
+    _register(observer, "inputs", (("input", tensor) for tensor in inputs))
+
+    hooks = HookSwitch(observer.pack, observer.unpack)
+    with _observing(observer):
+        output = _forward(workload, scopes, hooks, unhooked)
+        observer.note_unfilled()
+        forward_end, observer.phase = observer.tick, "loss"
+        with hooks.switched_on():
+            loss = workload.loss(output)
+        backward_start, observer.phase = observer.tick, "backward"
+        with outside_autocast(), _watching_backward(loss, observer, [*trainable, *inputs]) as ticks:
+            loss.backward()
+
+    observer.stopped = True
+    for leaf in (*trainable, *inputs):
+        if leaf.is_leaf and leaf.grad is not None:
+            for storage in storages_of(leaf.grad):
+                record = observer.storages[observer.index_of(storage)]
+                record.kind = "gradients"
+                if workload.grad_accumulation and id(leaf) in ticks:
+                    # It is added to a gradient that has been there since the last micro-batch.
+                    observer.storages.append(replace(record, born=0, made_by_step=False))
+                    record.kind, record.freed = "temporaries", ticks[id(leaf)] + 1
+    _sum_gradients_in_place(observer)
+    step = Step(
+        graph=observer.graph,
+        storages=observer.storages,
+        device=observer.executor.device.type,
+        forward_end=forward_end,
+        backward_start=backward_start,
+        trained_sizes=[_nbytes(p) for p in trainable if p.grad is not None],
+        unhooked=sorted(unhooked),
+        notes=_notes(workload, output, observer),
+    )
+    bound_data_sizes(step)
+    return step
+
+
+def _forward(workload: Workload, scopes: Scopes, hooks: HookSwitch, unhooked: list[str]) -> Any:
+    innermost, outer_error = "", sys.exception()
+
+    def follow() -> None:
+        nonlocal innermost
+        hooks.set(module_of(scopes.current) not in unhooked)
+        if sys.exception() is outer_error:  # Modules are also left while an error unwinds them.
+            innermost = module_of(scopes.current)
+
+    try:
+        with scopes.following(follow, workload.model):
+            follow()
+            return workload.forward()
+    except RuntimeError as error:
+        if rejects_hooks(error) and innermost not in unhooked:
+            raise _RejectsHooks(innermost) from error
+        raise
+    finally:
+        hooks.set(False)
+
+
+@contextmanager
+def _observing(observer: Observer) -> Iterator[None]:
+    observer.push_under_others()
+    try:
+        with RawAccess(observer.on_exposed, observer.on_read):
+            yield
+    finally:
+        observer.pop_from_under_others()
+
+
+@contextmanager
+def _watching_backward(
+    loss: Tensor, observer: Observer, ours: list[Tensor]
+) -> Iterator[dict[int, int]]:
+    """Yields the tick at which each leaf, by its id, gets its gradient."""
+    ticks: dict[int, int] = {}
+
+    def mark(between: bool, leaf: Tensor | None = None) -> Any:
+        def hook(*_: Any) -> None:
+            observer.between_nodes = between
+            if leaf is not None:
+                ticks[id(leaf)] = observer.tick
+
+        return hook
+
+    stand_ins, foreign = set(map(id, ours)), []
+    with ExitStack() as stack:
+        for node in autograd_nodes(loss):
+            leaf = getattr(node, "variable", None)
+            if leaf is None:
+                stack.enter_context(node.register_prehook(mark(False)))
+                stack.enter_context(node.register_hook(mark(True)))
+            elif id(leaf) in stand_ins:
+                stack.enter_context(leaf.register_post_accumulate_grad_hook(mark(True, leaf)))
+            else:
+                foreign.append(leaf)
+        stack.enter_context(gradients_restored(foreign))
+        yield ticks
+
+
+def _sum_gradients_in_place(observer: Observer) -> None:
+    """Autograd adds into the first gradient if nothing else holds it, but never under a mode."""
+    for tick, first in observer.sums:
+        old = observer.storages[first]
+        if old.freed == tick + 1 and old.kind == "temporaries":
+            old.freed = tick
+
+
+def _register(observer: Observer, kind: Kind, tensors: Iterator[tuple[str, Tensor]]) -> None:
+    for name, tensor in tensors:
+        for storage in storages_of(tensor):
+            observer.index_of(storage, kind, name)
+
+
+def _nbytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def _notes(workload: Workload, output: Any, observer: Observer) -> list[str]:
+    notes = []
+    if workload.loss_fn is None and own_loss(output) is None:
+        notes.append(
+            "The loss is a stand-in, the mean of each float output. Pass loss_fn to count yours."
+        )
+    if observer.value_readers:
+        first, *others = (scope or "the root" for scope in observer.value_readers)
+        more = f" and {len(others)} more" if others else ""
+        notes.append(
+            f"Values are read in {first}{more}. Other batches may take other branches: "
+            "they stay exact, and warn if they hold more."
+        )
+    return notes
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Keep the cycle collector from moving lifetimes, and fake tensors from logging tracebacks."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    collecting, silent = gc.isenabled(), logger.disabled
+    gc.disable()
+    logger.disabled = True
+    try:
+        yield
+    finally:
+        logger.disabled = silent
+        if collecting:
+            gc.enable()

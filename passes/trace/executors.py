@@ -1,0 +1,149 @@
+"""The two ways to run a traced op: on fake tensors where that works, and on real ones otherwise."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from cost_models.call import TensorSpec
+
+from ..ops import OpInfo, is_plain, map_items, storages_of, tensors_in
+from ..torch_private import FakeTensor, Unobserved, fake_of_meta, new_fake_mode
+
+# Masks and positions stay real up to this size, because models branch on their values.
+_MAX_REAL_BYTES = 32 << 20
+# These save a workspace that is empty when fake.
+_OPAQUE_WORKSPACE = {"mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn"}
+
+
+class NeedsRealData(Exception):
+    """The step cannot be traced on fake tensors. The message says why."""
+
+
+class RealExecutor:
+    """Runs every op. The tracer drops what autograd saves, so few activations are ever held."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._backups: dict[UntypedStorage, UntypedStorage] = {}
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        """An alias with a version counter and a gradient of its own."""
+        if not isinstance(tensor, nn.Parameter):
+            for storage in storages_of(tensor):
+                self.back_up(storage)  # A raw kernel may write to it unseen.
+        return tensor.data
+
+    def run(self, op: Any, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
+
+    def has_values(self, tensor: Tensor) -> bool:
+        return True
+
+    def blank(self, spec: TensorSpec, offset: int, device: torch.device) -> Tensor:
+        """Stands for a saved tensor in backward, where only sizes matter."""
+        with Unobserved():
+            flat = torch.zeros(offset + spec.span, dtype=spec.dtype, device=device)
+            return flat.as_strided(spec.shape, spec.stride, offset).data
+
+    def back_up(self, storage: UntypedStorage) -> None:
+        """Call before the first write to a storage that was there before the step."""
+        if storage.device.type != "meta" and storage not in self._backups:
+            with Unobserved():
+                self._backups[storage] = (
+                    storage.clone() if storage.device.type == "cpu" else storage.cpu()
+                )
+
+    def restore(self) -> None:
+        with Unobserved():
+            for storage, backup in self._backups.items():
+                if storage.nbytes() != backup.nbytes():
+                    storage.resize_(backup.nbytes())
+                if not torch.equal(
+                    as_bytes(storage.cpu()), as_bytes(backup)
+                ):  # It may be read-only.
+                    storage.copy_(backup)
+        self._backups.clear()
+
+
+class FakeExecutor(RealExecutor):
+    """Parameters are fake, and so is whatever is computed from them. The rest runs for real.
+
+    The fake mode is entered for one op at a time: libraries take other branches under it.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._mode = new_fake_mode()
+        self._fake_storages: dict[UntypedStorage, UntypedStorage] = {}
+        # Real storages into which a fake value has been written.
+        self._stale: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        if not (isinstance(tensor, nn.Parameter) or tensor.requires_grad or tensor.is_meta):
+            return tensor.data
+        if not is_plain(tensor):
+            raise NeedsRealData("a parameter is sparse or a tensor subclass")
+        real = tensor.untyped_storage()
+        shared = self._fake_storages.setdefault(real, UntypedStorage(real.nbytes(), device="meta"))
+        meta = torch.empty(0, dtype=tensor.dtype, device="meta")
+        meta.set_(shared, tensor.storage_offset(), tensor.shape, tensor.stride())
+        return fake_of_meta(self._mode, meta, self.device if tensor.is_meta else tensor.device)
+
+    def has_values(self, tensor: Tensor) -> bool:
+        if isinstance(tensor, FakeTensor) or tensor.is_meta or tensor.requires_grad:
+            return False
+        return not any(storage in self._stale for storage in storages_of(tensor))
+
+    def blank(self, spec: TensorSpec, offset: int, device: torch.device) -> Tensor:
+        with Unobserved():
+            flat = torch.empty(offset + spec.span, dtype=spec.dtype, device="meta")
+            meta = flat.as_strided(spec.shape, spec.stride, offset).data
+        return fake_of_meta(self._mode, meta, self.device if device.type == "meta" else device)
+
+    def run(self, op: Any, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        if info.is_view:
+            return op(*args, **kwargs)
+        if info.is_collective or info.name in _OPAQUE_WORKSPACE:
+            raise NeedsRealData(f"fake tensors cannot describe {info.name}")
+        tensors = tensors_in((*args, *kwargs.values()))
+        if any(tensor.layout is not torch.strided for tensor in tensors):
+            raise NeedsRealData("the step uses sparse tensors")
+        if all(map(self.has_values, tensors)):
+            if info.written or not info.allocates:
+                return op(*args, **kwargs)
+            try:
+                fake = self._run_fake(op, args, kwargs)
+            except RuntimeError:  # Its size depends on values, which are at hand.
+                return op(*args, **kwargs)
+            size = sum(t.numel() * t.element_size() for t in tensors_in([fake]))
+            return fake if size > _MAX_REAL_BYTES else op(*args, **kwargs)
+        for tensor in info.written_tensors(args, kwargs):
+            self._stale.update(storages_of(tensor))
+        result = self._run_fake(op, args, kwargs)
+        if any(tensor.layout is not torch.strided for tensor in tensors_in([result])):
+            raise NeedsRealData("the step uses sparse tensors")
+        return result
+
+    def _run_fake(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        originals: dict[int, Tensor] = {}
+
+        def to_fake(tensor: Tensor) -> Tensor:
+            if isinstance(tensor, FakeTensor):
+                return tensor
+            fake = self.blank(TensorSpec.of(tensor), 0, tensor.device)
+            originals[id(fake)] = tensor
+            return fake
+
+        args = map_items(Tensor, to_fake, args)
+        kwargs = dict(zip(kwargs, map_items(Tensor, to_fake, kwargs.values()), strict=True))
+        with self._mode:
+            result = op(*args, **kwargs)
+        return originals.get(id(result), result)  # An in-place op returns its own argument.
+
+
+def as_bytes(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

@@ -1,0 +1,340 @@
+"""The dispatch mode and saved-tensor hooks that write a step into a graph."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, UntypedStorage, fx
+
+from cost_models.call import Call, TensorSpec
+
+from ..errors import PlannerError
+from ..ops import OPS, OpInfo, is_plain, refusal_for, storages_of, tensors_in
+from ..progress import Progress, no_progress
+from ..runtime.tape import is_copied
+from ..scopes import Scopes, node_name
+from ..step import Kind, Op, Save, Storage
+from ..torch_private import (
+    DispatchMode,
+    Unobserved,
+    address_of,
+    base_of,
+    handles_dispatch,
+    without_function_modes,
+)
+from .executors import FakeExecutor, NeedsRealData, RealExecutor
+from .raw_access import checksum
+
+MAX_OPS = 400_000
+_SMALL_BYTES = 4096
+_NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+_RAW_WRITE = "code outside the dispatcher may write to it, through a raw pointer or NumPy"
+
+
+def unpack(saved: Any) -> None:
+    """The graph's marker for autograd asking for a saved tensor."""
+
+
+class Observer(DispatchMode):
+    def __init__(
+        self, executor: RealExecutor, scopes: Scopes, progress: Progress = no_progress
+    ) -> None:
+        super().__init__()
+        self._progress = progress
+        self.graph = fx.Graph()
+        self.storages: list[Storage] = []
+        self.ops: list[Op] = []
+        self.phase: Literal["forward", "loss", "backward"] = "forward"
+        self.stopped = False
+        """The step is over: what is freed from now on outlived it."""
+        self.between_nodes = False
+        """Backward is outside any autograd node, so an `add` sums two gradients."""
+        self.sums: list[tuple[int, int]] = []
+        """Tick and first operand of each such sum that could have been made in place."""
+        self.value_readers: dict[str, None] = {}
+        self.executor = executor
+        self._scopes = scopes
+        self._live: dict[int, tuple[int, Any]] = {}
+        self._producers: dict[int, fx.Node] = {}
+        self._readers: dict[int, list[Op]] = {}
+        self._unfilled: set[int] = set()
+        self._checksums: dict[int, int] = {}
+        self._exposed: dict[int, weakref.ref[UntypedStorage]] = {}
+        self._just_exposed: list[UntypedStorage] = []
+        self._checks_contents = not isinstance(executor, FakeExecutor)
+
+    @property
+    def tick(self) -> int:
+        return len(self.ops)
+
+    # Storages
+
+    def index_of(self, storage: UntypedStorage, kind: Kind = "buffers", name: str = "") -> int:
+        """A storage that no op made is a constant, or came from NumPy or compiled code."""
+        known = self._live.get(address_of(storage))
+        if known:
+            return known[0]
+        index = self._add(storage, Storage(0, kind, self.tick, name=name))
+        self._producers[index] = self.graph.placeholder(f"{kind}_{index}")
+        self._producers[index].meta["storage"] = index
+        return index
+
+    def _add(self, storage: UntypedStorage, record: Storage) -> int:
+        on_device = storage.device.type in (self.executor.device.type, "meta")
+        record.nbytes = storage.nbytes() if on_device else 0
+        self.storages.append(record)
+        self._watch(storage, len(self.storages) - 1, record, "freed")
+        return len(self.storages) - 1
+
+    def _watch(self, storage: UntypedStorage, index: int, record: Any, field: str) -> None:
+        address = address_of(storage)
+
+        def died(_: object) -> None:
+            if self._live.pop(address, None) and not self.stopped:
+                setattr(record, field, self.tick)
+
+        self._live[address] = index, weakref.ref(storage, died)
+
+    def _indices(self, tensors: list[Tensor]) -> tuple[int, ...]:
+        found = (self.index_of(storage) for tensor in tensors for storage in storages_of(tensor))
+        return tuple(dict.fromkeys(found))
+
+    # Ops
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(handles_dispatch, types)):
+            return NotImplemented  # The subclass runs, and its ops on plain tensors come back here.
+        info, kwargs = OPS[op], kwargs or {}
+        if info.is_view:
+            return op(*args, **kwargs)
+        with without_function_modes():
+            return self._observe(op, info, args, kwargs)
+
+    def _observe(self, op: Any, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._progress("Tracing", self.tick, 0)
+        if self.tick >= MAX_OPS:
+            raise PlannerError(
+                f"The step has more than {MAX_OPS:,} ops, too many to plan. This is usually a "
+                "Python loop over the sequence: use the model's fused kernel, or a shorter sample."
+            )
+        tensors, written = tensors_in((*args, *kwargs.values())), info.written_tensors(args, kwargs)
+        self._look_for_raw_writes(tensors)
+        record = Op(None, self._scopes.current, self._indices(tensors), self._indices(written))
+        for storage in (storage for tensor in written for storage in storages_of(tensor)):
+            if not self.storages[self.index_of(storage)].made_by_step:
+                self.executor.back_up(storage)
+        described = _describe(args), _describe(tuple(kwargs.items()))
+
+        try:
+            result = self.executor.run(op, info, args, kwargs)
+        except RuntimeError as error:
+            if info.reads_values and isinstance(self.executor, FakeExecutor):
+                raise NeedsRealData(f"{info.name} depends on the data") from error
+            raise
+
+        results = tensors_in([result])
+        if all(tensor.layout is torch.strided and not tensor.is_nested for tensor in tensors):
+            outputs = tuple(TensorSpec.of(t) for t in results if t.layout is torch.strided)
+            record.call = Call(op, info.name, *described, outputs)
+        record.makes = self._note_results(info, results, written)
+        if self.phase == "forward":
+            self._note_legality(info, record, tensors, results, written)
+        elif self.between_nodes and info.name == "add" and _can_take_a_sum(args, results[0]):
+            self.sums.append((self.tick, record.reads[0]))
+        self._append(op, record)
+        return result
+
+    def _note_results(
+        self, info: OpInfo, results: list[Tensor], written: list[Tensor]
+    ) -> tuple[int, ...]:
+        in_forward = self.phase == "forward"
+        key = self._scopes.name_op(info.label) if in_forward and info.allocates else ""
+        kind: Kind = "temporaries" if self.phase == "backward" else "activations"
+        made = []
+        for position, tensor in enumerate(results):
+            for storage in storages_of(tensor):
+                if address_of(storage) not in self._live:
+                    named = key and is_plain(tensor)
+                    name = node_name(self._scopes.current, key, position) if named else ""
+                    record = Storage(0, kind, self.tick, name=name, made_by_step=True)
+                    made.append(self._add(storage, record))
+        for tensor in written:
+            for storage in storages_of(tensor):
+                record = self.storages[self.index_of(storage)]
+                record.nbytes = max(record.nbytes, storage.nbytes())  # `out=` may have grown it.
+        if self._checks_contents and in_forward:
+            for storage in (s for tensor in results + written for s in storages_of(tensor)):
+                self._checksums[self.index_of(storage)] = checksum(storage)
+        return tuple(made)
+
+    def _note_legality(
+        self,
+        info: OpInfo,
+        record: Op,
+        tensors: list[Tensor],
+        results: list[Tensor],
+        written: list[Tensor],
+    ) -> None:
+        record.refusal, record.line = refusal_for(info, tensors + results), _users_line()
+        if not record.refusal:
+            copied = {tensor.untyped_storage() for tensor in tensors if is_copied(tensor)}
+            record.tape_bytes = sum(storage.nbytes() for storage in copied)
+        if info.is_random and self.executor.device.type == "cpu":
+            record.tape_bytes += torch.get_rng_state().numel()
+        if info.reads_values and (info.name != "index" or _indexes_by_mask(record)):
+            self.value_readers[record.scope] = None
+        for index in record.reads:
+            self._readers.setdefault(index, []).append(record)
+        filled = {
+            self.index_of(tensor.untyped_storage())
+            for tensor in written
+            if is_plain(tensor) and tensor.nbytes == tensor.untyped_storage().nbytes()
+        }
+        for index in self._unfilled.intersection(record.reads):
+            self._unfilled.remove(index)
+            if index not in filled and not info.only_allocates:
+                self.storages[index].no_recompute = "no single op fills it after `empty`"
+        if info.only_allocates:
+            self._unfilled.update(record.makes)
+
+    def _append(self, target: Any, record: Op) -> None:
+        sources = tuple(self._producers[index] for index in record.reads)
+        node = self.graph.create_node("call_function", target, sources, name=f"op_{self.tick}")
+        node.meta["op"] = record
+        for index in (*record.makes, *record.writes):
+            self._producers[index] = node
+        self.ops.append(record)
+
+    # Writes that the dispatcher does not see
+
+    def on_read(self, tensor: Tensor, how: str) -> None:
+        if not self.executor.has_values(tensor):
+            raise NeedsRealData(f"the step calls {how}() on a computed tensor")
+        self.value_readers[self._scopes.current] = None
+
+    def on_exposed(self, tensor: Tensor, how: str) -> None:
+        if not self._checks_contents:
+            raise NeedsRealData(f"the step calls {how}(), and may write through it")
+        for storage in storages_of(tensor):
+            index = self.index_of(storage)
+            if not self.storages[index].made_by_step:
+                self.executor.back_up(storage)
+            if self.phase == "forward":
+                self._checksums.setdefault(index, checksum(storage))
+                self._distrust(index)
+                self._exposed[index] = weakref.ref(storage)
+                self._just_exposed.append(storage)
+
+    def _look_for_raw_writes(self, tensors: list[Tensor]) -> None:
+        if not self._checks_contents or self.phase != "forward":
+            return
+        exposed = [storage for ref in self._exposed.values() if (storage := ref()) is not None]
+        for storage in {*exposed, *(s for tensor in tensors for s in storages_of(tensor))}:
+            index = self.index_of(storage)
+            if self.storages[index].kind == "parameters" and index not in self._exposed:
+                continue
+            now = checksum(storage)
+            if self._checksums.setdefault(index, now) != now:
+                self._checksums[index] = now
+                self._distrust(index)
+        self._just_exposed.clear()
+
+    def _distrust(self, index: int) -> None:
+        storage = self.storages[index]
+        storage.no_recompute = _RAW_WRITE
+        if storage.saves or self._readers.get(index):
+            storage.must_keep = _RAW_WRITE
+        for reader in self._readers.pop(index, ()):
+            reader.refusal = "code outside the dispatcher may overwrite its input"
+
+    def note_unfilled(self) -> None:
+        for index in self._unfilled:
+            self.storages[index].no_recompute = "no op that the dispatcher sees fills it"
+
+    # Saved tensors
+
+    def pack(self, tensor: Tensor) -> Any:
+        """Let go of the tensor, so that its storage shows how long Python alone would hold it."""
+        with without_function_modes():
+            if not is_plain(tensor) or tensor.is_meta:
+                return tensor.detach()
+            self._look_for_raw_writes([tensor])
+            index = self.index_of(tensor.untyped_storage())
+            save = Save(self.tick, self.phase == "forward")
+            self.storages[index].saves.append(save)
+            if not self.storages[index].made_by_step:
+                return _Packed(self, index, save, tensor, tensor.detach())
+            # Backward may index with integers, or read a scalar.
+            needs_values = not tensor.is_floating_point() or tensor.nbytes <= _SMALL_BYTES
+            copy = None
+            if needs_values and self.executor.has_values(tensor.data):
+                with Unobserved():
+                    copy = tensor.data.new_empty(0).set_(tensor.untyped_storage().clone())
+            return _Packed(self, index, save, tensor, copy)
+
+    def unpack(self, packed: Any) -> Tensor:
+        if isinstance(packed, Tensor):
+            return packed
+        index, save, spec, values = packed.index, packed.save, packed.spec, packed.values
+        if not self.storages[index].made_by_step:
+            return values
+        save.unpacked.append(self.tick)
+        self._append(unpack, Op(None, self._scopes.current, (index,)))
+        with without_function_modes():
+            if values is None:
+                tensor = self.executor.blank(spec, packed.offset, packed.device)
+            else:
+                with Unobserved():
+                    tensor = values.clone().as_strided(spec.shape, spec.stride, packed.offset).data
+            # Autograd's copy may outlive the save itself.
+            alias = Save(save.packed, save.in_forward)
+            self.storages[index].saves.append(alias)
+            self._watch(tensor.untyped_storage(), index, alias, "released")
+            if self._checks_contents and self.phase == "forward":
+                self._checksums.pop(index, None)
+        return tensor
+
+
+class _Packed:
+    def __init__(
+        self, observer: Observer, index: int, save: Save, tensor: Tensor, values: Tensor | None
+    ) -> None:
+        self.observer, self.index, self.save, self.values = observer, index, save, values
+        self.spec, self.offset = TensorSpec.of(tensor), tensor.storage_offset()
+        self.device = tensor.device
+
+    def __del__(self) -> None:
+        if not self.observer.stopped:
+            self.save.released = self.observer.tick
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        strided = value.layout is torch.strided and not value.is_nested
+        return TensorSpec.of(value) if strided else None
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_describe, value))
+    plain = (int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+    return value if isinstance(value, plain) else None
+
+
+def _can_take_a_sum(args: Any, result: Tensor) -> bool:
+    first = args[0]
+    if not (is_plain(first) and is_plain(result)) or base_of(first) is not first:
+        return False
+    return TensorSpec.of(first).is_dense and first.nbytes == result.nbytes
+
+
+def _indexes_by_mask(record: Op) -> bool:
+    return record.call is not None and any(s.dtype is torch.bool for s in record.call.inputs[1:])
+
+
+def _users_line() -> str:
+    frame: Any = sys._getframe()  # noqa: SLF001
+    while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        frame = frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else ""

@@ -1,0 +1,120 @@
+"""The user's description of a step: a model, a batch and a loss."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .errors import PlannerError
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    model: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    loss_fn: Callable[..., Any] | None = None
+    target: Any = None
+    grad_accumulation: bool = False
+
+    def forward(self) -> Any:
+        return self.model(*self.args, **self.kwargs)
+
+    def loss(self, output: Any) -> Tensor:
+        if self.loss_fn is None:
+            loss = own_loss(output)
+            if loss is None:
+                loss = _stand_in_loss(output)
+        elif self.target is None:
+            loss = self.loss_fn(output)
+        else:
+            loss = self.loss_fn(output, self.target)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise PlannerError(f"loss_fn must return a scalar tensor, not {got}. Reduce it.")
+        if not loss.requires_grad:
+            raise _nothing_to_train()
+        return loss
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model trains. A model built on `meta` is traced as if on the CPU."""
+        tensors: list[Tensor] = [*self.model.parameters()]
+        tensors = tensors or [*find_tensors((self.args, self.kwargs))]
+        devices = {tensor.device for tensor in tensors if not tensor.is_meta}
+        accelerators = sorted((d for d in devices if d.type != "cpu"), key=str)
+        if len(accelerators) > 1 or any(d.type != "cuda" for d in accelerators):
+            raise PlannerError(
+                f"The model is on {', '.join(map(str, accelerators))}. A plan covers the CPU or "
+                "one CUDA device: move the model to one of those."
+            )
+        return accelerators[0] if accelerators else torch.device("cpu")
+
+
+def describe_step(
+    model: nn.Module,
+    sample_input: Any,
+    loss_fn: Callable[..., Any] | None = None,
+    target: Any = None,
+    grad_accumulation: bool = False,
+) -> Workload:
+    if not isinstance(model, nn.Module):
+        raise PlannerError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    if loss_fn is not None and not callable(loss_fn):
+        raise PlannerError(f"loss_fn must be callable, not {type(loss_fn).__name__}.")
+    if target is not None and loss_fn is None:
+        raise PlannerError("target was given without a loss_fn to compare it with the output.")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise PlannerError("The model has lazy parameters. Run one small batch through it first.")
+    if isinstance(sample_input, Mapping):
+        args, kwargs = (), dict(sample_input)
+    else:
+        args, kwargs = tuple(sample_input) if type(sample_input) is tuple else (sample_input,), {}
+    return Workload(model, args, kwargs, loss_fn, target, grad_accumulation)
+
+
+def own_loss(output: Any) -> Tensor | None:
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+    return loss if isinstance(loss, Tensor) and loss.numel() == 1 else None
+
+
+def _stand_in_loss(output: Any) -> Tensor:
+    means = [tensor.mean() for tensor in find_tensors(output) if tensor.requires_grad]
+    if not means:
+        raise _nothing_to_train()
+    return sum(means[1:], means[0]).real
+
+
+def _nothing_to_train() -> PlannerError:
+    return PlannerError(
+        "Nothing in the step needs a gradient, so there is no backward pass to plan. "
+        "Unfreeze a parameter, and check that the loss is not detached."
+    )
+
+
+def find_tensors(value: Any) -> Iterator[Tensor]:
+    """The tensors in an input or output, through containers and dataclasses."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from find_tensors(item)
+    elif dataclasses.is_dataclass(value):
+        for member in dataclasses.fields(value):
+            yield from find_tensors(getattr(value, member.name, None))
+
+
+@contextmanager
+def outside_autocast() -> Iterator[None]:
+    """Training loops leave autocast before backward, which drops its cached weight casts."""
+    torch.clear_autocast_cache()
+    with ExitStack() as stack:
+        for device in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
+        yield
