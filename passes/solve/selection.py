@@ -1,0 +1,142 @@
+"""The ILP over the menus: spans that cover the forward, and one option for each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from ortools.sat.python import cp_model
+from ortools.sat.python.cp_model import LinearExpr
+
+from ..problem import Choices
+from .cpsat import Work, nanoseconds
+
+_GOOD_ENOUGH = 0.005
+_HINT_STATES = 1000
+
+
+class Option(NamedTuple):
+    first: int
+    end: int
+    held: int
+    """From its forward to its backward."""
+    peak: int
+    """In its own windows, besides what earlier spans hold."""
+    seconds: float
+    nodes: Sequence[int] = ()
+    choices: Choices = ()
+
+
+class Selection(NamedTuple):
+    options: list[Option]
+    least_seconds: float
+    """No selection from these menus is faster."""
+
+
+def least_peak(options: Sequence[Option], turn_bytes: int) -> list[int]:
+    """For each cell, the least room in which everything from that cell on can run."""
+    cells = max(option.end for option in options)
+    room = [np.iinfo(np.int64).max // 2] * cells + [turn_bytes]
+    for option in sorted(options, key=lambda option: -option.first):
+        room[option.first] = min(room[option.first], _room_for(option, room))
+    return room
+
+
+def _room_for(option: Option, room: list[int]) -> int:
+    return max(option.peak, option.held + room[option.end])
+
+
+def select(
+    options: Sequence[Option], turn_bytes: int, budget: int, work: Work, most_work: float
+) -> Selection:
+    """The budget must be at least `least_peak(...)[0]`."""
+    room = least_peak(options, turn_bytes)
+    options = [option for option in options if _room_for(option, room) <= budget]
+    hint, _ = _sweep(options, room, budget, optimistic=False)
+    _, bound = _sweep(options, room, budget, optimistic=True)
+    cells = len(room) - 1
+
+    model = cp_model.CpModel()
+    taken = [model.new_bool_var("") for _ in options]
+    starting: list[list[int]] = [[] for _ in room]
+    ending: list[list[int]] = [[] for _ in room]
+    for number, option in enumerate(options):
+        starting[option.first].append(number)
+        ending[option.end].append(number)
+        model.add_hint(taken[number], number in hint)
+
+    def total(numbers: list[int], weights: list[int]) -> LinearExpr:
+        return LinearExpr.weighted_sum([taken[n] for n in numbers], [weights[n] for n in numbers])
+
+    ones = [1] * len(options)
+    holds, peaks = [o.held for o in options], [o.peak for o in options]
+    held: LinearExpr | int = 0
+    hinted = 0
+    for cell in range(cells + 1):
+        flow = total(starting[cell], ones) - total(ending[cell], ones)
+        model.add(flow == (cell == 0) - (cell == cells))
+        before, held = held, model.new_int_var(0, budget, "")
+        model.add(held == before + total(ending[cell], holds))
+        hinted += sum(holds[number] for number in ending[cell] if number in hint)
+        model.add_hint(held, hinted)
+        model.add(held + (total(starting[cell], peaks) if cell < cells else turn_bytes) <= budget)
+    times = [nanoseconds(option.seconds) for option in options]
+    hinted = sum(times[number] for number in hint)
+    time = model.new_int_var(bound, hinted, "")
+    model.add(time == total(list(range(len(options))), times))
+    model.add_hint(time, hinted)
+    model.minimize(time)
+
+    best = [options[number] for number in sorted(hint)]
+    solver = work.solve(model, most_work, _GOOD_ENOUGH, presolve=False)
+    if solver is None:
+        return Selection(best, bound / 1e9)
+    if solver.objective_value < hinted:
+        best = [option for option, flag in zip(options, taken, strict=True) if solver.value(flag)]
+    return Selection(best, max(bound, solver.best_objective_bound) / 1e9)
+
+
+def _sweep(
+    options: Sequence[Option], room: list[int], budget: int, optimistic: bool
+) -> tuple[set[int], int]:
+    """Carry a thinned front of (held, time) from cell to cell, to a selection and its time.
+
+    Optimistic thinning credits each state with the time of those it replaces: a lower bound.
+    """
+    # Rows: held bytes, nanoseconds, the last option, and the column in that option's first cell.
+    arriving: list[list[np.ndarray]] = [[] for _ in room]
+    arriving[0].append(np.zeros((4, 1), np.int64))
+    fronts: dict[int, np.ndarray] = {}
+    for number in sorted(range(len(options)), key=lambda number: options[number].first):
+        option = options[number]
+        if option.first not in fronts:
+            fronts[option.first] = _front(arriving[option.first], optimistic)
+            arriving[option.first].clear()
+        front = fronts[option.first]
+        fitting = int(np.searchsorted(front[0], budget - _room_for(option, room), side="right"))
+        step = np.array([[option.held], [nanoseconds(option.seconds)]])
+        origin = np.stack([np.full(fitting, number), np.arange(fitting)])
+        arriving[option.end].append(np.concatenate([front[:2, :fitting] + step, origin]))
+    state, chosen = _front(arriving[-1], optimistic)[:, -1], set()
+    time = int(state[1])
+    while True:
+        chosen.add(int(state[2]))
+        first = options[state[2]].first
+        if not first:
+            return chosen, time
+        state = fronts[first][:, state[3]]
+
+
+def _front(parts: list[np.ndarray], optimistic: bool) -> np.ndarray:
+    states = np.concatenate([np.zeros((4, 0), np.int64), *parts], axis=1)
+    states = states[:, np.lexsort((states[1], states[0]))]
+    faster = np.ones(states.shape[1], bool)
+    faster[1:] = states[1, 1:] < np.minimum.accumulate(states[1])[:-1]
+    states = states[:, faster]
+    if states.shape[1] > _HINT_STATES:
+        kept = np.linspace(0, states.shape[1] - 1, _HINT_STATES).round().astype(int)
+        if optimistic:
+            states[1, kept[:-1]] = states[1, kept[1:] - 1]
+        states = states[:, kept]
+    return states
