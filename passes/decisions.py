@@ -1,0 +1,136 @@
+"""Between the solver's numbered choices and a plan's named decisions."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from .lower import Lowered, freed_without_our_saves
+from .problem import Choice, How
+from .schema import Decision, Layout
+from .scopes import module_of, node_name, split_name
+from .solve.search import Solution
+from .step import NEVER, Step
+
+_ACTIONS: dict[How, Any] = {
+    How.KEEP: "keep",
+    How.OFFLOAD: "offload",
+    How.RECOMPUTE: "checkpoint",
+    How.PACK: "checkpoint",
+}
+
+
+def choice_of(decision: Decision) -> Choice:
+    if decision.action == "checkpoint":
+        return Choice(How.PACK if decision.as_bits else How.RECOMPUTE, decision.stage)
+    return Choice(How.OFFLOAD if decision.action == "offload" else How.KEEP)
+
+
+def name_decisions(step: Step, lowered: Lowered, solution: Solution) -> list[Decision]:
+    problem, ops, outcome = lowered.problem, step.ops, solution.outcome
+    flops: Counter[int] = Counter()
+    runs: Counter[int] = Counter()
+    for op in ops[: step.forward_end]:
+        flops.update(dict.fromkeys((*op.makes, *op.writes), op.flops))
+    for value in problem.values:
+        runs[value.node] = max(runs[value.node], outcome.runs[value.op])
+    decisions = []
+    for number, (index, choice) in enumerate(
+        zip(lowered.storage_of, solution.choices, strict=True)
+    ):
+        storage, is_saved = step.storages[index], bool(problem.nodes[number].releases)
+        listed = number in outcome.needed or choice.how is not How.KEEP
+        if not (listed and storage.made_by_step and storage.name):
+            continue
+        bound: Any = "unbounded" if storage.max_bytes == NEVER else storage.max_bytes
+        decisions.append(
+            Decision(
+                node=storage.name,
+                module=module_of(split_name(storage.name)[0]),
+                action=_ACTIONS[choice.how],
+                size_bytes=storage.nbytes,
+                recompute_flops=flops[index],
+                reason=_reason(choice, is_saved, runs[number], lowered.why_kept[number]),
+                stage=choice.stage,
+                as_bits=choice.how is How.PACK,
+                max_size_bytes=bound,
+            )
+        )
+    return decisions
+
+
+def _reason(choice: Choice, is_saved: bool, runs: int, why_kept: str | None) -> str:
+    if choice.how is How.PACK:
+        return "a mask, so bits hold it without loss"
+    if choice.how is How.RECOMPUTE:
+        if runs > 1:
+            return f"rebuilt {runs} times to lower the peak"
+        return "cheap for its size" if is_saved else "on the way to a rebuilt node"
+    if why_kept:
+        return f"not recomputed, since {why_kept}"
+    if choice.how is How.OFFLOAD:
+        return "copying is its cheapest way off the device"
+    return "fits the budget" if is_saved else "a replay starts from it"
+
+
+def describe_layout(
+    model: nn.Module,
+    step: Step,
+    decisions: Iterable[Decision],
+    solution: Solution,
+    input_elements: int,
+) -> Layout:
+    def op_of(name: str) -> str:
+        return node_name(*split_name(name)[:2])
+
+    traced = {op_of(s.name) for s in step.storages if s.made_by_step and s.name}
+    return Layout(
+        modules=describe_modules(model),
+        passing=tuple(traced - {op_of(decision.node) for decision in decisions}),
+        writers=tuple(_writers(step)),
+        unhooked=tuple(step.unhooked),
+        held_bytes=_held_after_forward(step, solution),
+        input_elements=input_elements,
+    )
+
+
+def _held_after_forward(step: Step, solution: Solution) -> int:
+    """All that the guard could find once the model has returned, which leaves out parameters."""
+    tick = step.forward_end
+    planned = sum(stay.nbytes for stay in solution.outcome.stays if stay.start <= tick < stay.end)
+    return planned + sum(
+        storage.nbytes
+        for storage in step.storages
+        if storage.kind not in ("parameters", "gradients")
+        and (storage.born < tick or not storage.made_by_step)
+        and tick <= freed_without_our_saves(storage)
+    )
+
+
+def describe_modules(model: nn.Module) -> dict[str, str]:
+    def describe(module: nn.Module) -> str:
+        shapes = ("x".join(map(str, p.shape)) or "1" for p in module.parameters(recurse=False))
+        return " ".join([type(module).__name__, *shapes])
+
+    return {path: describe(module) for path, module in model.named_modules()}
+
+
+def _writers(step: Step) -> set[str]:
+    """The recorder must be on wherever the input of a replay may be overwritten."""
+    forward = step.ops[: step.forward_end]
+    # A second forward comes before the first one's backward, so for a buffer any read counts.
+    read = {
+        index
+        for op in forward
+        for index in op.reads
+        if index not in op.writes and not step.storages[index].made_by_step
+    }
+    scopes = set()
+    for op in forward:
+        if read.intersection(op.writes):
+            scopes.add(op.scope)
+        read.update(index for index in op.reads if index not in op.writes)
+    return scopes

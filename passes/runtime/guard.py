@@ -1,0 +1,87 @@
+"""Warn once when a forward leaves more behind than the plan allowed for."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..errors import PlanWarning
+from ..ops import storages_of
+from ..torch_private import Unobserved, active_pack_hook, saved_by, sequence_number
+from ..units import format_bytes
+from ..workload import find_tensors
+from .saves import Kept
+from .tape import Tape
+
+_TOLERANCE = 1.01
+
+
+class Guard:
+    """Reads the finished autograd graph, so it needs no hooks and costs the ops nothing."""
+
+    def __init__(self, held_bytes: int, input_elements: int) -> None:
+        self._held_bytes, self._input_elements = held_bytes, input_elements
+        self._warned = False
+
+    def check(
+        self, model: nn.Module, inputs: Any, output: Any, first_node: int, tape: Tape | None
+    ) -> None:
+        if self._warned:
+            return
+        elements = sum(tensor.numel() for tensor in find_tensors(inputs))
+        if tape and active_pack_hook() is not None:
+            self._warn(
+                "Saved-tensor hooks are active around the model, and only one pair can be. Yours "
+                "get every saved tensor, so the plan saves no memory. Remove them or the plan."
+            )
+        elif (held := _held(model, output, first_node, tape)) > _TOLERANCE * self._held_bytes:
+            larger = elements > self._input_elements
+            cause = "is larger than" if larger else "takes another path or other sizes than"
+            self._warn(
+                f"This step holds {format_bytes(held)} for backward, where the plan allowed for "
+                f"{format_bytes(self._held_bytes)}, so it may exceed the budget. Its batch {cause} "
+                "the sample. Plan again with the largest, padded batch as sample_input."
+            )
+        elif elements > self._input_elements:
+            self._warn(
+                "This batch is larger than the plan's sample, so the step may exceed the budget. "
+                "Plan again with the largest batch as sample_input."
+            )
+
+    def _warn(self, message: str) -> None:
+        self._warned = True
+        warnings.warn(message, PlanWarning, stacklevel=_CALLER_OF_THE_MODEL)
+
+
+# Past `_warn`, `check`, the planned forward, and the two frames of `Module.__call__`.
+_CALLER_OF_THE_MODEL = 6
+
+
+def _held(model: nn.Module, output: Any, first_node: int, tape: Tape | None) -> int:
+    with Unobserved():
+        outputs = list(find_tensors(output))
+        tensors = (*outputs, *_saved_tensors(outputs, first_node))
+        storages = {storage for tensor in tensors for storage in storages_of(tensor)}
+        if tape:
+            storages.update(value.storage for value in tape.held.values() if value.storage)
+        storages.difference_update(s for p in model.parameters() for s in storages_of(p))
+    return sum(storage.nbytes() for storage in storages)
+
+
+def _saved_tensors(outputs: list[Tensor], first_node: int) -> Iterator[Tensor]:
+    waiting: list[Any] = [tensor.grad_fn for tensor in outputs]
+    seen = {None}
+    while waiting:
+        node = waiting.pop()
+        if node in seen or sequence_number(node) < first_node:
+            continue
+        seen.add(node)
+        waiting += [parent for parent, _ in node.next_functions]
+        for saved in saved_by(node):
+            if isinstance(saved, Kept):
+                yield saved.tensor
+            elif isinstance(saved, Tensor):
+                yield saved

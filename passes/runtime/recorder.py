@@ -1,0 +1,99 @@
+"""One forward of a planned model: match its ops to the plan, and put them on a tape."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import PlannerError
+from ..hook_switch import HookSwitch, rejects_hooks
+from ..ops import OPS
+from ..problem import Choice, How
+from ..scopes import Scopes, module_of
+from ..torch_private import DispatchMode, handles_dispatch
+from .saves import PlannedSaves
+from .tape import Tape
+
+ResultChoices = Mapping[int, Choice]
+_NOTHING: ResultChoices = {}
+# An op that the trace did not see is recomputed, so that another branch holds as little as it can.
+_UNSEEN: ResultChoices = {0: Choice(How.RECOMPUTE)}
+
+
+@dataclass(frozen=True)
+class Policy:
+    """A plan, arranged for look-up."""
+
+    choices: Mapping[str, Mapping[str, ResultChoices]]
+    """By scope and op. An op that was traced and needs nothing done has an empty entry."""
+    idle: frozenset[str]
+    """Traced scopes that need no recording, unless a dropped tensor passes through them."""
+    unhooked: frozenset[str]
+    recomputes: bool
+
+
+class Recorder(DispatchMode):
+    def __init__(self, policy: Policy, paths: Mapping[int, str], tape: Tape) -> None:
+        super().__init__()
+        self._policy, self._tape = policy, tape
+        self._scopes = Scopes(paths)
+        self._saves = PlannedSaves(tape)
+        self._hooks = HookSwitch(self._saves.pack_hook, self._saves.unpack_hook)
+        self._on = False
+        self._here: Mapping[str, ResultChoices] | None = None
+
+    @contextmanager
+    def recording(self, root: nn.Module) -> Iterator[None]:
+        try:
+            with self._scopes.following(self._follow, root):
+                self._follow()
+                yield
+        except RuntimeError as error:
+            if rejects_hooks(error):
+                raise PlannerError(
+                    f"A module of {type(root).__name__} uses torch.func on a path that the sample "
+                    "did not take. Plan again with a sample that takes it."
+                ) from error
+            raise
+        finally:
+            self._switch(False)
+            self._hooks.set(False)
+            self._tape.close()
+        with torch.enable_grad():
+            self._saves.open_regions()
+
+    def _follow(self) -> None:
+        scope, policy = self._scopes.current, self._policy
+        idle = scope in policy.idle
+        self._here = None if idle else policy.choices.get(scope, {})
+        on = not idle or bool(self._tape.cells)
+        self._switch(on)
+        self._hooks.set(on and not (policy.unhooked and module_of(scope) in policy.unhooked))
+
+    def _switch(self, on: bool) -> None:
+        if on and not self._on:
+            self.push_under_others()
+        elif self._on and not on:
+            self.pop_from_under_others()
+        self._on = on
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and any(map(handles_dispatch, types)):
+            return NotImplemented  # The subclass runs, and its ops on plain tensors come back here.
+        info, kwargs = OPS[op], kwargs or {}
+        if info.is_view:
+            return op(*args, **kwargs)
+        choices, key = _NOTHING, ""
+        if info.allocates and self._here is not None:
+            key = self._scopes.name_op(info.label)
+            # Whatever fills an `empty` tensor on an untraced path may be a kernel that we miss.
+            unseen = _UNSEEN if self._policy.recomputes and not info.only_allocates else _NOTHING
+            choices = self._here.get(key, unseen)
+        if choices or info.written:
+            return self._tape.run(op, info, args, kwargs, choices, self._scopes.current, key)
+        return op(*args, **kwargs)

@@ -1,0 +1,45 @@
+"""A `torch.utils.checkpoint` region whose function replays the tape instead of the user's code.
+
+A region is one dropped save with every dropped node that leads to it. It need not match a module.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from .replay import rebuild
+from .tape import Layout, Value
+
+
+class _Save(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, tensor: Tensor) -> Tensor:
+        ctx.save_for_backward(tensor)
+        return anchor.new_empty(0)
+
+
+class Region:
+    """The node that it makes is not part of the model's graph, so gradients sum as before."""
+
+    __slots__ = ("_output",)
+
+    def __init__(self, value: Value, layout: Layout) -> None:
+        anchor = torch.empty(0, device="cpu", requires_grad=True)
+        placeholder = [anchor.detach()]
+
+        def body() -> Tensor:
+            # The forward has already run, so the first call has nothing to compute.
+            tensor = placeholder.pop() if placeholder else layout.over(rebuild(value))
+            return _Save.apply(anchor, tensor)
+
+        # The tape restores random state op by op, and compares values instead of shapes.
+        self._output = checkpoint(
+            body, use_reentrant=False, preserve_rng_state=False, determinism_check="none"
+        )
+
+    def replay(self) -> Tensor:
+        return self._output.grad_fn.saved_tensors[0]

@@ -1,0 +1,114 @@
+"""Rebuild a value from the tape, running only the ops that lead to it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import UntypedStorage
+
+from ..errors import PlannerError
+from ..ops import map_items, tensors_in
+from ..torch_private import as_inside_a_mode
+from .tape import Argument, Entry, Value, is_stale
+
+
+def rebuild(target: Value) -> UntypedStorage:
+    if target.storage is None:
+        with as_inside_a_mode():
+            _Replay(target).run()
+    assert target.storage is not None
+    return target.storage
+
+
+class _Replay:
+    def __init__(self, target: Value) -> None:
+        self._target = target
+        self._uses: Counter[Value] = Counter()
+        self._passing: dict[Value, UntypedStorage] = {}
+        """Rebuilt on the way, and freed at their last use in this replay."""
+
+    def run(self) -> None:
+        if self._target.parked:
+            self._place(self._target, self._target.parked.fetch())
+        entries = self._entries_last_first()
+        while entries:
+            self._play(entries.pop())  # Letting go of an entry frees the inputs that only it held.
+
+    def _entries_last_first(self) -> list[Entry]:
+        found: set[Entry] = set()
+        waiting = [self._target]
+        while waiting:
+            entry = waiting.pop().entry
+            if entry and entry not in found:
+                found.add(entry)
+                self._uses.update(entry.reads)
+                waiting += entry.reads
+        return sorted(found, key=lambda entry: -entry.order)
+
+    def _play(self, entry: Entry) -> None:
+        storages = {value: self._storage_of(value) for value in entry.reads}
+        mine = {value for value in entry.reads if self._used_up(value)}
+        for old, _ in entry.overwrites:
+            if old not in mine:
+                storages[old] = storages[old].clone()
+
+        def tensor(argument: Argument) -> torch.Tensor:
+            return argument.layout.over(storages[argument.value])
+
+        args = map_items(Argument, tensor, entry.args)
+        values = map_items(Argument, tensor, entry.kwargs.values())
+        results = tensors_in([_call(entry, args, dict(zip(entry.kwargs, values, strict=True)))])
+        for position, reference in entry.results:
+            self._place(reference(), results[position].untyped_storage())
+        for old, new in entry.overwrites:
+            self._place(new() if new else None, storages[old])
+
+    def _storage_of(self, value: Value) -> UntypedStorage:
+        if value.storage is None and value not in self._passing and value.parked:
+            self._place(value, value.parked.fetch())
+        if value.storage is None:
+            return self._passing[value]
+        if is_stale(value):
+            raise self._cannot(value, "has been modified by an inplace operation since the forward")
+        if not value.storage.nbytes() and any(alias.numel() for alias, _ in value.witnesses):
+            raise self._cannot(value, "has had its storage freed since the forward")
+        return value.storage
+
+    def _used_up(self, value: Value) -> bool:
+        """Count one use. True if that was the last of a storage that this replay owns."""
+        self._uses[value] -= 1
+        if self._uses[value]:
+            return False
+        del self._uses[value]
+        return self._passing.pop(value, None) is not None
+
+    def _place(self, value: Value | None, storage: UntypedStorage) -> None:
+        if value is None or value.storage is not None:
+            return
+        if value.sample is not None:
+            value.tape.samples.compare(value.name, value.sample, storage)
+        if value is self._target or (value.is_final and value.stage in (0, self._target.stage)):
+            value.storage, value.entry, value.parked, value.sample = storage, None, None, None
+        elif value in self._uses:
+            self._passing[value] = storage
+
+    def _cannot(self, source: Value, what: str) -> PlannerError:
+        return PlannerError(
+            f"Cannot recompute {self._target.name}: {source.name} {what}. "
+            "Make that change after backward, or keep this module's nodes."
+        )
+
+
+def _call(entry: Entry, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    with torch.set_grad_enabled(entry.grad_enabled):
+        if entry.generator is None or entry.random_state is None:
+            return entry.op(*args, **kwargs)
+        # Each op starts from its own state, so keeping one random op does not shift the next.
+        current = entry.generator.get_state()
+        entry.generator.set_state(entry.random_state)
+        try:
+            return entry.op(*args, **kwargs)
+        finally:
+            entry.generator.set_state(current)

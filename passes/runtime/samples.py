@@ -1,0 +1,59 @@
+"""A last line of defence: compare a few elements of each rebuilt tensor with the original's.
+
+It catches what no version counter shows, such as a weight changed through `.data`, or a kernel
+that now picks another algorithm. It cannot catch a change to a few elements elsewhere.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ..errors import PlannerError
+from ..torch_private import after_backward, in_backward
+
+_WORDS = 64
+SAMPLE_BYTES = 4 * _WORDS
+
+
+def sample(storage: UntypedStorage) -> Tensor:
+    words = storage.nbytes() // 4
+    stride = max(1, (words // _WORDS - 1) | 1)  # Odd, so that it does not stay in one column.
+    flat = torch.empty(0, dtype=torch.int32, device=storage.device)
+    return flat.set_(storage, 0, (min(words, _WORDS),), (stride,))
+
+
+class SampleCheck:
+    """On a GPU the verdict is read once, at the end of backward, since reading stalls the queue."""
+
+    def __init__(self) -> None:
+        self._differs: Tensor | None = None
+        self._names: list[str] = []
+
+    def compare(self, name: str, expected: Tensor, storage: UntypedStorage) -> None:
+        if expected.is_cpu or not in_backward():
+            if not torch.equal(expected, sample(storage)):
+                raise _mismatch(name)
+        else:
+            self.compare_later(name, expected, storage)
+
+    def compare_later(self, name: str, expected: Tensor, storage: UntypedStorage) -> None:
+        position = (expected != sample(storage)).any() * (len(self._names) + 1)
+        if self._differs is None:
+            after_backward(self._conclude)
+        self._differs = position if self._differs is None else self._differs.maximum(position)
+        self._names.append(name)
+
+    def _conclude(self) -> None:
+        differs, names, self._differs, self._names = self._differs, self._names, None, []
+        if differs is not None and (position := int(differs)):
+            raise _mismatch(names[position - 1])
+
+
+def _mismatch(name: str) -> PlannerError:
+    return PlannerError(
+        f"Recomputing {name} gave other values than the forward did. Something that it is computed "
+        "from was changed unseen (through .data, NumPy or a raw pointer), or a backend setting "
+        "differs between forward and backward. Discard this step's gradients. Make that change "
+        "after backward, or keep this module's nodes."
+    )

@@ -1,0 +1,109 @@
+"""The saved-tensor hooks. Only one pair is ever active, so this one serves all three actions."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..ops import is_plain
+from ..problem import How
+from ..torch_private import Unobserved, version_of, versioned_alias
+from .region import Region
+from .replay import rebuild
+from .samples import sample
+from .tape import Cell, Layout, Tape, covers
+
+
+class Kept:
+    """Hooks switch off autograd's check for in-place changes, so it is made here."""
+
+    __slots__ = ("tensor", "version")
+
+    def __init__(self, tensor: Tensor, version: int) -> None:
+        self.tensor, self.version = tensor, version
+
+    def unpack(self) -> Tensor:
+        self._check_version(self.tensor.shape)
+        return self.tensor
+
+    def _check_version(self, shape: torch.Size) -> None:
+        if version_of(self.tensor) != self.version:
+            # This is autograd's error, not the planner's, so it keeps autograd's type and words.
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: [{self.tensor.type()} {list(shape)}] is at version "
+                f"{version_of(self.tensor)}; expected version {self.version} instead."
+            )
+
+
+class Dropped(Kept):
+    """Its `tensor` has the version counter, but no storage."""
+
+    __slots__ = ("__weakref__", "cell", "layout", "region")
+
+    def __init__(self, tensor: Tensor, cell: Cell) -> None:
+        super().__init__(versioned_alias(tensor), version_of(tensor))
+        self.tensor.data = tensor.new_empty(0)
+        self.cell, self.layout = cell, Layout.of(tensor)
+        self.region: Region | None = None
+
+    def unpack(self) -> Tensor:
+        self._check_version(self.layout.shape)
+        region, self.region = self.region, None
+        with Unobserved():
+            if region and self.cell.value.storage is None:
+                return region.replay()
+            return self.layout.over(rebuild(self.cell.value))
+
+
+class PlannedSaves(torch.autograd.graph.save_on_cpu):
+    """`save_on_cpu` for the storages that the plan offloads: once each, with their strides."""
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        last_saves: dict[int, weakref.ref[Dropped]] = {}
+        self._last_saves = last_saves
+
+        def pack(tensor: Tensor) -> Kept:
+            if not is_plain(tensor):
+                return Kept(tensor if tensor.is_leaf else tensor.detach(), version_of(tensor))
+            with Unobserved():
+                storage = tensor.untyped_storage()
+                cell = tape.cell_of(storage)
+                if cell is None:
+                    # A parameter is held itself, so that backward sees a swap of its `.data`.
+                    itself = isinstance(tensor, nn.Parameter)
+                    return Kept(tensor if itself else versioned_alias(tensor), version_of(tensor))
+                cell.is_saved, value = True, cell.value
+                tape.park(cell, storage)
+                if value.entry and value.sample is None and _is_all_defined(tensor):
+                    value.sample = sample(storage).clone()
+                saved = Dropped(tensor, cell)
+            last_saves[id(cell)] = weakref.ref(saved)
+            return saved
+
+        self.pack_hook, self.unpack_hook = pack, _unpack
+
+    def open_regions(self) -> None:
+        """Backward asks first for the last save of a value that no other dropped value needs."""
+        with Unobserved():
+            for reference in self._last_saves.values():
+                saved = reference()
+                if (
+                    saved
+                    and saved.cell.choice.how >= How.RECOMPUTE
+                    and not saved.cell.value.is_read
+                ):
+                    saved.region = Region(saved.cell.value, saved.layout)
+
+
+def _unpack(saved: Any) -> Tensor:
+    return saved.unpack()
+
+
+def _is_all_defined(tensor: Tensor) -> bool:
+    # Kernels hand back opaque workspaces as bytes, and leave parts of them unwritten.
+    return covers(tensor) and tensor.dtype is not torch.uint8

@@ -1,0 +1,103 @@
+"""A plan, as plain data."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+Count = Annotated[int, Field(ge=0, strict=True)]
+Action = Annotated[
+    Literal["keep", "offload", "checkpoint"],
+    BeforeValidator(lambda text: text.strip().lower() if isinstance(text, str) else text),
+]
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Decision(Frozen):
+    """What happens to one storage that backward needs, itself or as the input of a replay."""
+
+    node: str
+    module: str
+    action: Action
+    size_bytes: Count
+    recompute_flops: Count
+    reason: str
+    stage: Count = 0
+    """Above 0, it is rebuilt again instead of staying while nodes of other stages are rebuilt."""
+    as_bits: bool = False
+    """It is a mask that is held as bits, and expanded in backward."""
+    max_size_bytes: Count | Literal["unbounded"] | None = None
+    """Set if its size depends on the data."""
+
+
+class Assumptions(Frozen):
+    """The step that the predictions are for."""
+
+    inputs: tuple[str, ...]
+    optimizer: str
+    grad_accumulation: bool
+    precision: str
+    hardware: str
+    device: Literal["cpu", "cuda"]
+
+
+class Layout(Frozen):
+    """What the rewriter needs to know of the traced model. Not for editing."""
+
+    modules: dict[str, str]
+    """Class and parameter shapes by path, to recognise the model."""
+    passing: tuple[str, ...]
+    """Traced ops whose results backward does not need. Any other op is on a new branch."""
+    writers: tuple[str, ...] = ()
+    """Module calls that overwrite what another op reads."""
+    unhooked: tuple[str, ...] = ()
+    held_bytes: Count
+    input_elements: Count
+
+    @field_validator("passing", "writers", "unhooked")
+    @classmethod
+    def _in_order(cls, names: Iterable[str]) -> tuple[str, ...]:
+        return tuple(sorted(names, key=natural_order))
+
+
+class PlanData(Frozen):
+    budget_bytes: Count
+    predicted_peak_bytes: Count | None
+    baseline_peak_bytes: Count | None
+    predicted_overhead: float | None
+    """0.05 means 5% more time per step."""
+    solver_gap: float | None
+    """The share of the overhead that a better pick from the solver's options might save."""
+    peak_breakdown: dict[str, Count] | None
+    """What fills the memory at the predicted peak."""
+    assumptions: Assumptions
+    notes: tuple[str, ...] = ()
+    decisions: tuple[Decision, ...] = Field(repr=False)
+    layout: Layout = Field(repr=False)
+
+    @field_validator("decisions")
+    @classmethod
+    def _by_block(cls, decisions: Iterable[Decision]) -> tuple[Decision, ...]:
+        """Blocks go by name and keep the forward's order inside, as they do in a saved plan."""
+        return tuple(sorted(decisions, key=lambda d: natural_order(split_block(d.node)[0])))
+
+
+def split_block(name: str) -> tuple[str, str]:
+    """Part a name after its first number, which is what sets repeated layers apart."""
+    match = re.match(r"((?:[^.:@]+\.)*?(?:0|[1-9][0-9]{0,8}))(?:$|\.(?=[^:@])|(?=[:@]))", name)
+    return (match[1], name[match.end() :]) if match else ("", name)
+
+
+def join_block(block: str, rest: str) -> str:
+    return f"{block}.{rest}" if block and rest and rest[0] not in ":@" else block + rest
+
+
+def natural_order(name: str) -> list[Any]:
+    parts = re.split(r"([0-9]{1,9})", name)
+    return [(int(part), part) if number % 2 else part for number, part in enumerate(parts)]
