@@ -1,0 +1,32 @@
+"""Train a PyTorch model inside a byte budget, bit for bit as before.
+
+plan = optimize(model, sample_input, budget="12GB")
+model = plan.apply(model)
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from passes.errors import BudgetError, PlannerError, PlanWarning
+
+if TYPE_CHECKING:
+    from .measuring import measure
+    from .plan import Plan
+    from .planning import optimize
+
+__all__ = ["BudgetError", "Plan", "PlanWarning", "PlannerError", "measure", "optimize"]
+
+# Loaded on first use, so that the command line can answer `--help` without importing torch.
+_HOMES = {"Plan": ".plan", "measure": ".measuring", "optimize": ".planning"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,63 @@
+"""Hardware presets and files."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from pathlib import Path
+
+import torch
+from pydantic import ValidationError
+
+from cost_models.hardware import Hardware
+from passes.errors import PlannerError
+
+from .files import PathLike, check_format, first_fault, read_yaml
+
+FORMAT = 1
+
+
+def presets() -> dict[str, Path]:
+    installed = Path(__file__).with_name("presets")
+    folder = installed if installed.is_dir() else Path(__file__).parents[1] / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_hardware(hardware: PathLike | None, device: torch.device) -> Hardware:
+    """From a preset's name or a file's path, or else for the device that the model is on."""
+    known = presets()
+    if hardware is None:
+        return _for_device(device, known)
+    if not isinstance(hardware, (str, os.PathLike)):
+        raise PlannerError(f"hardware must be a preset's name or a path, not {hardware!r}.")
+    name = os.fspath(hardware).strip().lower()
+    if isinstance(hardware, str) and name in known:
+        return _read(known[name])
+    if Path(hardware).suffix or Path(hardware).exists():
+        return _read(hardware)
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.4)
+    guess = f" Did you mean {nearest[0]}?" if nearest else ""
+    raise PlannerError(
+        f"There is no hardware preset {os.fspath(hardware)!r}.{guess} "
+        f"Choose from {', '.join(known)}, or give the path of a hardware file."
+    )
+
+
+def capacity_bytes(hardware: Hardware) -> int:
+    return hardware.memory_bytes or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def _for_device(device: torch.device, known: dict[str, Path]) -> Hardware:
+    if device.type == "cpu":
+        return _read(known["cpu"])
+    properties = torch.cuda.get_device_properties(device)
+    return _read(known["h100"]).model_copy(update={"memory_bytes": properties.total_memory})
+
+
+def _read(path: PathLike) -> Hardware:
+    document = read_yaml(path)
+    check_format(document, path, FORMAT)
+    try:
+        return Hardware.model_validate(document)
+    except ValidationError as error:
+        raise PlannerError(f"{path} is not a hardware file. {first_fault(error)}.") from error

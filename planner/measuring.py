@@ -1,0 +1,131 @@
+"""`measure`: run the step for real, and read the allocator."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from passes.errors import PlannerError
+from passes.ops import storages_of
+from passes.torch_private import allocator_events, profiler_is_running
+from passes.trace.executors import RealExecutor
+from passes.trace.sandbox import autograd_nodes, gradients_restored, sandbox
+from passes.workload import Workload, describe_step, find_tensors, outside_autocast
+
+from .optimizers import build_optimizer, checked_optimizer
+
+
+@dataclass(frozen=True)
+class Measurement:
+    peak_bytes: int
+    step_seconds: float
+
+
+def measure(
+    model: nn.Module,
+    sample_input: Any,
+    *,
+    loss_fn: Callable[..., Any] | None = None,
+    target: Any = None,
+    optimizer: str | Optimizer = "adamw",
+    grad_accumulation: bool = False,
+) -> Measurement:
+    """The real peak and time of a training step, with or without a plan applied.
+
+    The arguments are those of `optimize`. The model is left as it was.
+    """
+    workload = describe_step(model, sample_input, loss_fn, target, grad_accumulation)
+    with training(workload, checked_optimizer(optimizer)) as loop:
+        return Measurement(loop.peak_bytes(), min(loop.timed_step() for _ in range(3)))
+
+
+class Loop:
+    """The loop by which a budget is defined."""
+
+    def __init__(self, workload: Workload, optimizer: Optimizer | None) -> None:
+        self.workload, self._optimizer = workload, optimizer
+        self.loss: Tensor | None = None
+        self._output: Any = None
+        batch = (workload.args, workload.kwargs, workload.target)
+        self._inputs = list(find_tensors(batch))
+        self._ours = set(map(id, (*workload.model.parameters(), *self._inputs)))
+
+    def step(self) -> None:
+        for _ in range(2 if self.workload.grad_accumulation else 1):
+            self._output = self.workload.forward()
+            self.loss = self.workload.loss(self._output)
+            leaves = (
+                node.variable for node in autograd_nodes(self.loss) if hasattr(node, "variable")
+            )
+            foreign = [leaf for leaf in leaves if id(leaf) not in self._ours]
+            with outside_autocast(), gradients_restored(foreign):
+                self.loss.backward()
+            for tensor in self._inputs:
+                tensor.grad = None
+        if self._optimizer:
+            with outside_autocast():
+                self._optimizer.step()
+        self.workload.model.zero_grad()
+
+    def peak_bytes(self) -> int:
+        """Over two steps, since the second has the first's output and optimizer state."""
+        device, model = self.workload.device, self.workload.model
+        tensors = (*model.parameters(), *model.buffers(), *self._inputs)
+        storages = {storage for tensor in tensors for storage in storages_of(tensor)}
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+            self.step()
+            self.step()
+            return torch.cuda.max_memory_allocated(device)
+        if profiler_is_running():
+            raise PlannerError(
+                "measure reads the allocator through the profiler. Stop yours first."
+            )
+        events: list[int | str] = []
+        with allocator_events(events):
+            self.step()
+            self.step()
+        changes = (event for event in events if isinstance(event, int))
+        return max(accumulate(changes, initial=sum(storage.nbytes() for storage in storages)))
+
+    def timed_step(self) -> float:
+        start = self._now()
+        self.step()
+        return self._now() - start
+
+    def _now(self) -> float:
+        if self.workload.device.type == "cuda":
+            torch.cuda.synchronize(self.workload.device)
+        return time.perf_counter()
+
+
+@contextmanager
+def training(original: Workload, optimizer: str | Optimizer) -> Iterator[Loop]:
+    """Train the model's own weights, with a copy on the host to put them back from."""
+    if any(parameter.is_meta for parameter in original.model.parameters()):
+        raise PlannerError("A model on `meta` can be planned but not run. Build it on a device.")
+    executor = RealExecutor(original.device)
+    stand_ins: dict[int, Tensor] = {}
+    parameters = list(original.model.parameters())
+    try:
+        for storage in (s for parameter in parameters for s in storages_of(parameter)):
+            executor.back_up(storage)
+        with torch.enable_grad(), sandbox(original, executor.stand_in) as workload:
+            stand_ins.update(zip(map(id, parameters), workload.model.parameters(), strict=True))
+            yield Loop(workload, build_optimizer(optimizer, stand_ins))
+    except (PlannerError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise PlannerError(
+            f"The step fails on sample_input: {type(error).__name__}: {error}"
+        ) from error
+    finally:
+        executor.restore()

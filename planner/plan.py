@@ -1,0 +1,47 @@
+"""The plan that users hold."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from pydantic import Field
+from torch import nn
+
+from passes.rewrite import install, uninstall
+from passes.schema import PlanData
+
+from .files import PathLike, write_text
+from .plan_file import from_yaml, to_yaml
+from .summary import summarize
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class Plan(PlanData):
+    """A decision for each node of a training step, and what is predicted to come of them."""
+
+    offload_dir: str | None = Field(default=None, exclude=True, repr=False)
+    """As given to `optimize`. It belongs to one machine, so it is not saved."""
+
+    def apply(self, model: Model, *, offload_dir: PathLike | None = None) -> Model:
+        """Change the model in place, and return it. This replaces any plan that it has.
+
+        A plan that offloads on the CPU needs `offload_dir`, unless `optimize` was given one.
+        """
+        install(self, model, offload_dir or self.offload_dir)
+        return model
+
+    def remove(self, model: Model) -> Model:
+        """Undo `apply`. A model without a plan is left as it is."""
+        uninstall(model)
+        return model
+
+    def save(self, path: PathLike) -> None:
+        write_text(path, to_yaml(self))
+
+    @classmethod
+    def load(cls, path: PathLike) -> Plan:
+        return from_yaml(cls, path)
+
+    def __str__(self) -> str:
+        return summarize(self)
