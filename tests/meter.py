@@ -1,0 +1,126 @@
+"""An ordinary training loop under the allocator's own count. It uses nothing of the planner."""
+
+import gc
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from planner import optimize
+
+
+def mean_square(output):
+    return output.float().square().mean()
+
+
+@dataclass
+class Job:
+    model: torch.nn.Module
+    batch: object
+    loss_fn: object = mean_square
+
+    def forward(self):
+        if isinstance(self.batch, Mapping):
+            return self.model(**self.batch)
+        return self.model(*self.batch) if isinstance(self.batch, tuple) else self.model(self.batch)
+
+    def plan(self, budget, **options):
+        return optimize(self.model, self.batch, budget, loss_fn=self.loss_fn, **options)
+
+    def resident_bytes(self):
+        batch = self.batch.values() if isinstance(self.batch, Mapping) else self.batch
+        inputs = [batch] if isinstance(batch, torch.Tensor) else list(batch)
+        tensors = [*self.model.parameters(), *self.model.buffers(), *inputs]
+        storages = {t.untyped_storage() for t in tensors if isinstance(t, torch.Tensor)}
+        return sum(storage.nbytes() for storage in storages)
+
+
+@dataclass
+class Run:
+    peak: int
+    results: dict = field(repr=False)
+
+
+def seed(number):
+    torch.manual_seed(number)
+    random.seed(number)
+    np.random.seed(number)
+
+
+def allocator_levels(work):
+    """The bytes allocated after each event. Memory that needs the cycle collector counts."""
+    gc.disable()
+    try:
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+            work()
+    finally:
+        gc.enable()
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return list(accumulate((event.nbytes() for event in events), initial=0))
+
+
+def allocator_peak(work):
+    return max(allocator_levels(work))
+
+
+def train(job, make_optimizer=torch.optim.AdamW, steps=2, micro_batches=1, autocast=None):
+    losses = []
+
+    def loop():
+        seed(1)
+        trainable = [p for p in job.model.parameters() if p.requires_grad]
+        optimizer = make_optimizer(trainable)
+        for _ in range(steps):
+            for _ in range(micro_batches):
+                with torch.autocast("cpu", autocast, enabled=autocast is not None):
+                    output = job.forward()
+                    loss = job.loss_fn(output)
+                loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+
+    peak = job.resident_bytes() + allocator_peak(loop)
+    return Run(peak, {"losses": losses, **state_of(job.model)})
+
+
+def state_of(model):
+    return {
+        "state": {name: value.clone() for name, value in model.state_dict().items()},
+        "grads": [None if p.grad is None else p.grad.clone() for p in model.parameters()],
+        "torch": torch.get_rng_state(),
+        "python": random.getstate()[1],
+        "numpy": np.random.get_state()[1].tolist(),
+    }
+
+
+def assert_same(actual, expected, where="result"):
+    """Bit for bit, so that a NaN equals itself and zeros keep their signs."""
+    if isinstance(expected, torch.Tensor):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), where
+        bits = (
+            t.detach().to_dense().flatten().clone().view(torch.uint8) for t in (actual, expected)
+        )
+        assert torch.equal(*bits), where
+    elif isinstance(expected, Mapping):
+        assert actual.keys() == expected.keys(), where
+        for key in expected:
+            assert_same(actual[key], expected[key], f"{where}/{key}")
+    elif isinstance(expected, list):
+        assert len(actual) == len(expected), where
+        for index, pair in enumerate(zip(actual, expected, strict=True)):
+            assert_same(*pair, f"{where}[{index}]")
+    else:
+        assert repr(actual) == repr(expected), where
+
+
+def assert_holds(plan, run, plain):
+    """The first two promises, and the accuracy of the prediction."""
+    assert_same(run.results, plain.results)
+    assert run.peak <= plan.predicted_peak_bytes <= plan.budget_bytes
+    assert plan.predicted_peak_bytes <= 1.03 * run.peak
