@@ -92,6 +92,7 @@ def describe_layout(
         passing=tuple(traced - {op_of(decision.node) for decision in decisions}),
         writers=tuple(_writers(step)),
         unhooked=tuple(step.unhooked),
+        intercepted=tuple(step.intercepted),
         held_bytes=_held_after_forward(step, solution),
         input_elements=input_elements,
     )

@@ -25,7 +25,7 @@ from .runtime.stores import FileStore, PinnedStore, Store
 from .runtime.tape import Tape
 from .schema import PlanData
 from .scopes import module_of, module_paths, split_name
-from .torch_private import next_sequence_number
+from .torch_private import active_pack_hook, in_functorch_transform, next_sequence_number
 
 Directory = str | os.PathLike[str]
 
@@ -66,6 +66,10 @@ class PlannedForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model, forward = self.model, self.__wrapped__
         if self._running or not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        if in_functorch_transform() or (self._policy and active_pack_hook() is not None):
+            if self._policy:
+                self._guard.warn_of_bypass()
             return forward(*args, **kwargs)
         first_node, tape = next_sequence_number(), None
         self._running = True
@@ -174,5 +178,6 @@ def _policy(plan: PlanData) -> Policy | None:
         choices=choices,
         idle=frozenset(s for s in choices if s not in busy and module_of(s) not in parents),
         unhooked=frozenset(plan.layout.unhooked),
+        intercepted=frozenset(plan.layout.intercepted),
         recomputes=any(decision.action == "checkpoint" for decision in plan.decisions),
     )

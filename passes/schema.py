@@ -57,10 +57,11 @@ class Layout(Frozen):
     writers: tuple[str, ...] = ()
     """Module calls that overwrite what another op reads."""
     unhooked: tuple[str, ...] = ()
+    intercepted: tuple[str, ...] = ()
     held_bytes: Count
     input_elements: Count
 
-    @field_validator("passing", "writers", "unhooked")
+    @field_validator("passing", "writers", "unhooked", "intercepted")
     @classmethod
     def _in_order(cls, names: Iterable[str]) -> tuple[str, ...]:
         return tuple(sorted(names, key=natural_order))

@@ -7,6 +7,7 @@ The tracer and the runtime name nodes with this one class, which is how a plan f
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -43,6 +44,8 @@ class Scopes:
     def __init__(self, paths: Mapping[int, str]) -> None:
         self.current = ""
         self.calls: dict[str, int] = {"": 1}
+        self.innermost = ""
+        """The same, except that it stays put while an error unwinds the modules."""
         self._paths = paths
         self._op_counts: dict[str, int] = {}
         self._callers: list[tuple[nn.Module, str, dict[str, int]]] = []
@@ -54,7 +57,12 @@ class Scopes:
     @contextmanager
     def following(self, on_change: Callable[[], None], root: nn.Module) -> Iterator[None]:
         """Use global hooks, so that nothing is ever stored on the user's submodules."""
-        thread = threading.get_ident()
+        thread, outer_error = threading.get_ident(), sys.exception()
+
+        def changed() -> None:
+            if sys.exception() is outer_error:
+                self.innermost = self.current
+            on_change()
 
         def enter(module: nn.Module, args: Any) -> None:
             if torch.compiler.is_compiling() or threading.get_ident() != thread:
@@ -65,14 +73,14 @@ class Scopes:
             self._callers.append((module, self.current, self._op_counts))
             call = self.calls[path] = self.calls.get(path, 0) + 1
             self.current, self._op_counts = path if call == 1 else f"{path}@{call}", {}
-            on_change()
+            changed()
 
         def leave(module: nn.Module, args: Any, output: Any) -> None:
             if torch.compiler.is_compiling() or threading.get_ident() != thread:
                 return
             if self._callers and self._callers[-1][0] is module:
                 _, self.current, self._op_counts = self._callers.pop()
-                on_change()
+                changed()
 
         with (
             register_module_forward_pre_hook(enter),

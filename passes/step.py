@@ -75,6 +75,8 @@ class Step:
     """The bytes of each parameter that got a gradient."""
     unhooked: list[str]
     """Modules that cannot run under saved-tensor hooks."""
+    intercepted: list[str]
+    """Modules that make a call which the runtime must see before it is decomposed."""
     notes: list[str]
 
     @property

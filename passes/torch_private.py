@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -64,6 +66,16 @@ class Unobserved:
     def __exit__(self, *exception: object) -> None:
         self._function.__exit__(*exception)
         self._dispatch.__exit__(*exception)
+
+
+def set_function_mode(mode: TorchFunctionMode, on: bool) -> None:
+    """Add or remove a mode beneath the user's own, which may be entered and left around it."""
+    stack = [torch.overrides._pop_mode() for _ in range(_C._len_torch_function_stack())]
+    stack = [other for other in reversed(stack) if other is not mode]
+    if on:  # A default device insists on being lowest.
+        stack.insert(sum(isinstance(other, DeviceContext) for other in stack), mode)
+    for other in stack:
+        torch.overrides._push_mode(other)
 
 
 def without_function_modes() -> AbstractContextManager[None]:
@@ -169,6 +181,14 @@ def active_pack_hook() -> Any:
 
 def in_backward() -> bool:
     return _C._current_graph_task_id() != -1
+
+
+def backward_keeps_graph() -> bool:
+    return in_backward() and _autograd._get_current_graph_task_keep_graph()
+
+
+def in_functorch_transform() -> bool:
+    return _C._functorch.peek_interpreter_stack() is not None
 
 
 def after_backward(callback: Callable[[], None]) -> None:

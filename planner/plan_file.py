@@ -28,7 +28,7 @@ _PREDICTIONS = {
     "solver_gap": "solver_gap",
     "peak_breakdown": "peak_breakdown",
 }
-_NAME_LISTS = ("passing", "writers", "unhooked")
+_NAME_LISTS = ("passing", "writers", "unhooked", "intercepted")
 _COMMENTS = {
     "predicted": "Predictions for the plan as it was written. Any edit voids them; to price it\n"
     "# again, run `python -m planner check model.py plan.yaml`.",

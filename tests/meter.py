@@ -3,6 +3,7 @@
 import gc
 import random
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -77,7 +78,7 @@ def train(job, make_optimizer=torch.optim.AdamW, steps=2, micro_batches=1, autoc
         optimizer = make_optimizer(trainable)
         for _ in range(steps):
             for _ in range(micro_batches):
-                with torch.autocast("cpu", autocast, enabled=autocast is not None):
+                with torch.autocast("cpu", autocast) if autocast else nullcontext():
                     output = job.forward()
                     loss = job.loss_fn(output)
                 loss.backward()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..errors import PlanWarning
 from ..ops import storages_of
-from ..torch_private import Unobserved, active_pack_hook, saved_by, sequence_number
+from ..torch_private import Unobserved, saved_by, sequence_number
 from ..units import format_bytes
 from ..workload import find_tensors
 from .saves import Kept
@@ -31,13 +31,9 @@ class Guard:
     ) -> None:
         if self._warned:
             return
-        elements = sum(tensor.numel() for tensor in find_tensors(inputs))
-        if tape and active_pack_hook() is not None:
-            self._warn(
-                "Saved-tensor hooks are active around the model, and only one pair can be. Yours "
-                "get every saved tensor, so the plan saves no memory. Remove them or the plan."
-            )
-        elif (held := _held(model, output, first_node, tape)) > _TOLERANCE * self._held_bytes:
+        with Unobserved():
+            elements = sum(tensor.numel() for tensor in find_tensors(inputs))
+        if (held := _held(model, output, first_node, tape)) > _TOLERANCE * self._held_bytes:
             larger = elements > self._input_elements
             cause = "is larger than" if larger else "takes another path or other sizes than"
             self._warn(
@@ -49,6 +45,14 @@ class Guard:
             self._warn(
                 "This batch is larger than the plan's sample, so the step may exceed the budget. "
                 "Plan again with the largest batch as sample_input."
+            )
+
+    def warn_of_bypass(self) -> None:
+        if not self._warned:
+            self._warn(
+                "The model runs inside torch.func, or inside saved-tensor hooks such as "
+                "checkpoint or save_on_cpu. These exclude the plan's own hooks, so this forward "
+                "is exact but saves no memory through the plan."
             )
 
     def _warn(self, message: str) -> None:

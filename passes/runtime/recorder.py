@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..errors import PlannerError
@@ -15,7 +14,9 @@ from ..hook_switch import HookSwitch, rejects_hooks
 from ..ops import OPS
 from ..problem import Choice, How
 from ..scopes import Scopes, module_of
+from ..sensitive import SPECTRAL_OPS
 from ..torch_private import DispatchMode, handles_dispatch
+from .interceptor import Interceptor
 from .saves import PlannedSaves
 from .tape import Tape
 
@@ -34,6 +35,7 @@ class Policy:
     idle: frozenset[str]
     """Traced scopes that need no recording, unless a dropped tensor passes through them."""
     unhooked: frozenset[str]
+    intercepted: frozenset[str]
     recomputes: bool
 
 
@@ -44,7 +46,8 @@ class Recorder(DispatchMode):
         self._scopes = Scopes(paths)
         self._saves = PlannedSaves(tape)
         self._hooks = HookSwitch(self._saves.pack_hook, self._saves.unpack_hook)
-        self._on = False
+        self._interceptor = Interceptor(self._paused)
+        self._on = self._is_paused = False
         self._here: Mapping[str, ResultChoices] | None = None
 
     @contextmanager
@@ -56,24 +59,39 @@ class Recorder(DispatchMode):
         except RuntimeError as error:
             if rejects_hooks(error):
                 raise PlannerError(
-                    f"A module of {type(root).__name__} uses torch.func on a path that the sample "
-                    "did not take. Plan again with a sample that takes it."
+                    f"{self._scopes.innermost or 'The root'} uses torch.func on a path that the "
+                    "sample did not take. Plan again with a sample that takes it."
                 ) from error
             raise
         finally:
             self._switch(False)
+            self._interceptor.set(False)
             self._hooks.set(False)
             self._tape.close()
-        with torch.enable_grad():
-            self._saves.open_regions()
+            del self._interceptor  # It refers back to this object.
+        self._saves.open_regions()
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        self._switch(False)
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+            self._follow()
 
     def _follow(self) -> None:
+        if self._is_paused:
+            return
         scope, policy = self._scopes.current, self._policy
         idle = scope in policy.idle
         self._here = None if idle else policy.choices.get(scope, {})
         on = not idle or bool(self._tape.cells)
         self._switch(on)
         self._hooks.set(on and not (policy.unhooked and module_of(scope) in policy.unhooked))
+        if policy.intercepted:
+            self._interceptor.set(module_of(scope) in policy.intercepted)
 
     def _switch(self, on: bool) -> None:
         if on and not self._on:
@@ -88,6 +106,12 @@ class Recorder(DispatchMode):
         info, kwargs = OPS[op], kwargs or {}
         if info.is_view:
             return op(*args, **kwargs)
+        if info.name in SPECTRAL_OPS and not args[0].requires_grad:
+            raise PlannerError(
+                f"{self._scopes.current or 'The root'} computes a matrix decomposition on a path "
+                "that the sample did not take, and recording it could change its bits. Plan "
+                "again with a sample that takes this path."
+            )
         choices, key = _NOTHING, ""
         if info.allocates and self._here is not None:
             key = self._scopes.name_op(info.label)

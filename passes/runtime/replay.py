@@ -10,7 +10,7 @@ from torch import UntypedStorage
 
 from ..errors import PlannerError
 from ..ops import map_items, tensors_in
-from ..torch_private import as_inside_a_mode
+from ..torch_private import as_inside_a_mode, backward_keeps_graph
 from .tape import Argument, Entry, Value, is_stale
 
 
@@ -24,7 +24,7 @@ def rebuild(target: Value) -> UntypedStorage:
 
 class _Replay:
     def __init__(self, target: Value) -> None:
-        self._target = target
+        self._target, self._graph_is_kept = target, backward_keeps_graph()
         self._uses: Counter[Value] = Counter()
         self._passing: dict[Value, UntypedStorage] = {}
         """Rebuilt on the way, and freed at their last use in this replay."""
@@ -40,8 +40,9 @@ class _Replay:
         found: set[Entry] = set()
         waiting = [self._target]
         while waiting:
-            entry = waiting.pop().entry
-            if entry and entry not in found:
+            value = waiting.pop()
+            entry = value.entry
+            if entry and value.storage is None and entry not in found:
                 found.add(entry)
                 self._uses.update(entry.reads)
                 waiting += entry.reads
@@ -90,8 +91,13 @@ class _Replay:
         if value.sample is not None:
             value.tape.samples.compare(value.name, value.sample, storage)
         if value is self._target or (value.is_final and value.stage in (0, self._target.stage)):
-            value.storage, value.entry, value.parked, value.sample = storage, None, None, None
-        elif value in self._uses:
+            if not self._graph_is_kept:
+                value.storage, value.entry, value.parked, value.sample = storage, None, None, None
+                return
+            if value.saves:  # The recipe stays too, and its last save lets go of the storage.
+                value.storage = storage
+                return
+        if value in self._uses:
             self._passing[value] = storage
 
     def _cannot(self, source: Value, what: str) -> PlannerError:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..ops import is_plain
 from ..problem import How
-from ..torch_private import Unobserved, version_of, versioned_alias
+from ..torch_private import Unobserved, version_of, versioned_alias, without_function_modes
 from .region import Region
 from .replay import rebuild
 from .samples import sample
@@ -26,16 +26,18 @@ class Kept:
         self.tensor, self.version = tensor, version
 
     def unpack(self) -> Tensor:
-        self._check_version(self.tensor.shape)
+        self._check_version(self.tensor)
         return self.tensor
 
-    def _check_version(self, shape: torch.Size) -> None:
-        if version_of(self.tensor) != self.version:
+    def _check_version(self, sized: Tensor | Layout) -> None:
+        with without_function_modes():
+            version = version_of(self.tensor)
+        if version != self.version:
             # This is autograd's error, not the planner's, so it keeps autograd's type and words.
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: [{self.tensor.type()} {list(shape)}] is at version "
-                f"{version_of(self.tensor)}; expected version {self.version} instead."
+                f"inplace operation: [{self.tensor.type()} {list(sized.shape)}] is at version "
+                f"{version}; expected version {self.version} instead."
             )
 
 
@@ -51,12 +53,18 @@ class Dropped(Kept):
         self.region: Region | None = None
 
     def unpack(self) -> Tensor:
-        self._check_version(self.layout.shape)
+        self._check_version(self.layout)
         region, self.region = self.region, None
+        value = self.cell.value
         with Unobserved():
-            if region and self.cell.value.storage is None:
-                return region.replay()
-            return self.layout.over(rebuild(self.cell.value))
+            if region and value.storage is None:
+                tensor = region.replay()
+            else:
+                tensor = self.layout.over(rebuild(value))
+        value.unpacks += 1
+        if value.unpacks >= value.saves and (value.entry or value.parked):
+            value.storage, value.unpacks = None, 0  # The graph is retained, but this pass is done.
+        return tensor
 
 
 class PlannedSaves(torch.autograd.graph.save_on_cpu):
@@ -68,8 +76,9 @@ class PlannedSaves(torch.autograd.graph.save_on_cpu):
         self._last_saves = last_saves
 
         def pack(tensor: Tensor) -> Kept:
-            if not is_plain(tensor):
-                return Kept(tensor if tensor.is_leaf else tensor.detach(), version_of(tensor))
+            with without_function_modes():
+                if not is_plain(tensor):
+                    return Kept(tensor if tensor.is_leaf else tensor.detach(), version_of(tensor))
             with Unobserved():
                 storage = tensor.untyped_storage()
                 cell = tape.cell_of(storage)
@@ -77,7 +86,8 @@ class PlannedSaves(torch.autograd.graph.save_on_cpu):
                     # A parameter is held itself, so that backward sees a swap of its `.data`.
                     itself = isinstance(tensor, nn.Parameter)
                     return Kept(tensor if itself else versioned_alias(tensor), version_of(tensor))
-                cell.is_saved, value = True, cell.value
+                value = cell.value
+                value.saves += 1
                 tape.park(cell, storage)
                 if value.entry and value.sample is None and _is_all_defined(tensor):
                     value.sample = sample(storage).clone()
@@ -89,7 +99,7 @@ class PlannedSaves(torch.autograd.graph.save_on_cpu):
 
     def open_regions(self) -> None:
         """Backward asks first for the last save of a value that no other dropped value needs."""
-        with Unobserved():
+        with Unobserved(), torch.enable_grad():
             for reference in self._last_saves.values():
                 saved = reference()
                 if (

@@ -29,8 +29,8 @@ class Value:
     """A storage's content between two writes. It is held, parked, or made by a tape entry."""
 
     __slots__ = (
-        "__weakref__", "entry", "is_final", "is_read", "name", "parked", "sample", "stage",
-        "storage", "tape", "witnesses",
+        "__weakref__", "entry", "is_final", "is_read", "name", "parked", "sample", "saves", "stage",
+        "storage", "tape", "unpacks", "witnesses",
     )  # fmt: skip
 
     def __init__(self, tape: Tape, name: str, stage: int = 0) -> None:
@@ -43,16 +43,16 @@ class Value:
         """Aliases of a held storage, and the versions that they must still have."""
         self.is_final = True
         self.is_read = False
+        self.saves = self.unpacks = 0
 
 
 class Cell:
     """A storage that the plan drops or offloads. Autograd reads its latest value."""
 
-    __slots__ = ("choice", "is_saved", "value", "watcher")
+    __slots__ = ("choice", "value", "watcher")
 
     def __init__(self, choice: Choice, value: Value, watcher: object) -> None:
         self.choice, self.value, self.watcher = choice, value, watcher
-        self.is_saved = False
 
 
 class Layout(NamedTuple):
@@ -219,11 +219,12 @@ class Tape:
         self, cell: Cell, storage: UntypedStorage, entry: Entry | None, info: OpInfo, tensor: Tensor
     ) -> Value | None:
         cell.value.is_final, cell.value.sample = False, None
-        cell.value = Value(self, cell.value.name, cell.choice.stage)
+        saves, cell.value = cell.value.saves, Value(self, cell.value.name, cell.choice.stage)
+        cell.value.saves = saves
         if not self._give_recipe(cell, tensor, entry, info):
             self._hold_instead(cell, storage)
             return None
-        if cell.is_saved:  # Some kernels fill a tensor that autograd has already saved.
+        if saves:  # Some kernels fill a tensor that autograd has already saved.
             self.park(cell, storage)
         return cell.value
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import logging
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -18,12 +17,12 @@ from ..hook_switch import HookSwitch, rejects_hooks
 from ..ops import storages_of
 from ..progress import Progress, no_progress
 from ..scopes import Scopes, module_of, module_paths
-from ..step import Kind, Step
+from ..step import Kind, Step, Storage
 from ..workload import Workload, find_tensors, outside_autocast, own_loss
+from .call_watcher import CallWatcher
 from .data_sizes import bound_data_sizes
 from .executors import FakeExecutor, NeedsRealData, RealExecutor
 from .observer import Observer
-from .raw_access import RawAccess
 from .sandbox import autograd_nodes, gradients_restored, sandbox
 
 
@@ -86,9 +85,14 @@ def _run(workload: Workload, observer: Observer, scopes: Scopes, unhooked: list[
     _register(observer, "inputs", (("input", tensor) for tensor in inputs))
 
     hooks = HookSwitch(observer.pack, observer.unpack)
+    states_before = _generator_states()
     with _observing(observer):
         output = _forward(workload, scopes, hooks, unhooked)
         observer.note_unfilled()
+        if stashed := _generator_states() - states_before:
+            # The user's checkpoints each stash one, and make two more while they replay.
+            nbytes = (stashed + 2) * torch.get_rng_state().numel() * (workload.device.type == "cpu")
+            observer.storages.append(Storage(nbytes, "buffers"))
         forward_end, observer.phase = observer.tick, "loss"
         with hooks.switched_on():
             loss = workload.loss(output)
@@ -115,6 +119,7 @@ def _run(workload: Workload, observer: Observer, scopes: Scopes, unhooked: list[
         backward_start=backward_start,
         trained_sizes=[_nbytes(p) for p in trainable if p.grad is not None],
         unhooked=sorted(unhooked),
+        intercepted=sorted(observer.intercepted),
         notes=_notes(workload, output, observer),
     )
     bound_data_sizes(step)
@@ -122,19 +127,15 @@ def _run(workload: Workload, observer: Observer, scopes: Scopes, unhooked: list[
 
 
 def _forward(workload: Workload, scopes: Scopes, hooks: HookSwitch, unhooked: list[str]) -> Any:
-    innermost, outer_error = "", sys.exception()
-
     def follow() -> None:
-        nonlocal innermost
         hooks.set(module_of(scopes.current) not in unhooked)
-        if sys.exception() is outer_error:  # Modules are also left while an error unwinds them.
-            innermost = module_of(scopes.current)
 
     try:
         with scopes.following(follow, workload.model):
             follow()
             return workload.forward()
     except RuntimeError as error:
+        innermost = module_of(scopes.innermost)
         if rejects_hooks(error) and innermost not in unhooked:
             raise _RejectsHooks(innermost) from error
         raise
@@ -146,7 +147,7 @@ def _forward(workload: Workload, scopes: Scopes, hooks: HookSwitch, unhooked: li
 def _observing(observer: Observer) -> Iterator[None]:
     observer.push_under_others()
     try:
-        with RawAccess(observer.on_exposed, observer.on_read):
+        with CallWatcher(observer):
             yield
     finally:
         observer.pop_from_under_others()
@@ -188,6 +189,13 @@ def _sum_gradients_in_place(observer: Observer) -> None:
         old = observer.storages[first]
         if old.freed == tick + 1 and old.kind == "temporaries":
             old.freed = tick
+
+
+def _generator_states() -> int:
+    """How many live. No op makes them, but with the collector off they are all still young."""
+    shape = torch.get_rng_state().shape
+    young = (thing for thing in gc.get_objects(0) if type(thing) is Tensor)
+    return sum(t.dtype is torch.uint8 and not t.is_nested and t.shape == shape for t in young)
 
 
 def _register(observer: Observer, kind: Kind, tensors: Iterator[tuple[str, Tensor]]) -> None:

@@ -28,6 +28,11 @@ def bound_data_sizes(step: Step) -> None:
                 bounds[index] = varying
                 largest = math.prod(varying.get(n, n) for n in spec.shape) * spec.dtype.itemsize
                 step.storages[index].max_bytes = int(largest) if largest < NEVER else NEVER
+    if bounds:
+        step.notes.append(
+            f"The sizes of {len(bounds)} tensors depend on the data, and are planned as sampled. "
+            "Their decisions give max_size_bytes."
+        )
 
 
 def _new_lengths(call: Call) -> dict[int, float]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,7 +18,7 @@ from ..errors import PlannerError
 from ..ops import OPS, OpInfo, is_plain, refusal_for, storages_of, tensors_in
 from ..progress import Progress, no_progress
 from ..runtime.tape import is_copied
-from ..scopes import Scopes, node_name
+from ..scopes import Scopes, module_of, node_name
 from ..step import Kind, Op, Save, Storage
 from ..torch_private import (
     DispatchMode,
@@ -27,7 +29,7 @@ from ..torch_private import (
     without_function_modes,
 )
 from .executors import FakeExecutor, NeedsRealData, RealExecutor
-from .raw_access import checksum
+from .raw_writes import RawWrites
 
 MAX_OPS = 400_000
 _SMALL_BYTES = 4096
@@ -62,14 +64,23 @@ class Observer(DispatchMode):
         self._producers: dict[int, fx.Node] = {}
         self._readers: dict[int, list[Op]] = {}
         self._unfilled: set[int] = set()
-        self._checksums: dict[int, int] = {}
-        self._exposed: dict[int, weakref.ref[UntypedStorage]] = {}
-        self._just_exposed: list[UntypedStorage] = []
-        self._checks_contents = not isinstance(executor, FakeExecutor)
+        self._raw_writes = RawWrites()
+        self._unrecorded: str | None = None
+        self.intercepted: set[str] = set()
 
     @property
     def tick(self) -> int:
         return len(self.ops)
+
+    @contextmanager
+    def unrecorded(self, reason: str) -> Iterator[None]:
+        """The runtime will not see these ops, so they get no names and are never replayed."""
+        self.intercepted.add(module_of(self._scopes.current))
+        self._unrecorded = reason
+        try:
+            yield
+        finally:
+            self._unrecorded = None
 
     # Storages
 
@@ -152,7 +163,8 @@ class Observer(DispatchMode):
         self, info: OpInfo, results: list[Tensor], written: list[Tensor]
     ) -> tuple[int, ...]:
         in_forward = self.phase == "forward"
-        key = self._scopes.name_op(info.label) if in_forward and info.allocates else ""
+        is_named = in_forward and info.allocates and not self._unrecorded
+        key = self._scopes.name_op(info.label) if is_named else ""
         kind: Kind = "temporaries" if self.phase == "backward" else "activations"
         made = []
         for position, tensor in enumerate(results):
@@ -166,9 +178,8 @@ class Observer(DispatchMode):
             for storage in storages_of(tensor):
                 record = self.storages[self.index_of(storage)]
                 record.nbytes = max(record.nbytes, storage.nbytes())  # `out=` may have grown it.
-        if self._checks_contents and in_forward:
-            for storage in (s for tensor in results + written for s in storages_of(tensor)):
-                self._checksums[self.index_of(storage)] = checksum(storage)
+        if in_forward and not info.is_collective:
+            self._raw_writes.written(s for tensor in results + written for s in storages_of(tensor))
         return tuple(made)
 
     def _note_legality(
@@ -179,7 +190,14 @@ class Observer(DispatchMode):
         results: list[Tensor],
         written: list[Tensor],
     ) -> None:
-        record.refusal, record.line = refusal_for(info, tensors + results), _users_line()
+        record.refusal = self._unrecorded or refusal_for(info, tensors + results)
+        record.line = _users_line()
+        if info.is_collective:  # It may still be writing when the call returns.
+            self._raw_writes.forget(s for tensor in tensors + results for s in storages_of(tensor))
+            for index in (*record.writes, *record.makes):
+                self.storages[index].must_keep = info.refusal
+        for index in record.writes if self._unrecorded else ():
+            self._distrust(index)
         if not record.refusal:
             copied = {tensor.untyped_storage() for tensor in tensors if is_copied(tensor)}
             record.tape_bytes = sum(storage.nbytes() for storage in copied)
@@ -217,31 +235,20 @@ class Observer(DispatchMode):
         self.value_readers[self._scopes.current] = None
 
     def on_exposed(self, tensor: Tensor, how: str) -> None:
-        if not self._checks_contents:
+        if isinstance(self.executor, FakeExecutor):
             raise NeedsRealData(f"the step calls {how}(), and may write through it")
         for storage in storages_of(tensor):
             index = self.index_of(storage)
             if not self.storages[index].made_by_step:
                 self.executor.back_up(storage)
             if self.phase == "forward":
-                self._checksums.setdefault(index, checksum(storage))
+                self._raw_writes.exposed(storage)
                 self._distrust(index)
-                self._exposed[index] = weakref.ref(storage)
-                self._just_exposed.append(storage)
 
     def _look_for_raw_writes(self, tensors: list[Tensor]) -> None:
-        if not self._checks_contents or self.phase != "forward":
-            return
-        exposed = [storage for ref in self._exposed.values() if (storage := ref()) is not None]
-        for storage in {*exposed, *(s for tensor in tensors for s in storages_of(tensor))}:
-            index = self.index_of(storage)
-            if self.storages[index].kind == "parameters" and index not in self._exposed:
-                continue
-            now = checksum(storage)
-            if self._checksums.setdefault(index, now) != now:
-                self._checksums[index] = now
-                self._distrust(index)
-        self._just_exposed.clear()
+        if self.phase == "forward":
+            for storage in self._raw_writes.changed(s for t in tensors for s in storages_of(t)):
+                self._distrust(self.index_of(storage))
 
     def _distrust(self, index: int) -> None:
         storage = self.storages[index]
@@ -294,8 +301,6 @@ class Observer(DispatchMode):
             alias = Save(save.packed, save.in_forward)
             self.storages[index].saves.append(alias)
             self._watch(tensor.untyped_storage(), index, alias, "released")
-            if self._checks_contents and self.phase == "forward":
-                self._checksums.pop(index, None)
         return tensor
 
 

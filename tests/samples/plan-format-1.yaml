@@ -62,6 +62,7 @@ layout:
     '3': ['1:gelu', '3:addmm']
   writers: {}
   unhooked: {}
+  intercepted: {}
   held_bytes: 2582528
   input_elements: 24576
 end: of plan
