@@ -27,12 +27,14 @@ class Hardware(BaseModel):
     """Matrix-multiply FLOPs by dtype name. Other dtypes take the rate of `float32`."""
     op_flops: dict[str, Rate] = {}
     """The `float32` rates of op families that do not run at the matrix-multiply rate."""
+    op_seconds: dict[str, Seconds] = {}
+    """Measured times of single calls, which take the place of the roofline."""
     memory_bandwidth: Rate
     offload_bandwidth: Rate
     fetch_bandwidth: Rate
     launch_seconds: Seconds
-    record_seconds: Seconds = 25e-6
-    """What it takes to note one op on the tape, or to hook one save."""
+    record_seconds: Seconds = 60e-6
+    """The host's time to put one op on the tape, and again to replay it."""
     region_seconds: Seconds = 250e-6
     """What it takes to open and replay one checkpoint region, besides its ops."""
 

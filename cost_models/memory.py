@@ -2,23 +2,44 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from .call import Call, TensorSpec
 from .flops import family
 
 _CUDA_BLOCK = 512
+_ELEMENTWISE_LOSSES = {"mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss"}
+_ELEMENTWISE_LOSSES |= {"binary_cross_entropy"}
+
+
+class Footprint(NamedTuple):
+    scratch_bytes: int
+    """The peak of a call beyond its results."""
+    result_bytes: tuple[int, ...]
+    """Its new storages, where known. They can be larger than fake tensors say."""
 
 
 def allocated_bytes(nbytes: int, device: str) -> int:
     return -(-nbytes // _CUDA_BLOCK) * _CUDA_BLOCK if device == "cuda" else nbytes
 
 
+def estimate_footprint(call: Call) -> Footprint:
+    """For calls that are not run to find out."""
+    if call.name in _ELEMENTWISE_LOSSES:
+        # They reduce into the tensor of per-element losses, whose storage stays as large.
+        nbytes = max(spec.dense_bytes for spec in call.inputs)
+        return Footprint(nbytes, (nbytes,))
+    return Footprint(scratch_margin(call), ())
+
+
 def scratch_margin(call: Call) -> int:
-    """An allowance for a kernel's own temporaries, for calls that are not run to find out."""
     kind, inputs = family(call), call.inputs
     if kind.startswith("convolution"):
         return sum(spec.dense_bytes for spec in (*inputs, *call.outputs))
     if kind == "matmul":
         return sum(spec.dense_bytes for spec in inputs if _needs_copy_for_blas(spec))
+    if kind == "soft_margin_loss_backward":
+        return 3 * call.outputs[0].dense_bytes
     if kind == "attention_backward":
         return inputs[0].dense_bytes
     if kind.startswith(("softmax", "log_softmax", "safe_softmax")) or "norm" in kind:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import zlib
+
 from .call import Call
 from .flops import family, flops, only_allocates
 from .hardware import Hardware
@@ -18,7 +20,15 @@ def moved_bytes(call: Call) -> int:
     return written + sum(spec.touched_bytes for spec in call.inputs)
 
 
+def signature(call: Call) -> str:
+    """Readable shapes, then a digest of the rest: dtypes, strides and other arguments."""
+    shapes = " ".join("x".join(map(str, spec.shape)) or "1" for spec in call.inputs[:3])
+    return f"{call.name} {shapes} {zlib.crc32(repr((call.args, call.kwargs)).encode()):08x}"
+
+
 def op_seconds(call: Call, hardware: Hardware) -> float:
+    if hardware.op_seconds and (measured := hardware.op_seconds.get(signature(call))):
+        return measured
     kind = family(call)
     base_rate = hardware.flops["float32"]
     rate = hardware.op_flops.get(kind, base_rate)

@@ -6,10 +6,10 @@ import torch
 
 from cost_models.flops import flops
 from cost_models.hardware import Hardware
-from cost_models.memory import allocated_bytes, scratch_margin
+from cost_models.memory import allocated_bytes, estimate_footprint
 from cost_models.timing import op_seconds
 
-from .probe import can_probe, probe_scratch
+from .probe import can_probe, probe
 from .step import Step
 
 
@@ -17,13 +17,24 @@ def annotate(step: Step, hardware: Hardware, device: torch.device | None) -> Non
     """`device` is where small calls may be run to measure their scratch; None if not at hand."""
     ops = step.ops
     calls = dict.fromkeys(op.call for op in ops if op.call)
-    measured = probe_scratch(filter(can_probe, calls), device) if device else {}
+    measured = probe(filter(can_probe, calls), device) if device else {}
     costs = {
-        call: (flops(call), op_seconds(call, hardware), measured.get(call, scratch_margin(call)))
+        call: (
+            flops(call),
+            op_seconds(call, hardware),
+            measured.get(call) or estimate_footprint(call),
+        )
         for call in calls
     }
     for op in ops:
         if op.call:
-            op.flops, op.seconds, op.scratch_bytes = costs[op.call]
+            op.flops, op.seconds, (op.scratch_bytes, sizes) = costs[op.call]
+            if len(sizes) == len(op.makes):
+                for index, nbytes in zip(op.makes, sizes, strict=True):
+                    step.storages[index].nbytes = max(step.storages[index].nbytes, nbytes)
+            else:
+                op.scratch_bytes += max(
+                    0, sum(sizes) - sum(step.storages[i].nbytes for i in op.makes)
+                )
     for storage in step.storages:
         storage.nbytes = allocated_bytes(storage.nbytes, hardware.device)

@@ -24,6 +24,10 @@ Profile = NDArray[np.int64]
 
 # The last step's loss, wrapped Python scalars and the like.
 _SCALARS = 512
+# Within this many ops of a dropped node, the recorder is likely to be on anyway.
+_NEARBY_OPS = 48
+# What watching an op and its saves costs, as a share of recording it.
+_WATCH_SHARE = 0.5
 
 
 @dataclass
@@ -97,12 +101,14 @@ def lower(
         legal = {How.KEEP}
         if not _must_keep(storage, freed[index], step):
             legal |= {How.OFFLOAD} if refusal else {How.OFFLOAD, How.RECOMPUTE}
+        watched = min(freed[index], step.forward_end) - storage.born
         node = Node(
             nbytes=storage.nbytes,
             final=current[index],
             releases=tuple(sorted({min(save.released, ticks) for save in saves})),
             unpacks=tuple(sorted(tick for save in saves for tick in save.unpacked)),
             allowed=(),
+            watch_seconds=_WATCH_SHARE * hardware.record_seconds * max(0, watched - _NEARBY_OPS),
             transfer_seconds=offload_seconds(storage.nbytes, hardware)
             + fetch_seconds(storage.nbytes, hardware),
         )

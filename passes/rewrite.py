@@ -42,7 +42,8 @@ class PlannedForward:
         self._policy = _policy(plan)
         self._paths: dict[int, str] | None = None
         self._tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
-        self._guard = Guard(plan.layout.held_bytes, plan.layout.input_elements)
+        sizes_vary = any(decision.max_size_bytes for decision in plan.decisions)
+        self._guard = Guard(plan.layout.held_bytes, plan.layout.input_elements, sizes_vary)
         self._running = False
         self.__name__, self.__doc__ = "forward", type(model).forward.__doc__
 

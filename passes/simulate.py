@@ -96,6 +96,7 @@ class _Simulation:
         replay_inputs = {read for op in outcome.runs for read in problem.ops[op].reads}
         outcome.seconds += len(self.op_refs) * problem.record_seconds
         for node, choice in zip(problem.nodes, self.choices, strict=True):
+            outcome.seconds += node.watch_seconds if choice.how is not How.KEEP else 0
             ends_a_region = node.releases and node.final not in replay_inputs
             if choice.how in (How.RECOMPUTE, How.PACK) and ends_a_region:
                 outcome.seconds += problem.region_seconds

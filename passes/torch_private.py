@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -30,6 +31,14 @@ class DispatchMode(TorchDispatchMode):
 
     # Higher-order ops such as flex attention reach `__torch_dispatch__` instead of raising.
     supports_higher_order_operators = True
+
+    def __init_subclass__(cls) -> None:
+        # torch keeps the compiler out with a wrapper, at 3 µs an op. Marking the code is free.
+        frames = _C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(
+            cls.__torch_dispatch__.__code__, frames._FrameExecStrategy(skip, skip)
+        )
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -78,8 +87,8 @@ def set_function_mode(mode: TorchFunctionMode, on: bool) -> None:
         torch.overrides._push_mode(other)
 
 
-def without_function_modes() -> AbstractContextManager[None]:
-    return _C.DisableTorchFunction()
+without_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+without_dispatch_modes: Callable[[], AbstractContextManager[None]] = _C._DisableTorchDispatch
 
 
 @contextmanager
@@ -94,10 +103,6 @@ def as_inside_a_mode() -> Iterator[None]:
         yield
 
 
-def never_compiled(function: Any) -> Any:
-    return torch._disable_dynamo(function)
-
-
 # Ops
 
 
@@ -109,8 +114,10 @@ def schema_of(op: Any) -> Any:
 # Tensors
 
 
-def version_of(tensor: Tensor) -> int:
-    return tensor._version
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+address_of: Callable[[UntypedStorage], int] = operator.attrgetter("_cdata")
+"""Tells storages apart while they live, fake ones too."""
+_TRACKS_VERSIONS = _C.DispatchKey.ADInplaceOrView
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -119,7 +126,7 @@ def base_of(tensor: Tensor) -> Tensor:
 
 def versioned_alias(tensor: Tensor) -> Tensor:
     """A detached alias that shares the version counter, which `detach` inside a mode does not."""
-    with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False):
+    with _C._SetExcludeDispatchKeyGuard(_TRACKS_VERSIONS, False):
         return tensor.detach()
 
 
@@ -145,11 +152,6 @@ def inner_tensors(tensor: Tensor) -> list[Tensor] | None:
 def handles_dispatch(kind: type) -> bool:
     handler = getattr(kind, "__torch_dispatch__", None)
     return kind is not FakeTensor and handler is not _C._disabled_torch_dispatch_impl
-
-
-def address_of(storage: UntypedStorage) -> int:
-    """Tells storages apart while they live, fake ones too."""
-    return storage._cdata
 
 
 # Fake tensors

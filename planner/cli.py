@@ -9,55 +9,48 @@ from collections.abc import Sequence
 from passes.errors import BudgetError, PlannerError
 
 from .budget import parse_budget
-from .model_file import load_model_file, users_line
+from .model_file import users_line
+from .terminal import printable
 
-PLANNED, OVER_BUDGET, BAD_INPUT = 0, 1, 2
+OVER_BUDGET, BAD_INPUT = 1, 2
+
+_MODEL_HELP = "a Python file that defines model and sample_input, or build()"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    command = words.pop(0) if words and words[0] in _SUBCOMMANDS else "plan"
+    arguments = _SUBCOMMANDS.get(command, _plan_parser)().parse_args(words)
     try:
-        return _plan(arguments)
-    except PlannerError as error:
-        from .summary import printable
+        if getattr(arguments, "budget", None) is not None:
+            parse_budget(arguments.budget)
+        from . import commands
 
-        line = users_line(error, arguments.model)
+        return getattr(commands, command)(arguments)
+    except PlannerError as error:
+        line = users_line(error, arguments.model) if arguments.model else None
         print(printable(f"error: {error}" + (f"\n  {line}" if line else "")), file=sys.stderr)
         return OVER_BUDGET if isinstance(error, BudgetError) else BAD_INPUT
 
 
-def _plan(arguments: argparse.Namespace) -> int:
-    parse_budget(arguments.budget)
-    from .planning import optimize
-
-    step = load_model_file(arguments.model)
-    if arguments.optimizer:
-        step["optimizer"] = arguments.optimizer
-    plan = optimize(
-        **step,
-        budget=arguments.budget,
-        grad_accumulation=arguments.grad_accumulation,
-        hardware=arguments.hardware,
-        offload=not arguments.no_offload,
-        recompute=not arguments.no_recompute,
-        offload_dir=arguments.offload_dir,
-        time_limit=arguments.time_limit,
-    )
-    print(plan)
-    if arguments.output:
-        plan.save(arguments.output)
-    return PLANNED
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="python -m planner",
-        description="Plan a training step to fit a memory budget.",
-        epilog="Exit status: 0 planned, 1 the budget cannot be met, 2 bad input.",
+def _parser(command: str, description: str, epilog: str | None = None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
+        prog=f"python -m planner {command}".strip(),
+        description=description,
+        epilog=epilog,
         allow_abbrev=False,
     )
+
+
+def _plan_parser() -> argparse.ArgumentParser:
+    parser = _parser(
+        "",
+        "Plan a training step to fit a memory budget.",
+        f"Other commands: {', '.join(_SUBCOMMANDS)}. "
+        "Exit status: 0 planned, 1 the budget cannot be met, 2 bad input.",
+    )
     add = parser.add_argument
-    add("model", help="a Python file that defines model and sample_input, or build()")
+    add("model", help=_MODEL_HELP)
     add("--budget", required=True, help="such as 12GB, 12GiB, 60%%, min or auto")
     add("-o", "--output", metavar="PLAN", help="write the plan to this YAML file")
     add("--optimizer", help="adamw (the default), adam, sgd, sgd_momentum or none")
@@ -68,3 +61,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--offload-dir", metavar="DIR", help="where a model on the CPU may offload to")
     add("--time-limit", type=float, default=30, metavar="SECONDS", help="for the solver")
     return parser
+
+
+def _calibrate_parser() -> argparse.ArgumentParser:
+    parser = _parser("calibrate", "Time this machine, and write a hardware file for --hardware.")
+    add = parser.add_argument
+    add("model", nargs="?", help=f"{_MODEL_HELP}; each of its ops is then timed too")
+    add("-o", "--output", metavar="FILE", required=True, help="the hardware file to write")
+    add("--offload-dir", metavar="DIR", help="where to time offloading from the CPU")
+    return parser
+
+
+_SUBCOMMANDS = {"calibrate": _calibrate_parser}

@@ -7,12 +7,13 @@ import os
 from pathlib import Path
 
 import torch
+import yaml
 from pydantic import ValidationError
 
 from cost_models.hardware import Hardware
 from passes.errors import PlannerError
 
-from .files import PathLike, check_format, first_fault, read_yaml
+from .files import PathLike, check_format, first_fault, read_yaml, write_text
 
 FORMAT = 1
 
@@ -41,6 +42,10 @@ def load_hardware(hardware: PathLike | None, device: torch.device) -> Hardware:
         f"There is no hardware preset {os.fspath(hardware)!r}.{guess} "
         f"Choose from {', '.join(known)}, or give the path of a hardware file."
     )
+
+
+def save_hardware(hardware: Hardware, path: PathLike) -> None:
+    write_text(path, yaml.safe_dump(hardware.model_dump(exclude_defaults=True), sort_keys=False))
 
 
 def capacity_bytes(hardware: Hardware) -> int:

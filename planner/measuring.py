@@ -97,14 +97,15 @@ class Loop:
         return max(accumulate(changes, initial=sum(storage.nbytes() for storage in storages)))
 
     def timed_step(self) -> float:
-        start = self._now()
+        start = now(self.workload.device)
         self.step()
-        return self._now() - start
+        return now(self.workload.device) - start
 
-    def _now(self) -> float:
-        if self.workload.device.type == "cuda":
-            torch.cuda.synchronize(self.workload.device)
-        return time.perf_counter()
+
+def now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
 
 
 @contextmanager

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import textwrap
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from passes.schema import PlanData
 from passes.units import format_bytes
+
+from .terminal import printable, table
 
 
 def summarize(plan: PlanData) -> str:
@@ -55,21 +57,3 @@ def describe_breakdown(breakdown: Mapping[str, int]) -> str:
     total = sum(breakdown.values())
     parts = sorted(breakdown.items(), key=lambda part: -part[1])
     return ", ".join(f"{kind} {format_bytes(n)}" for kind, n in parts if n >= total / 200)
-
-
-def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-
-    def line(row: list[str]) -> str:
-        padded = (
-            c.rjust(widths[n]) if n in right else c.ljust(widths[n]) for n, c in enumerate(row)
-        )
-        return "  ".join(padded).rstrip()
-
-    return "\n".join(map(line, cells))
-
-
-def printable(text: str) -> str:
-    """Keep names from a model or a file from steering the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

@@ -9,7 +9,7 @@ from cost_models.flops import family, flops
 from cost_models.hardware import Hardware
 from cost_models.memory import allocated_bytes, scratch_margin
 from cost_models.timing import fetch_seconds, offload_seconds, op_seconds
-from passes.probe import probe_scratch
+from passes.probe import probe
 from passes.trace.capture import trace
 from passes.workload import describe_step
 
@@ -82,5 +82,5 @@ def test_cuda_rounds_allocations_up():
 
 def test_finds_the_copy_that_a_kernel_makes_for_itself():
     call = call_of("mm", torch.ones(64, 128)[:, ::2], torch.ones(64, 8))
-    assert probe_scratch([call], torch.device("cpu")) == {call: 64 * 64 * 4}
+    assert probe([call], torch.device("cpu")) == {call: (64 * 64 * 4, (64 * 8 * 4,))}
     assert scratch_margin(call) == 64 * 64 * 4

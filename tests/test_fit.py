@@ -7,11 +7,12 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 from planner import BudgetError, measure, optimize
 
 from . import models
-from .meter import allocator_peak, assert_holds, assert_same, state_of, train
+from .meter import Job, allocator_peak, assert_holds, assert_same, state_of, train
 from .models import JOBS
 
 
@@ -51,7 +52,7 @@ def test_a_cpu_plan_never_offloads_without_a_directory():
 def test_decides_node_by_node_within_a_block():
     plan = models.llama().plan("80%")
     first = {d.node: d.action for d in plan.decisions if d.module.startswith("model.layers.0.")}
-    assert first["model.layers.0.mlp.gate_proj:mm"] == "keep"
+    assert first["model.layers.0.self_attn:attention"] == "keep"
     assert first["model.layers.0.mlp:mul"] == "checkpoint"
 
 
@@ -75,6 +76,19 @@ def test_a_smaller_batch_fits_too():
     run = train_with(plan, models.mlp(rows=901))
     assert run.peak <= plan.budget_bytes
     assert_same(run.results, train(models.mlp(rows=901)).results)
+
+
+@pytest.mark.parametrize("on_meta", [False, True])
+@pytest.mark.parametrize("loss", [F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.soft_margin_loss])
+def test_counts_a_scalar_loss_that_keeps_a_full_size_storage(loss, on_meta):
+    def build():
+        model = nn.Sequential(nn.Linear(64, 64), nn.Tanh())
+        return Job(model, torch.randn(2048, 64), lambda out: loss(out, out.detach().sign()))
+
+    with torch.device("meta" if on_meta else "cpu"):
+        job = build()
+    peak = train(build()).peak
+    assert peak <= job.plan("100%").predicted_peak_bytes <= (1.5 if on_meta else 1.01) * peak
 
 
 class Scale(nn.Module):

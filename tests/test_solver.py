@@ -109,7 +109,8 @@ def test_the_same_input_gives_the_same_plan():
     assert models.encoder().plan("70%") == models.encoder().plan("70%")
 
 
-def test_without_time_to_solve_it_still_fits():
+def test_without_time_to_solve_it_still_fits_and_reports_its_gap():
     plan = models.encoder().plan("70%", time_limit=0)
     assert plan.predicted_peak_bytes <= plan.budget_bytes
-    assert plan.predicted_overhead > models.encoder().plan("70%").predicted_overhead
+    best = models.encoder().plan("70%").predicted_overhead
+    assert 0 < (1 - plan.solver_gap) * plan.predicted_overhead <= best < plan.predicted_overhead

@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from ..errors import PlanWarning
 from ..ops import storages_of
-from ..torch_private import Unobserved, saved_by, sequence_number
+from ..torch_private import Unobserved, next_sequence_number, saved_by, sequence_number
 from ..units import format_bytes
 from ..workload import find_tensors
 from .saves import Kept
 from .tape import Tape
 
 _TOLERANCE = 1.01
+_MOST_PATHS = 4096
 
 
 class Guard:
     """Reads the finished autograd graph, so it needs no hooks and costs the ops nothing."""
 
-    def __init__(self, held_bytes: int, input_elements: int) -> None:
+    def __init__(self, held_bytes: int, input_elements: int, sizes_vary: bool) -> None:
         self._held_bytes, self._input_elements = held_bytes, input_elements
+        self._sizes_vary = sizes_vary
+        self._passed: set[Hashable] = set()
         self._warned = False
 
     def check(
@@ -32,7 +35,14 @@ class Guard:
         if self._warned:
             return
         with Unobserved():
-            elements = sum(tensor.numel() for tensor in find_tensors(inputs))
+            shapes = tuple((t.shape, t.dtype) for t in find_tensors(inputs) if not t.is_nested)
+        # The same shapes through as many ops hold as much as they did before.
+        path = shapes, next_sequence_number() - first_node, tape and tape.length
+        if path in self._passed and not self._sizes_vary:
+            return
+        if len(self._passed) < _MOST_PATHS:
+            self._passed.add(path)
+        elements = sum(shape.numel() for shape, _ in shapes)
         if (held := _held(model, output, first_node, tape)) > _TOLERANCE * self._held_bytes:
             larger = elements > self._input_elements
             cause = "is larger than" if larger else "takes another path or other sizes than"
@@ -70,7 +80,7 @@ def _held(model: nn.Module, output: Any, first_node: int, tape: Tape | None) -> 
         tensors = (*outputs, *_saved_tensors(outputs, first_node))
         storages = {storage for tensor in tensors for storage in storages_of(tensor)}
         if tape:
-            storages.update(value.storage for value in tape.held.values() if value.storage)
+            storages |= tape.held_storages()
         storages.difference_update(s for p in model.parameters() for s in storages_of(p))
     return sum(storage.nbytes() for storage in storages)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from .replay import rebuild
-from .tape import Layout, Value
+from .values import Layout, Value
 
 
 class _Save(torch.autograd.Function):

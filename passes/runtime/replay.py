@@ -11,7 +11,7 @@ from torch import UntypedStorage
 from ..errors import PlannerError
 from ..ops import map_items, tensors_in
 from ..torch_private import as_inside_a_mode, backward_keeps_graph
-from .tape import Argument, Entry, Value, is_stale
+from .values import Argument, Entry, Value
 
 
 def rebuild(target: Value) -> UntypedStorage:
@@ -56,13 +56,14 @@ class _Replay:
                 storages[old] = storages[old].clone()
 
         def tensor(argument: Argument) -> torch.Tensor:
-            return argument.layout.over(storages[argument.value])
+            return argument.over(storages[argument.value])
 
         args = map_items(Argument, tensor, entry.args)
         values = map_items(Argument, tensor, entry.kwargs.values())
         results = tensors_in([_call(entry, args, dict(zip(entry.kwargs, values, strict=True)))])
-        for position, reference in entry.results:
-            self._place(reference(), results[position].untyped_storage())
+        for reference in entry.results:
+            if value := reference():
+                self._place(value, results[value.result].untyped_storage())
         for old, new in entry.overwrites:
             self._place(new() if new else None, storages[old])
 
@@ -71,9 +72,9 @@ class _Replay:
             self._place(value, value.parked.fetch())
         if value.storage is None:
             return self._passing[value]
-        if is_stale(value):
+        if value.is_stale:
             raise self._cannot(value, "has been modified by an inplace operation since the forward")
-        if not value.storage.nbytes() and any(alias.numel() for alias, _ in value.witnesses):
+        if value.witness is not None and not value.storage.nbytes() and value.witness.numel():
             raise self._cannot(value, "has had its storage freed since the forward")
         return value.storage
 

@@ -10,11 +10,18 @@ from torch import Tensor, nn
 
 from ..ops import is_plain
 from ..problem import How
-from ..torch_private import Unobserved, version_of, versioned_alias, without_function_modes
+from ..torch_private import (
+    Unobserved,
+    version_of,
+    versioned_alias,
+    without_dispatch_modes,
+    without_function_modes,
+)
 from .region import Region
 from .replay import rebuild
 from .samples import sample
-from .tape import Cell, Layout, Tape, covers
+from .tape import Tape, covers
+from .values import Cell, Layout
 
 
 class Kept:
@@ -49,7 +56,7 @@ class Dropped(Kept):
     def __init__(self, tensor: Tensor, cell: Cell) -> None:
         super().__init__(versioned_alias(tensor), version_of(tensor))
         self.tensor.data = tensor.new_empty(0)
-        self.cell, self.layout = cell, Layout.of(tensor)
+        self.cell, self.layout = cell, Layout(tensor)
         self.region: Region | None = None
 
     def unpack(self) -> Tensor:
@@ -79,17 +86,21 @@ class PlannedSaves(torch.autograd.graph.save_on_cpu):
             with without_function_modes():
                 if not is_plain(tensor):
                     return Kept(tensor if tensor.is_leaf else tensor.detach(), version_of(tensor))
-            with Unobserved():
+                return pack_plain(tensor)
+
+        def pack_plain(tensor: Tensor) -> Kept:
+            with without_dispatch_modes():
                 storage = tensor.untyped_storage()
                 cell = tape.cell_of(storage)
                 if cell is None:
                     # A parameter is held itself, so that backward sees a swap of its `.data`.
-                    itself = isinstance(tensor, nn.Parameter)
+                    itself = type(tensor) is nn.Parameter
                     return Kept(tensor if itself else versioned_alias(tensor), version_of(tensor))
                 value = cell.value
                 value.saves += 1
-                tape.park(cell, storage)
-                if value.entry and value.sample is None and _is_all_defined(tensor):
+                if cell.choice.how is How.OFFLOAD:
+                    tape.park(value, storage)
+                elif value.entry and value.sample is None and _is_all_defined(tensor):
                     value.sample = sample(storage).clone()
                 saved = Dropped(tensor, cell)
             last_saves[id(cell)] = weakref.ref(saved)

@@ -1,114 +1,45 @@
-"""The record of one forward: how to get each dropped storage's content back.
-
-References point backwards only, from a value to the entry that made it and on to that entry's
-inputs. So a held input is freed as soon as nothing that is still to be replayed depends on it.
-"""
+"""The record of one forward: how to get each dropped storage's content back."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..ops import OpInfo, map_items, refusal_for, storages_of, tensors_in
+from ..ops import OpInfo, is_plain, refusal_for, storages_of, tensors_in
 from ..problem import Choice, How
-from ..scopes import node_name
 from ..torch_private import Unobserved, address_of, version_of, versioned_alias
 from .bits import PackedMask
 from .samples import SampleCheck
-from .stores import Parked, Store
+from .stores import Store
+from .values import Argument, Cell, Entry, Value
 
 _SMALL_BYTES = 1 << 10
 _SMALL_NUMPY_BYTES = 64 << 10
-
-
-class Value:
-    """A storage's content between two writes. It is held, parked, or made by a tape entry."""
-
-    __slots__ = (
-        "__weakref__", "entry", "is_final", "is_read", "name", "parked", "sample", "saves", "stage",
-        "storage", "tape", "unpacks", "witnesses",
-    )  # fmt: skip
-
-    def __init__(self, tape: Tape, name: str, stage: int = 0) -> None:
-        self.tape, self.name, self.stage = tape, name, stage
-        self.storage: UntypedStorage | None = None
-        self.parked: Parked | None = None
-        self.entry: Entry | None = None
-        self.sample: Tensor | None = None
-        self.witnesses: list[tuple[Tensor, int]] = []
-        """Aliases of a held storage, and the versions that they must still have."""
-        self.is_final = True
-        self.is_read = False
-        self.saves = self.unpacks = 0
-
-
-class Cell:
-    """A storage that the plan drops or offloads. Autograd reads its latest value."""
-
-    __slots__ = ("choice", "value", "watcher")
-
-    def __init__(self, choice: Choice, value: Value, watcher: object) -> None:
-        self.choice, self.value, self.watcher = choice, value, watcher
-
-
-class Layout(NamedTuple):
-    dtype: torch.dtype
-    offset: int
-    shape: torch.Size
-    stride: tuple[int, ...]
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> Layout:
-        return cls(tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
-
-    def over(self, storage: UntypedStorage) -> Tensor:
-        blank = torch.empty(0, dtype=self.dtype, device=storage.device)
-        return blank.set_(storage, self.offset, self.shape, self.stride)
-
-
-class Argument:
-    __slots__ = ("layout", "value")
-
-    def __init__(self, value: Value, layout: Layout) -> None:
-        self.value, self.layout = value, layout
-
-
-class Entry:
-    """One op, with an `Argument` for each tensor."""
-
-    __slots__ = (
-        "args", "generator", "grad_enabled", "kwargs", "op", "order", "overwrites", "random_state",
-        "reads", "results",
-    )  # fmt: skip
-
-    def __init__(self, op: Any, order: int) -> None:
-        self.op, self.order = op, order
-        self.args: list[Any] = []
-        self.kwargs: dict[str, Any] = {}
-        self.reads: list[Value] = []
-        self.overwrites: list[tuple[Value, weakref.ref[Value] | None]] = []
-        self.results: list[tuple[int, weakref.ref[Value]]] = []
-        self.generator: torch.Generator | None = None
-        self.random_state: Tensor | None = None
-        self.grad_enabled = torch.is_grad_enabled()  # Some kernels save more when it is.
 
 
 class Tape:
     def __init__(self, store: Store | None, earlier: weakref.WeakSet[Tape]) -> None:
         """`earlier` has the tapes of forwards whose backward is still to come."""
         self.cells: dict[int, Cell] = {}
-        self.held: weakref.WeakValueDictionary[int, Value] = weakref.WeakValueDictionary()
         self.samples = SampleCheck()
-        self._store, self._length = store, 0
-        self._earlier = [weakref.ref(tape) for tape in earlier if tape.held]
+        self.length = 0
+        self._held: dict[int, list[weakref.ref[Value]]] = {}
+        self._store = store
+        self._earlier = [weakref.ref(tape) for tape in earlier]
+        self._on_freed = partial(_forget, self.cells)
         earlier.add(self)
 
     def close(self) -> None:
         self.cells.clear()
+
+    def held_storages(self) -> set[UntypedStorage]:
+        values = (reference() for references in self._held.values() for reference in references)
+        return {value.storage for value in values if value and value.storage is not None}
 
     def run(
         self,
@@ -121,26 +52,37 @@ class Tape:
         key: str,
     ) -> Any:
         """Run an op that writes in place, or whose results have `choices` by their position."""
-        written = info.written_tensors(args, kwargs)
-        targets = {storage: tensor for tensor in written for storage in storages_of(tensor)}
-        cells = [self.cells.get(address_of(storage)) for storage in targets]
-        wanted = [*choices.values(), *(cell.choice for cell in cells if cell)]
-        entry = None
+        replayed = False
+        for choice in choices.values():
+            replayed = replayed or choice.how >= How.RECOMPUTE
+        targets: dict[UntypedStorage, tuple[Tensor, Cell | None]] = {}
+        for tensor in info.written_tensors(args, kwargs) if info.written else ():
+            for storage in storages_of(tensor):
+                cell = self.cells.get(address_of(storage))
+                targets[storage] = tensor, cell
+                replayed = replayed or (cell is not None and cell.choice.how >= How.RECOMPUTE)
         reads: dict[int, Value] = {}
-        if any(choice.how >= How.RECOMPUTE for choice in wanted):
-            entry = self._record(op, info, args, kwargs, scope, reads)
+        entry = self._record(op, info, args, kwargs, scope, reads) if replayed else None
         for storage in targets:
             self._protect(storage)
 
         result = op(*args, **kwargs)
 
-        for (storage, tensor), cell in zip(targets.items(), cells, strict=True):
-            new = cell and self._overwrite(cell, storage, entry, info, tensor)
+        for storage, (tensor, cell) in targets.items():
+            new = self._overwrite(cell, storage, entry, info, tensor) if cell else None
             if entry:
-                old = reads[address_of(storage)]
-                entry.overwrites.append((old, weakref.ref(new) if new and new.entry else None))
+                reference = weakref.ref(new) if new and new.entry else None
+                entry.overwrites += ((reads[address_of(storage)], reference),)
         if choices:
-            self._track_results(result, (*args, *kwargs.values()), choices, entry, info, scope, key)
+            results = [result] if isinstance(result, Tensor) else tensors_in([result])
+            # Some ops return an argument without saying so.
+            given = reads or _addresses((*args, *kwargs.values()))
+            for position, choice in choices.items():
+                if position < len(results) and is_plain(tensor := results[position]):
+                    storage = tensor.untyped_storage()
+                    if address_of(storage) not in given and storage.nbytes():
+                        value = Value(self, scope, key, position, choice.stage)
+                        self._track(storage, tensor, value, choice, entry, info)
         return result
 
     def _record(
@@ -153,138 +95,137 @@ class Tape:
         reads: dict[int, Value],
     ) -> Entry | None:
         """Fills `reads` with the value of each argument, by its storage's address."""
-        tensors = tensors_in((*args, *kwargs.values()))
+        tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
         if refusal_for(info, tensors):
             return None
-        self._length += 1
-        entry = Entry(op, self._length)
-        if info.only_allocates:
-            return entry  # It must not depend on the tensor that it takes its shape from.
-
-        def argument(tensor: Tensor) -> Argument:
-            address = address_of(tensor.untyped_storage())
-            if address not in reads:
-                reads[address] = self._read(tensor, scope)
-            return Argument(reads[address], Layout.of(tensor))
-
-        entry.args = map_items(Tensor, argument, args)
+        self.length += 1
+        if info.only_allocates:  # It must not depend on the tensor that it takes its shape from.
+            return Entry(_allocate, self.length, [], {}, [])
+        noted = self._note(args, scope, reads)
         if kwargs:
-            entry.kwargs = dict(
-                zip(kwargs, map_items(Tensor, argument, kwargs.values()), strict=True)
-            )
-        entry.reads = list(reads.values())
+            kwargs = dict(zip(kwargs, self._note(kwargs.values(), scope, reads), strict=True))
+        entry = Entry(op, self.length, noted, kwargs, list(reads.values()))
         if info.is_random:
             entry.generator = _generator_of(info, args, kwargs, tensors)
             entry.random_state = entry.generator.get_state()
         return entry
 
-    def _read(self, tensor: Tensor, scope: str) -> Value:
-        storage = tensor.untyped_storage()
-        cell = self.cell_of(storage)
-        if cell:
-            self.park(cell, storage)
+    def _note(self, args: Any, scope: str, reads: dict[int, Value]) -> list[Any]:
+        noted = list(args)
+        for position, item in enumerate(noted):
+            if isinstance(item, Tensor):
+                storage = item.untyped_storage()
+                address = address_of(storage)
+                if address not in reads:
+                    reads[address] = self._read(item, storage, address, scope)
+                noted[position] = argument = Argument(item)
+                argument.value = reads[address]
+            elif isinstance(item, (list, tuple)):
+                noted[position] = self._note(item, scope, reads)
+        return noted
+
+    def _read(self, tensor: Tensor, storage: UntypedStorage, address: int, scope: str) -> Value:
+        if address in self.cells and (cell := self.cell_of(storage)):
+            if cell.choice.how is How.OFFLOAD:
+                self.park(cell.value, storage)
             cell.value.is_read = True
             return cell.value
-        value = self.held.get(address_of(storage))
-        if value is None:
-            value = Value(self, f"an input of {scope or 'the root'}")
-            if is_copied(tensor):
-                value.storage = storage.clone()
-                return value
-            value.storage, self.held[address_of(storage)] = storage, value
-        value.witnesses.append((versioned_alias(tensor), version_of(tensor)))
+        value = Value(self, scope)
+        if is_copied(tensor):
+            value.storage = storage.clone()
+        else:
+            value.storage = storage
+            value.witness, value.version = versioned_alias(tensor), version_of(tensor)
+            self._held.setdefault(address, []).append(weakref.ref(value))
         return value
 
     def cell_of(self, storage: UntypedStorage) -> Cell | None:
         cell = self.cells.get(address_of(storage))
         if cell and not storage.resizable():  # NumPy has been given it, and may write to it.
+            cell.value = cell.value.successor()
             self._hold_instead(cell, storage)
             return None
         return cell
 
-    def park(self, cell: Cell, storage: UntypedStorage) -> None:
-        if cell.choice.how is How.OFFLOAD and self._store and not cell.value.parked:
-            cell.value.parked = self._store.park(storage)
+    def park(self, value: Value, storage: UntypedStorage) -> None:
+        if self._store and not value.parked:
+            value.parked = self._store.park(storage)
 
     def _protect(self, storage: UntypedStorage) -> None:
         """Give replays a private copy of a held storage that is about to be overwritten."""
         copy = None
-        for tape in (self, *(ref() for ref in self._earlier)):
-            value = tape.held.pop(address_of(storage), None) if tape else None
-            if value and not is_stale(value):
-                copy = storage.clone() if copy is None else copy
-                value.storage, value.witnesses = copy, []
+        for tape in (self, *(reference() for reference in self._earlier)):
+            for reference in tape.let_go(storage) if tape else ():
+                if (value := reference()) and not value.is_stale:
+                    copy = storage.clone() if copy is None else copy
+                    value.storage, value.witness = copy, None
+
+    def let_go(self, storage: UntypedStorage) -> list[weakref.ref[Value]]:
+        return self._held.pop(address_of(storage), [])
 
     def _overwrite(
         self, cell: Cell, storage: UntypedStorage, entry: Entry | None, info: OpInfo, tensor: Tensor
     ) -> Value | None:
-        cell.value.is_final, cell.value.sample = False, None
-        saves, cell.value = cell.value.saves, Value(self, cell.value.name, cell.choice.stage)
-        cell.value.saves = saves
-        if not self._give_recipe(cell, tensor, entry, info):
+        value = cell.value = cell.value.successor()
+        if not self._give_recipe(value, cell.choice.how, tensor, entry, info):
             self._hold_instead(cell, storage)
             return None
-        if saves:  # Some kernels fill a tensor that autograd has already saved.
-            self.park(cell, storage)
-        return cell.value
+        if value.saves and cell.choice.how is How.OFFLOAD:
+            self.park(value, storage)  # Some kernels fill a tensor that autograd has already saved.
+        return value
 
     def _hold_instead(self, cell: Cell, storage: UntypedStorage) -> None:
-        cell.value = Value(self, cell.value.name)
         cell.value.storage = storage
-        del self.cells[address_of(storage)]
+        del self.cells[cell.address]
 
-    def _give_recipe(self, cell: Cell, tensor: Tensor, entry: Entry | None, info: OpInfo) -> bool:
-        if cell.choice.how is How.OFFLOAD:
+    def _give_recipe(
+        self, value: Value, how: How, tensor: Tensor, entry: Entry | None, info: OpInfo
+    ) -> bool:
+        if how is How.OFFLOAD:
             return self._store is not None and not info.is_collective
-        if entry is None:
-            return False
-        is_mask = info.name == "bernoulli_" or tensor.dtype is torch.bool
-        if cell.choice.how is How.PACK and is_mask and not info.only_allocates and covers(tensor):
+        if how is How.PACK and entry and _is_mask(tensor, info):
             with Unobserved():
-                cell.value.parked = PackedMask(tensor)
+                value.parked = PackedMask(tensor)
         else:
-            cell.value.entry = entry
-        return True
+            value.entry = entry
+        return entry is not None
 
-    def _track_results(
+    def _track(
         self,
-        result: Any,
-        arguments: tuple[Any, ...],
-        choices: Mapping[int, Choice],
+        storage: UntypedStorage,
+        tensor: Tensor,
+        value: Value,
+        choice: Choice,
         entry: Entry | None,
         info: OpInfo,
-        scope: str,
-        key: str,
     ) -> None:
-        results = tensors_in([result])
-        if refusal_for(_ANY_OP, results):
+        address = address_of(storage)
+        if address in self.cells or not self._give_recipe(value, choice.how, tensor, entry, info):
             return
-        # Some ops return an argument without saying so.
-        taken = {address_of(s) for t in tensors_in(arguments) for s in storages_of(t)}
-        for position, tensor in enumerate(results):
-            storage, choice = tensor.untyped_storage(), choices.get(position)
-            address = address_of(storage)
-            if choice is None or address in taken or address in self.cells or not storage.nbytes():
-                continue
-            value = Value(self, node_name(scope, key, position), choice.stage)
-            watcher = weakref.ref(storage, _remover(self.cells, address))
-            cell = Cell(choice, value, watcher)
-            if self._give_recipe(cell, tensor, entry, info):
-                self.cells[address] = cell
-                if entry and value.entry:
-                    entry.results.append((position, weakref.ref(value)))
-                    if info.only_allocates:
-                        entry.op, entry.args = _allocate, [storage.nbytes(), storage.device]
+        cell = self.cells[address] = Cell(storage, self._on_freed)
+        cell.address, cell.choice, cell.value = address, choice, value
+        if entry and value.entry:
+            entry.results += (weakref.ref(value),)
+            if info.only_allocates:
+                entry.args = [storage.nbytes(), storage.device]
 
 
-_ANY_OP = OpInfo("an op", "an op")
+def _is_mask(tensor: Tensor, info: OpInfo) -> bool:
+    is_binary = info.name == "bernoulli_" or tensor.dtype is torch.bool
+    return is_binary and not info.only_allocates and covers(tensor)
+
+
+def _addresses(args: tuple[Any, ...]) -> set[int]:
+    return {address_of(storage) for tensor in tensors_in(args) for storage in storages_of(tensor)}
 
 
 def is_copied(tensor: Tensor) -> bool:
     """Small constants are copied onto the tape, so the loop or NumPy may go on to change them."""
+    if tensor.requires_grad:
+        return False
     storage = tensor.untyped_storage()
     limit = _SMALL_BYTES if storage.resizable() else _SMALL_NUMPY_BYTES
-    return storage.nbytes() <= limit and not tensor.requires_grad
+    return storage.nbytes() <= limit
 
 
 def covers(tensor: Tensor) -> bool:
@@ -292,12 +233,9 @@ def covers(tensor: Tensor) -> bool:
     return tensor.nbytes == tensor.untyped_storage().nbytes() and 0 not in tensor.stride()
 
 
-def is_stale(value: Value) -> bool:
-    return any(version_of(alias) != version for alias, version in value.witnesses)
-
-
-def _remover(cells: dict[int, Cell], address: int) -> Any:
-    return lambda _: cells.pop(address, None)
+def _forget(cells: dict[int, Cell], cell: Cell) -> None:
+    if cells.get(cell.address) is cell:
+        del cells[cell.address]
 
 
 def _allocate(nbytes: int, device: torch.device) -> Tensor:

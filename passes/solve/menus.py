@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 from ortools.sat.python import cp_model
@@ -55,6 +56,7 @@ class NodeIlp:
         for number, node in enumerate(problem.nodes):
             actions = self._actions[number]
             model.add_exactly_one(actions.values())
+            time += [(node.watch_seconds, actions[how]) for how in actions if how is not How.KEEP]
             if node.releases:
                 model.add(needed[node.final] == 1)
                 ends_a_region = model.new_bool_var("")
@@ -119,8 +121,10 @@ def _columns(terms: list[tuple[int, IntVar]]) -> tuple[list[IntVar], list[int]]:
 def menu(span: Span, points: int, work: Work) -> list[Choices]:
     """Walk down the front of time against held bytes, in about `points` steps."""
     problem = span.problem
-    if work.remaining <= 0 or all(len(node.allowed) == 1 for node in problem.nodes):
+    if all(len(node.allowed) == 1 for node in problem.nodes):
         return []
+    if work.remaining <= 0:
+        return greedy_menu(problem) if len(span.cells) == 1 else []
     ilp = NodeIlp(problem, span.turn)
     for crossing in span.crossings():
         ilp.require_recomputing_one_of(crossing)  # Otherwise shorter spans offer the same.
@@ -135,14 +139,33 @@ def menu(span: Span, points: int, work: Work) -> list[Choices]:
     return found
 
 
-def drop_everything(problem: Problem, how: How) -> Choices:
+def greedy_menu(problem: Problem) -> list[Choices]:
+    """For when time has run out: recompute what is cheaper per byte than each of a few prices."""
+    prices = sorted(set(_seconds_per_byte(problem).values()))
+    return [
+        drop_everything(problem, How.RECOMPUTE, price) for price in prices[:: 1 + len(prices) // 5]
+    ]
+
+
+def _seconds_per_byte(problem: Problem) -> dict[int, float]:
+    prices: dict[int, float] = {}
+    for value in problem.values:
+        node = problem.nodes[value.node]
+        if How.RECOMPUTE in node.allowed:
+            seconds = problem.ops[value.op].seconds + 2 * problem.record_seconds
+            prices[value.node] = prices.get(value.node, 0) + seconds / node.nbytes
+    return prices
+
+
+def drop_everything(problem: Problem, how: How, most_per_byte: float = math.inf) -> Choices:
     """Take `how` wherever it is allowed and leads to a save. Needs no solver."""
+    prices = _seconds_per_byte(problem)
     choices = list(problem.keep_all())
     waiting = [node.final for node in problem.nodes if node.releases]
     seen = set(waiting)
     while waiting:
         value = problem.values[waiting.pop()]
-        if how in problem.nodes[value.node].allowed:
+        if how in problem.nodes[value.node].allowed and prices.get(value.node, 0) <= most_per_byte:
             choices[value.node] = Choice(how)
             if how is How.RECOMPUTE:
                 waiting += [read for read in problem.ops[value.op].reads if read not in seen]

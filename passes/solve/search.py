@@ -12,9 +12,10 @@ from ..problem import KEEP, Choices, How
 from ..progress import Progress
 from ..simulate import Outcome, simulate
 from ..step import Step
+from .bound import least_seconds
 from .chain import Chain, Span
 from .cpsat import Work
-from .menus import drop_everything, menu
+from .menus import drop_everything, greedy_menu, menu
 from .nesting import nested_options
 from .selection import Option, least_peak, select
 from .variations import variations
@@ -23,7 +24,7 @@ from .variations import variations
 _MENU_POINTS = (16, 6, 4, 3)
 _MOST_NODES_IN_A_MENU = 250
 # The share of `time_limit` for the menus, and for each pick from them.
-_MENU_SHARE = 0.3
+_MENU_SHARE = 0.5
 _PICK_SHARE = 0.01
 _NODE_TRIALS_PER_SECOND = 2000
 # Nested options are built once the budget is this near to the least without them.
@@ -55,6 +56,7 @@ class Solver:
     def __init__(self, step: Step, lowered: Lowered, time_limit: float, progress: Progress) -> None:
         self._step, self._lowered = step, lowered
         self._time_limit, self._progress = time_limit, progress
+        self._menu_work = Work(_MENU_SHARE * time_limit)
         self.baseline = evaluate(lowered, lowered.problem.keep_all())
 
     def fastest(self, budget: int) -> Solution:
@@ -105,6 +107,9 @@ class Solver:
                     choices[node] = choice
         solution = evaluate(self._lowered, tuple(choices))
         seconds = sum(option.seconds for option in picked)
+        if self._menu_work.remaining <= 0:
+            tick, excess = int(self.baseline.profile.argmax()), self.baseline.peak - target
+            bound = least_seconds(self._lowered.problem, tick, excess)
         solution.gap = max(0.0, 1 - bound / seconds) if seconds else 0.0
         return solution, least_peak(picked, turn_bytes)[0]
 
@@ -127,7 +132,6 @@ class Solver:
 
     @cached_property
     def _plain_options(self) -> list[Option]:
-        work = Work(_MENU_SHARE * self._time_limit)
         singles = sum(len(spans[0].cells) == 1 for spans in self._kinds)
         trials = int(min(self._time_limit, 30) * _NODE_TRIALS_PER_SECOND / max(8, singles))
 
@@ -135,8 +139,10 @@ class Solver:
             problem, length = span.problem, len(span.cells)
             found = [problem.keep_all()] if length == 1 else []
             found += [drop_everything(problem, how) for how in (How.RECOMPUTE, How.OFFLOAD)]
-            if length <= len(_MENU_POINTS) and len(problem.nodes) <= _MOST_NODES_IN_A_MENU:
-                found += menu(span, _MENU_POINTS[length - 1], work)
+            if len(problem.nodes) > _MOST_NODES_IN_A_MENU:
+                return found + (greedy_menu(problem) if length == 1 else [])
+            if length <= len(_MENU_POINTS):
+                found += menu(span, _MENU_POINTS[length - 1], self._menu_work)
             if length == 1 or length == self._chain.cells:
                 found += variations(span, found, trials // max(8, len(problem.nodes)))
             return found

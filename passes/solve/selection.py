@@ -55,6 +55,7 @@ def select(
     options = [option for option in options if _room_for(option, room) <= budget]
     hint, _ = _sweep(options, room, budget, optimistic=False)
     _, bound = _sweep(options, room, budget, optimistic=True)
+    bound = max(bound, _priced_bound(options, turn_bytes, budget))
     cells = len(room) - 1
 
     model = cp_model.CpModel()
@@ -83,6 +84,7 @@ def select(
         model.add(held + (total(starting[cell], peaks) if cell < cells else turn_bytes) <= budget)
     times = [nanoseconds(option.seconds) for option in options]
     hinted = sum(times[number] for number in hint)
+    bound = min(bound, hinted)
     time = model.new_int_var(bound, hinted, "")
     model.add(time == total(list(range(len(options))), times))
     model.add_hint(time, hinted)
@@ -126,6 +128,18 @@ def _sweep(
         if not first:
             return chosen, time
         state = fronts[first][:, state[3]]
+
+
+def _priced_bound(options: Sequence[Option], turn_bytes: int, budget: int) -> int:
+    """A lower bound from putting a price on memory. Unlike the sweep's, it is tight at depth."""
+    prices = np.geomspace(1e-6, 1e3, 400)  # Nanoseconds per byte.
+    costs = {max(option.end for option in options): prices * turn_bytes}
+    for option in sorted(options, key=lambda option: -option.first):
+        if option.end in costs:
+            memory = np.maximum(prices * option.peak, prices * option.held + costs[option.end])
+            cost = nanoseconds(option.seconds) + memory
+            costs[option.first] = np.minimum(costs.get(option.first, cost), cost)
+    return int(0.9999 * (costs[0] - prices * budget).max())
 
 
 def _front(parts: list[np.ndarray], optimistic: bool) -> np.ndarray:

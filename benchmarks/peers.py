@@ -1,0 +1,38 @@
+"""The ways people save activation memory today. Each changes a list of blocks in place."""
+
+from functools import partial
+
+import torch
+import torch._functorch.config
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+aten = torch.ops.aten
+EXPENSIVE = [
+    aten.mm.default,
+    aten.addmm.default,
+    aten.bmm.default,
+    aten.convolution.default,
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+]
+
+
+def whole_blocks(blocks, **options):
+    for block in blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False, **options)
+
+
+def selective(blocks):
+    whole_blocks(blocks, context_fn=partial(create_selective_checkpoint_contexts, EXPENSIVE))
+
+
+def compiled(blocks, share, backend):
+    compiler = torch._dynamo.lookup_backend(backend)
+
+    # A backend object of its own keeps each share's code apart in Dynamo's cache.
+    def with_share(graph, inputs):
+        with torch._functorch.config.patch(activation_memory_budget=share):
+            return compiler(graph, inputs)
+
+    torch._dynamo.config.recompile_limit = 256
+    for block in blocks:
+        block.compile(backend=with_share, dynamic=False)
