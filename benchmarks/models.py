@@ -59,6 +59,11 @@ def llama():
 
 
 @benchmark
+def large_vocabulary():
+    return llama_with(vocabulary=20000, layers=4, width=96, rows=4)
+
+
+@benchmark
 def t5():
     config = hf.T5Config(num_layers=3, d_model=128, d_ff=512, num_heads=4, d_kv=32, vocab_size=400)
     config.decoder_start_token_id = 0

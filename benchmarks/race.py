@@ -10,13 +10,12 @@ from pathlib import Path
 import torch
 
 from passes.progress import no_progress
-from passes.solve.search import Solver
 from planner import BudgetError
+from planner.analysis import analyze
 from planner.budget import parse_budget
 from planner.calibration import calibrate
 from planner.hardware import save_hardware
 from planner.measuring import Loop
-from planner.planning import analyze
 
 from . import peers
 
@@ -113,7 +112,7 @@ def _planner(build):
         hardware = Path(folder, "here.yaml")
         save_hardware(calibrate(workload.device, workload), hardware)
         analysis = analyze(workload, "adamw", hardware, False, True, None, no_progress)
-    solver = Solver(analysis.step, analysis.lowered, 30, no_progress)
+    solver = analysis.search(30, no_progress)
 
     def ours_at(budget):
         try:

@@ -9,6 +9,8 @@ from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sd
 
 from .call import Call, TensorSpec
 
+MATRIX_FAMILIES = ("matmul", "attention", "convolution")
+
 _MATMULS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot"}
 _MATMULS |= {"_scaled_mm", "_grouped_mm", "mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"}
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
@@ -16,7 +18,10 @@ _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_
 
 def family(call: Call) -> str:
     """The name under which a hardware file gives this op's rate."""
-    name = call.name
+    return family_of(call.name)
+
+
+def family_of(name: str) -> str:
     if name in _MATMULS:
         return "matmul"
     suffix = "_backward" if "backward" in name else ""

@@ -35,8 +35,8 @@ class Hardware(BaseModel):
     launch_seconds: Seconds
     record_seconds: Seconds = 60e-6
     """The host's time to put one op on the tape, and again to replay it."""
-    region_seconds: Seconds = 250e-6
-    """What it takes to open and replay one checkpoint region, besides its ops."""
+    region_seconds: Seconds = 400e-6
+    """What it takes to start one replay, besides its ops."""
 
     @model_validator(mode="after")
     def _has_a_default_rate(self) -> Hardware:

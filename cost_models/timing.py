@@ -5,10 +5,8 @@ from __future__ import annotations
 import zlib
 
 from .call import Call
-from .flops import family, flops, only_allocates
+from .flops import MATRIX_FAMILIES, family, flops, only_allocates
 from .hardware import Hardware
-
-_MATRIX_FAMILIES = ("matmul", "attention", "convolution")
 
 
 def moved_bytes(call: Call) -> int:
@@ -32,7 +30,7 @@ def op_seconds(call: Call, hardware: Hardware) -> float:
     kind = family(call)
     base_rate = hardware.flops["float32"]
     rate = hardware.op_flops.get(kind, base_rate)
-    if kind.startswith(_MATRIX_FAMILIES) and call.outputs:
+    if kind.startswith(MATRIX_FAMILIES) and call.outputs:
         dtype = str(call.outputs[0].dtype).removeprefix("torch.")
         rate *= hardware.flops.get(dtype, base_rate) / base_rate
     roofline = max(flops(call) / rate, moved_bytes(call) / hardware.memory_bandwidth)

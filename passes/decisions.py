@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
 
-from .lower import Lowered, freed_without_our_saves
+from .lower import freed_without_our_saves
 from .problem import Choice, How
 from .schema import Decision, Layout
 from .scopes import module_of, node_name, split_name
+from .slice_losses import saved_bytes
 from .solve.search import Solution
-from .step import NEVER, Step
+from .step import NEVER, LossSite, Step
 
 _ACTIONS: dict[How, Any] = {
     How.KEEP: "keep",
@@ -29,7 +31,8 @@ def choice_of(decision: Decision) -> Choice:
     return Choice(How.OFFLOAD if decision.action == "offload" else How.KEEP)
 
 
-def name_decisions(step: Step, lowered: Lowered, solution: Solution) -> list[Decision]:
+def name_decisions(solution: Solution) -> list[Decision]:
+    lowered, step = solution.lowered, solution.lowered.step
     problem, ops, outcome = lowered.problem, step.ops, solution.outcome
     flops: Counter[int] = Counter()
     runs: Counter[int] = Counter()
@@ -62,6 +65,29 @@ def name_decisions(step: Step, lowered: Lowered, solution: Solution) -> list[Dec
     return decisions
 
 
+def name_losses(step: Step, slices: Mapping[str, int]) -> list[Decision]:
+    """`step` is as it was traced, with no loss sliced."""
+
+    def reason(site: LossSite) -> str:
+        if site.name in slices:
+            return "its rows are independent, so it is rebuilt a slice at a time"
+        return f"not sliced, since {site.refusal}" if site.refusal else "fits the budget"
+
+    return [
+        Decision(
+            node=site.name,
+            module=module_of(split_name(site.name)[0]),
+            action="checkpoint" if site.name in slices else "keep",
+            size_bytes=saved_bytes(step, site),
+            recompute_flops=math.prod(site.shape),
+            reason=reason(site),
+            slice_rows=slices.get(site.name),
+        )
+        for site in step.losses
+        if site.in_forward and site.backward
+    ]
+
+
 def _reason(choice: Choice, is_saved: bool, runs: int, why_kept: str | None) -> str:
     if choice.how is How.PACK:
         return "a mask, so bits hold it without loss"
@@ -78,11 +104,12 @@ def _reason(choice: Choice, is_saved: bool, runs: int, why_kept: str | None) -> 
 
 def describe_layout(
     model: nn.Module,
-    step: Step,
     decisions: Iterable[Decision],
     solution: Solution,
     input_elements: int,
 ) -> Layout:
+    step = solution.lowered.step
+
     def op_of(name: str) -> str:
         return node_name(*split_name(name)[:2])
 
@@ -93,6 +120,11 @@ def describe_layout(
         writers=tuple(_writers(step)),
         unhooked=tuple(step.unhooked),
         intercepted=tuple(step.intercepted),
+        losses={
+            s.name: (s.shape[1], len(s.redone))
+            for s in step.losses
+            if s.in_forward and not s.refusal
+        },
         held_bytes=_held_after_forward(step, solution),
         input_elements=input_elements,
     )
@@ -120,7 +152,7 @@ def describe_modules(model: nn.Module) -> dict[str, str]:
 
 
 def _writers(step: Step) -> set[str]:
-    """The recorder must be on wherever the input of a replay may be overwritten."""
+    """The recorder must be on wherever a dropped node or the input of a replay may be written."""
     forward = step.ops[: step.forward_end]
     # A second forward comes before the first one's backward, so for a buffer any read counts.
     read = {
@@ -129,9 +161,12 @@ def _writers(step: Step) -> set[str]:
         for index in op.reads
         if index not in op.writes and not step.storages[index].made_by_step
     }
+    maker = {index: op.scope for op in forward for index in op.makes}
     scopes = set()
     for op in forward:
-        if read.intersection(op.writes):
+        if read.intersection(op.writes) or any(
+            maker.get(i, op.scope) != op.scope for i in op.writes
+        ):
             scopes.add(op.scope)
         read.update(index for index in op.reads if index not in op.writes)
     return scopes

@@ -24,14 +24,15 @@ Profile = NDArray[np.int64]
 
 # The last step's loss, wrapped Python scalars and the like.
 _SCALARS = 512
-# Within this many ops of a dropped node, the recorder is likely to be on anyway.
+# Within this many ops of a dropped node, the hooks are likely to be on anyway.
 _NEARBY_OPS = 48
-# What watching an op and its saves costs, as a share of recording it.
-_WATCH_SHARE = 0.5
+# What hooking an op's saves costs, as a share of recording it.
+_WATCH_SHARE = 0.2
 
 
 @dataclass
 class Lowered:
+    step: Step
     problem: Problem
     storage_of: list[int]
     """For each node, its storage in the step."""
@@ -108,7 +109,8 @@ def lower(
             releases=tuple(sorted({min(save.released, ticks) for save in saves})),
             unpacks=tuple(sorted(tick for save in saves for tick in save.unpacked)),
             allowed=(),
-            watch_seconds=_WATCH_SHARE * hardware.record_seconds * max(0, watched - _NEARBY_OPS),
+            watch_seconds=hardware.record_seconds
+            * (len(saves) + _WATCH_SHARE * max(0, watched - _NEARBY_OPS)),
             transfer_seconds=offload_seconds(storage.nbytes, hardware)
             + fetch_seconds(storage.nbytes, hardware),
         )
@@ -126,7 +128,7 @@ def lower(
         hardware.record_seconds,
         hardware.region_seconds,
     )
-    return Lowered(problem, storage_of, why_kept, _fixed(step, freed, optimizer, ticks))
+    return Lowered(step, problem, storage_of, why_kept, _fixed(step, freed, optimizer, ticks))
 
 
 _OPAQUE = "the op that makes it cannot be described"
@@ -178,7 +180,8 @@ def _masks_made(op: Op, step: Step) -> list[tuple[int, int, int]]:
 
 def _tape_bytes(op: Op, step: Step, hardware: Hardware) -> int:
     saved = sum(bool(step.storages[index].saves) for index in (*op.makes, *op.writes))
-    return op.tape_bytes + saved * allocated_bytes(SAMPLE_BYTES, hardware.device)
+    on_device = 0 if hardware.device == "cpu" else allocated_bytes(SAMPLE_BYTES, hardware.device)
+    return op.tape_bytes + saved * on_device
 
 
 def _fixed(
@@ -196,8 +199,9 @@ def _fixed(
         outlives = end == NEVER
         start = 0 if outlives and not storage.made_by_step else storage.born
         if outlives and storage.kind in ("activations", "temporaries"):
-            # The last step's copy lives until the model has returned again.
-            hold("held output", storage.nbytes, 0, step.forward_end)
+            # The last step's copy lives until the model, or the loss, has returned again.
+            replaced = step.forward_end if storage.born < step.forward_end else step.backward_start
+            hold("held output", storage.nbytes, 0, replaced)
             hold("held output", storage.nbytes, start, end)
         else:
             hold(storage.kind, storage.nbytes, start, end)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from cost_models.flops import only_allocates
+from cost_models.flops import MATRIX_FAMILIES, family_of, only_allocates
 
 from .torch_private import FakeTensor, inner_tensors, schema_of
 
@@ -19,6 +20,8 @@ _RESHAPES_STORAGE = {"resize_", "resize_as_", "set_", "_resize_output_"}
 # On CUDA these add with atomics, in an order that changes from run to run.
 _ATOMIC = {"index_add", "index_reduce", "scatter_add", "scatter_reduce", "scatter", "put"}
 _ATOMIC |= {"index_put", "index_copy", "_index_put_impl", "bincount", "histc", "cumsum"}
+# ctypes keeps a class for every array length for ever, so one length serves all.
+_AnyLength = ctypes.c_char * (1 << 48)
 _PLAIN_TYPES = (Tensor, nn.Parameter, FakeTensor)
 
 
@@ -33,6 +36,7 @@ class OpInfo:
     is_random: bool = False
     is_collective: bool = False
     is_atomic: bool = False
+    is_heavy: bool = False
     reads_values: bool = False
     """A value decides Python's control flow or an output's size."""
     written: tuple[tuple[int, str], ...] = ()
@@ -93,6 +97,7 @@ def _describe(op: Any) -> OpInfo:
         only_allocates=only_allocates(name),
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
         is_collective=namespace in _COLLECTIVES,
+        is_heavy=family_of(name).startswith(MATRIX_FAMILIES),
         is_atomic=name.rstrip("_") in _ATOMIC,
         reads_values=bool(
             {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
@@ -137,6 +142,11 @@ def storages_of(tensor: Tensor) -> list[UntypedStorage]:
     if is_plain(tensor) or (parts := inner_tensors(tensor)) is None:
         return [tensor.untyped_storage()]
     return [storage for part in parts for storage in storages_of(part)]
+
+
+def memory_of(storage: UntypedStorage) -> memoryview:
+    """The bytes of a CPU storage. Unlike `numpy()`, this leaves no mark on it."""
+    return memoryview(_AnyLength.from_address(storage.data_ptr())).cast("B")[: storage.nbytes()]
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:

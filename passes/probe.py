@@ -17,7 +17,7 @@ from cost_models.flops import flops
 from cost_models.memory import Footprint
 
 from .ops import OPS, storages_of, tensors_in
-from .torch_private import allocator_events, as_inside_a_mode
+from .torch_private import allocator_events, run_as_inside_a_mode
 
 MAX_BYTES = 256 << 20
 MAX_FLOPS = 5 * 10**10
@@ -103,8 +103,7 @@ def _new_bytes(
 
 def _attempt(call: Call, args: list[Any], kwargs: dict[str, Any]) -> list[torch.Tensor] | None:
     try:
-        with as_inside_a_mode():
-            return tensors_in([call.op(*args, **kwargs)])
+        return tensors_in([run_as_inside_a_mode(lambda: call.op(*args, **kwargs))])
     except (RuntimeError, IndexError, TypeError, ValueError):
         return None
 

@@ -41,7 +41,7 @@ class Node(NamedTuple):
     allowed: tuple[How, ...]
     transfer_seconds: float = 0.0
     watch_seconds: float = 0.0
-    """Unless it is kept, the recorder stays on for as long as Python holds it."""
+    """Unless it is kept, its saves need handles, and the hooks stay on while Python holds it."""
     mask: int = -1
     """The value that can be held as bits, if any."""
     packing: PackingCost | None = None

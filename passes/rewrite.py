@@ -20,6 +20,7 @@ from .decisions import choice_of, describe_modules
 from .errors import PlannerError
 from .problem import Choice, How
 from .runtime.guard import Guard
+from .runtime.interceptor import Slicing
 from .runtime.recorder import Policy, Recorder
 from .runtime.stores import FileStore, PinnedStore, Store
 from .runtime.tape import Tape
@@ -160,14 +161,19 @@ def _policy(plan: PlanData) -> Policy | None:
     for name in plan.layout.passing:
         scope, op, _ = split_name(name)
         choices.setdefault(scope, {})[op] = {}
-    busy = set()
+    busy, slicings = set(), {}
     for decision in plan.decisions:
+        if decision.node in plan.layout.losses:
+            if decision.action == "checkpoint":
+                classes, links = plan.layout.losses[decision.node]
+                slicings[decision.node] = Slicing(decision.slice_rows, classes, links)
+            continue
         scope, op, position = split_name(decision.node)
         results = choices.setdefault(scope, {}).setdefault(op, {})
         if (choice := choice_of(decision)).how is not How.KEEP:
             results[position] = choice
             busy.add(scope)
-    if not busy:
+    if not busy and not slicings:
         return None
     # A parent's own ops stay watched too: an untraced branch there may belong to a busy block.
     parents = set()
@@ -180,5 +186,6 @@ def _policy(plan: PlanData) -> Policy | None:
         idle=frozenset(s for s in choices if s not in busy and module_of(s) not in parents),
         unhooked=frozenset(plan.layout.unhooked),
         intercepted=frozenset(plan.layout.intercepted),
-        recomputes=any(decision.action == "checkpoint" for decision in plan.decisions),
+        slicings=slicings,
+        recomputes=any(d.action == "checkpoint" and d.node not in slicings for d in plan.decisions),
     )

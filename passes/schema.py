@@ -32,6 +32,8 @@ class Decision(Frozen):
     """Above 0, it is rebuilt again instead of staying while nodes of other stages are rebuilt."""
     as_bits: bool = False
     """It is a mask that is held as bits, and expanded in backward."""
+    slice_rows: Count | None = None
+    """It is a cross-entropy that is recomputed this many rows at a time."""
     max_size_bytes: Count | Literal["unbounded"] | None = None
     """Set if its size depends on the data."""
 
@@ -55,9 +57,11 @@ class Layout(Frozen):
     passing: tuple[str, ...]
     """Traced ops whose results backward does not need. Any other op is on a new branch."""
     writers: tuple[str, ...] = ()
-    """Module calls that overwrite what another op reads."""
+    """Module calls that overwrite what another op reads, or what another module made."""
     unhooked: tuple[str, ...] = ()
     intercepted: tuple[str, ...] = ()
+    losses: dict[str, tuple[Count, Count]] = {}
+    """The classes of each loss that can be sliced, and the ops before it that a slice redoes."""
     held_bytes: Count
     input_elements: Count
 

@@ -64,8 +64,28 @@ class Op:
 
 
 @dataclass
+class LossSite:
+    """One call of cross-entropy."""
+
+    name: str
+    in_forward: bool
+    forward: range
+    shape: tuple[int, ...]
+    needs_softmax: bool
+    logits: int
+    """The storage from which a slice would start."""
+    refusal: str | None
+    """Why it cannot be sliced."""
+    redone: list[int] = field(default_factory=list)
+    """The results of the upcast and `log_softmax` between those logits and the call."""
+    backward: list[int] = field(default_factory=list)
+
+
+@dataclass
 class Step:
     graph: fx.Graph
+    ops: list[Op]
+    """The graph's records, by tick."""
     storages: list[Storage]
     device: str
     forward_end: int
@@ -78,7 +98,8 @@ class Step:
     intercepted: list[str]
     """Modules that make a call which the runtime must see before it is decomposed."""
     notes: list[str]
-
-    @property
-    def ops(self) -> list[Op]:
-        return [node.meta["op"] for node in self.graph.nodes if "op" in node.meta]
+    losses: list[LossSite]
+    slices: dict[str, int] = field(default_factory=dict)
+    """The rows in a slice, for each loss that this version of the step slices."""
+    added_seconds: float = 0.0
+    """What that slicing costs."""

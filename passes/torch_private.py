@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -22,6 +22,21 @@ __all__ = ["DispatchMode", "FakeTensor", "tree_map_only"]
 
 _autograd: Any = torch._C._autograd
 _C: Any = torch._C
+_KEYS = _C.DispatchKey
+_ABOVE_KERNELS = functools.reduce(
+    operator.or_,
+    map(
+        _C.DispatchKeySet,
+        (
+            *(_KEYS.Python, _KEYS.PythonTLSSnapshot, _KEYS.ADInplaceOrView),
+            *(_KEYS.AutogradFunctionality, _KEYS.AutogradOther, _KEYS.AutogradNestedTensor),
+            *(_KEYS.AutocastCPU, _KEYS.AutocastCUDA),
+            *(_KEYS.FuncTorchDynamicLayerFrontMode, _KEYS.FuncTorchDynamicLayerBackMode),
+        ),
+    ),
+)
+
+Result = TypeVar("Result")
 
 # Dispatch modes
 
@@ -45,21 +60,35 @@ class DispatchMode(TorchDispatchMode):
         # Otherwise compiled code falls back to eager under the mode, which changes its numbers.
         return True
 
+    # These leave out `__enter__`, whose flags are slow to set and only tell the compiler to stop.
+
     def push_under_others(self) -> None:
-        self._beneath_others(self.__enter__)
+        above = _pop_modes_down_to(None)
+        for mode in (self, *reversed(above)):
+            _C._push_on_torch_dispatch_stack(mode)
 
     def pop_from_under_others(self) -> None:
-        self._beneath_others(lambda: self.__exit__(None, None, None))
+        for mode in reversed(_pop_modes_down_to(self)):
+            _C._push_on_torch_dispatch_stack(mode)
 
-    def _beneath_others(self, action: Callable[[], object]) -> None:
-        above = []
-        while (top := _python_dispatch._get_current_dispatch_mode()) not in (None, self):
-            if top is None or top.is_infra_mode():
-                break
-            above.append(_python_dispatch._pop_mode())
-        action()
-        for mode in reversed(above):
-            _python_dispatch._push_mode(mode)
+
+def _pop_modes_down_to(last: TorchDispatchMode | None) -> list[TorchDispatchMode]:
+    """The user's modes above it, topmost first. Fake and proxy modes have slots of their own."""
+    above = []
+    while depth := _C._len_torch_dispatch_stack():
+        if hasattr(_C._get_dispatch_stack_at(depth - 1), "_mode_key"):
+            break
+        mode = _C._pop_torch_dispatch_stack(None)
+        if mode is last:
+            break
+        above.append(mode)
+    return above
+
+
+has_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
+has_dispatch_mode: Callable[[], int] = _C._len_torch_dispatch_stack
+has_storage: Callable[[Tensor], bool] = _C._has_storage
+set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
 
 
 class Unobserved:
@@ -87,20 +116,18 @@ def set_function_mode(mode: TorchFunctionMode, on: bool) -> None:
         torch.overrides._push_mode(other)
 
 
-without_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 without_dispatch_modes: Callable[[], AbstractContextManager[None]] = _C._DisableTorchDispatch
+without_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 
 
-@contextmanager
-def as_inside_a_mode() -> Iterator[None]:
-    """The state in which a dispatch mode runs an op: below autograd, autocast and vmap."""
-    with (
-        Unobserved(),
-        _C._AutoDispatchBelowADInplaceOrView(),
-        _C._DisableAutocast(),
-        _C._DisableFuncTorch(),
-    ):
-        yield
+def run_as_inside_a_mode(work: Callable[[], Result]) -> Result:
+    """In the state in which a dispatch mode runs an op: below autograd, autocast and vmap."""
+    grad_enabled = torch.is_grad_enabled()
+    with _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS), _C.DisableTorchFunction():
+        try:
+            return work()
+        finally:
+            set_grad_enabled(grad_enabled)
 
 
 # Ops
@@ -117,7 +144,7 @@ def schema_of(op: Any) -> Any:
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 address_of: Callable[[UntypedStorage], int] = operator.attrgetter("_cdata")
 """Tells storages apart while they live, fake ones too."""
-_TRACKS_VERSIONS = _C.DispatchKey.ADInplaceOrView
+_TRACKS_VERSIONS = _KEYS.ADInplaceOrView
 
 
 def base_of(tensor: Tensor) -> Tensor:

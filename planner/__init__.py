@@ -12,14 +12,28 @@ from typing import TYPE_CHECKING, Any
 from passes.errors import BudgetError, PlannerError, PlanWarning
 
 if TYPE_CHECKING:
+    from .losses import sliced_loss
     from .measuring import measure
     from .plan import Plan
     from .planning import optimize
 
-__all__ = ["BudgetError", "Plan", "PlanWarning", "PlannerError", "measure", "optimize"]
+__all__ = [
+    "BudgetError",
+    "Plan",
+    "PlanWarning",
+    "PlannerError",
+    "measure",
+    "optimize",
+    "sliced_loss",
+]
 
 # Loaded on first use, so that the command line can answer `--help` without importing torch.
-_HOMES = {"Plan": ".plan", "measure": ".measuring", "optimize": ".planning"}
+_HOMES = {
+    "Plan": ".plan",
+    "measure": ".measuring",
+    "optimize": ".planning",
+    "sliced_loss": ".losses",
+}
 
 
 def __getattr__(name: str) -> Any:

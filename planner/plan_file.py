@@ -130,7 +130,9 @@ def _layout(folded: dict[str, Any]) -> Any:
 
 def _digest(plan: PlanData) -> str:
     """Covers all that the predictions rest on, and the predictions themselves."""
-    actions = sorted((d.node, d.action, d.stage, d.as_bits) for d in plan.decisions)
+    actions = sorted(
+        (d.node, d.action, d.stage, d.as_bits, d.slice_rows or 0) for d in plan.decisions
+    )
     figures = (plan.budget_bytes, plan.predicted_peak_bytes, plan.predicted_overhead)
     step = plan.assumptions.model_dump(exclude_defaults=True)
     return "sha256-" + hashlib.sha256(repr((actions, figures, step)).encode()).hexdigest()[:16]

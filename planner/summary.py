@@ -47,6 +47,7 @@ def _actions(plan: PlanData) -> list[list[str]]:
         by_op: Counter[str] = Counter()
         for decision in chosen:
             op = decision.node.rpartition(":")[2].partition(".")[0].partition("#")[0]
+            op = f"{op} in slices" if decision.slice_rows else op
             by_op["masks as bits" if decision.as_bits else op] += decision.size_bytes
         mostly = ", ".join(op for op, _ in by_op.most_common(4))
         rows.append([action, str(len(chosen)), format_bytes(by_op.total()), mostly])

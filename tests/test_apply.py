@@ -111,10 +111,10 @@ def test_recomputation_runs_inside_torch_checkpoint(monkeypatch):
     monkeypatch.setattr(region, "checkpoint", counting)
     job = models.mlp()
     seed(1)
-    loss = mlp_plan().apply(job.model)(job.batch).sum()
+    loss = job.plan("min").apply(job.model)(job.batch).sum()
     regions = len(calls)
     loss.backward()
-    assert len(calls) == 2 * regions > 0
+    assert 0 < regions < len(calls) <= 2 * regions
 
 
 def test_another_model_is_refused_by_its_first_difference_and_left_alone():

@@ -12,10 +12,10 @@ from passes.progress import no_progress
 from passes.simulate import simulate
 from passes.solve.cpsat import Work
 from passes.solve.menus import NodeIlp
-from passes.solve.search import Solver, evaluate
+from passes.solve.search import evaluate
 from passes.solve.selection import Option, least_peak, select
 from passes.workload import describe_step
-from planner.planning import analyze
+from planner.analysis import analyze
 
 from . import models
 
@@ -49,7 +49,7 @@ def every_choice(problem):
 @pytest.mark.parametrize("number", range(12))
 def test_the_node_ilp_finds_the_least_time_for_every_amount_held(number, tmp_path):
     analysis = random_step(number, tmp_path)
-    problem, turn = analysis.lowered.problem, analysis.step.backward_start
+    problem, turn = analysis.lower(analysis.step).problem, analysis.step.backward_start
 
     def price(choices):
         outcome = simulate(problem, choices)
@@ -94,9 +94,9 @@ def test_the_selection_ilp_finds_the_fastest_cover_that_fits(number):
 @pytest.mark.parametrize("number", range(12))
 def test_the_whole_search_matches_brute_force(number, tmp_path):
     analysis = random_step(number, tmp_path)
-    lowered = analysis.lowered
+    lowered = analysis.lower(analysis.step)
     everything = [evaluate(lowered, choices) for choices in every_choice(lowered.problem)]
-    solver = Solver(analysis.step, lowered, 30, no_progress)
+    solver = analysis.search(30, no_progress)
     assert solver.lowest.peak <= min(solution.peak for solution in everything)
     for budget in {solution.peak for solution in everything}:
         found = solver.fastest(budget)

@@ -13,7 +13,6 @@ from ..ops import storages_of
 from ..torch_private import Unobserved, next_sequence_number, saved_by, sequence_number
 from ..units import format_bytes
 from ..workload import find_tensors
-from .saves import Kept
 from .tape import Tape
 
 _TOLERANCE = 1.01
@@ -95,7 +94,7 @@ def _saved_tensors(outputs: list[Tensor], first_node: int) -> Iterator[Tensor]:
         seen.add(node)
         waiting += [parent for parent, _ in node.next_functions]
         for saved in saved_by(node):
-            if isinstance(saved, Kept):
-                yield saved.tensor
+            if type(saved) is tuple and saved and isinstance(saved[0], Tensor):
+                yield saved[0]
             elif isinstance(saved, Tensor):
                 yield saved

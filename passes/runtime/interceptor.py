@@ -5,20 +5,37 @@ It cannot be on everywhere: torch's attention layers leave their fast path under
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.overrides import TorchFunctionMode
 
+from ..losses.forms import LABEL, LossCall, Origins, loss_call
+from ..losses.sliced import default_rows, sliced
+from ..scopes import Scopes, node_name
 from ..sensitive import is_sensitive
 from ..torch_private import set_function_mode
 
 
+class Slicing(NamedTuple):
+    rows: int | None
+    classes: int
+    links: int
+    """How many of the upcast and the `log_softmax` before the loss each slice redoes."""
+
+
 class Interceptor(TorchFunctionMode):
-    def __init__(self, pause_recorder: Callable[[], AbstractContextManager[None]]) -> None:
+    def __init__(
+        self,
+        slicings: Mapping[str, Slicing],
+        scopes: Scopes,
+        pause_recorder: Callable[[], AbstractContextManager[None]],
+    ) -> None:
         super().__init__()
-        self._pause_recorder = pause_recorder
+        self._slicings, self._scopes, self._pause_recorder = slicings, scopes, pause_recorder
+        classes = {slicing.classes for slicing in slicings.values() if slicing.links}
+        self._origins = Origins(lambda source: source, classes)
         self._on = self._in_a_call = False
 
     def set(self, on: bool) -> None:
@@ -32,9 +49,20 @@ class Interceptor(TorchFunctionMode):
     ) -> Any:
         kwargs, self._in_a_call = kwargs or {}, True
         try:
-            if is_sensitive(func, args, kwargs):
+            call = loss_call(func, args, kwargs)
+            if call or is_sensitive(func, args, kwargs):
                 with self._pause_recorder():
-                    return func(*args, **kwargs)
-            return func(*args, **kwargs)
+                    loss = self._sliced(call) if call else None
+                    return func(*args, **kwargs) if loss is None else loss
+            result = func(*args, **kwargs)
+            self._origins.note(func, args, kwargs, result)
+            return result
         finally:
             self._in_a_call = False
+
+    def _sliced(self, call: LossCall) -> Any:
+        links, scopes = self._origins.take(call), self._scopes
+        slicing = self._slicings.get(node_name(scopes.current, scopes.name_op(LABEL)))
+        if slicing is None or call.refusal:
+            return None
+        return sliced(call, links[: slicing.links], slicing.rows or default_rows(len(call.scores)))

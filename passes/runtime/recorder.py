@@ -16,7 +16,7 @@ from ..problem import Choice, How
 from ..scopes import Scopes, module_of
 from ..sensitive import SPECTRAL_OPS
 from ..torch_private import DispatchMode, handles_dispatch
-from .interceptor import Interceptor
+from .interceptor import Interceptor, Slicing
 from .saves import PlannedSaves
 from .tape import Tape
 
@@ -33,9 +33,10 @@ class Policy:
     choices: Mapping[str, Mapping[str, ResultChoices]]
     """By scope and op. An op that was traced and needs nothing done has an empty entry."""
     idle: frozenset[str]
-    """Traced scopes that need no recording, unless a dropped tensor passes through them."""
+    """Traced scopes that need no recording: only hooks, while a dropped tensor is about."""
     unhooked: frozenset[str]
     intercepted: frozenset[str]
+    slicings: Mapping[str, Slicing]
     recomputes: bool
 
 
@@ -46,8 +47,10 @@ class Recorder(DispatchMode):
         self._scopes = Scopes(paths)
         self._saves = PlannedSaves(tape)
         self._hooks = HookSwitch(self._saves.pack_hook, self._saves.unpack_hook)
-        self._interceptor = Interceptor(self._paused)
+        self._interceptor = Interceptor(policy.slicings, self._scopes, self._paused)
         self._on = self._is_paused = False
+        self._strayed = False
+        """The forward has left the traced path, so no module can be trusted to be idle."""
         self._here: Mapping[str, ResultChoices] | None = None
 
     @contextmanager
@@ -85,10 +88,10 @@ class Recorder(DispatchMode):
         if self._is_paused:
             return
         scope, policy = self._scopes.current, self._policy
-        idle = scope in policy.idle
+        idle = scope in policy.idle and not self._strayed
         self._here = None if idle else policy.choices.get(scope, {})
+        self._switch(not idle)
         on = not idle or bool(self._tape.cells)
-        self._switch(on)
         self._hooks.set(on and not (policy.unhooked and module_of(scope) in policy.unhooked))
         if policy.intercepted:
             self._interceptor.set(module_of(scope) in policy.intercepted)
@@ -115,9 +118,13 @@ class Recorder(DispatchMode):
         choices, key = _NOTHING, ""
         if info.allocates and self._here is not None:
             key = self._scopes.name_op(info.label)
-            # Whatever fills an `empty` tensor on an untraced path may be a kernel that we miss.
-            unseen = _UNSEEN if self._policy.recomputes and not info.only_allocates else _NOTHING
-            choices = self._here.get(key, unseen)
+            known = self._here.get(key)
+            if known is not None:
+                choices = known
+            elif self._policy.recomputes:
+                self._strayed = True
+                # Whatever fills an `empty` tensor here may be a kernel that the tape cannot see.
+                choices = _NOTHING if info.only_allocates else _UNSEEN
         if choices or info.written:
             return self._tape.run(op, info, args, kwargs, choices, self._scopes.current, key)
         return op(*args, **kwargs)

@@ -1,6 +1,7 @@
 """A `torch.utils.checkpoint` region whose function replays the tape instead of the user's code.
 
 A region is one dropped save with every dropped node that leads to it. It need not match a module.
+Replays of pointwise ops alone go without one, since `checkpoint` would cost as much as they do.
 """
 
 from __future__ import annotations

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any
 
 import torch
@@ -10,14 +9,13 @@ from torch import UntypedStorage
 
 from ..errors import PlannerError
 from ..ops import map_items, tensors_in
-from ..torch_private import as_inside_a_mode, backward_keeps_graph
+from ..torch_private import backward_keeps_graph, run_as_inside_a_mode, set_grad_enabled
 from .values import Argument, Entry, Value
 
 
 def rebuild(target: Value) -> UntypedStorage:
     if target.storage is None:
-        with as_inside_a_mode():
-            _Replay(target).run()
+        run_as_inside_a_mode(_Replay(target).run)
     assert target.storage is not None
     return target.storage
 
@@ -25,7 +23,7 @@ def rebuild(target: Value) -> UntypedStorage:
 class _Replay:
     def __init__(self, target: Value) -> None:
         self._target, self._graph_is_kept = target, backward_keeps_graph()
-        self._uses: Counter[Value] = Counter()
+        self._uses: dict[Value, int] = {}
         self._passing: dict[Value, UntypedStorage] = {}
         """Rebuilt on the way, and freed at their last use in this replay."""
 
@@ -44,7 +42,8 @@ class _Replay:
             entry = value.entry
             if entry and value.storage is None and entry not in found:
                 found.add(entry)
-                self._uses.update(entry.reads)
+                for read in entry.reads:
+                    self._uses[read] = self._uses.get(read, 0) + 1
                 waiting += entry.reads
         return sorted(found, key=lambda entry: -entry.order)
 
@@ -56,11 +55,16 @@ class _Replay:
                 storages[old] = storages[old].clone()
 
         def tensor(argument: Argument) -> torch.Tensor:
+            witness = argument.value.witness
+            if witness is not None and argument.is_witness and not entry.overwrites:
+                return witness
             return argument.over(storages[argument.value])
 
         args = map_items(Argument, tensor, entry.args)
-        values = map_items(Argument, tensor, entry.kwargs.values())
-        results = tensors_in([_call(entry, args, dict(zip(entry.kwargs, values, strict=True)))])
+        kwargs = entry.kwargs
+        if kwargs:
+            kwargs = dict(zip(kwargs, map_items(Argument, tensor, kwargs.values()), strict=True))
+        results = tensors_in([_call(entry, args, kwargs)])
         for reference in entry.results:
             if value := reference():
                 self._place(value, results[value.result].untyped_storage())
@@ -109,13 +113,13 @@ class _Replay:
 
 
 def _call(entry: Entry, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    with torch.set_grad_enabled(entry.grad_enabled):
-        if entry.generator is None or entry.random_state is None:
-            return entry.op(*args, **kwargs)
-        # Each op starts from its own state, so keeping one random op does not shift the next.
-        current = entry.generator.get_state()
-        entry.generator.set_state(entry.random_state)
-        try:
-            return entry.op(*args, **kwargs)
-        finally:
-            entry.generator.set_state(current)
+    set_grad_enabled(entry.grad_enabled)
+    if entry.generator is None or entry.random_state is None:
+        return entry.op(*args, **kwargs)
+    # Each op starts from its own state, so keeping one random op does not shift the next.
+    current = entry.generator.get_state()
+    entry.generator.set_state(entry.random_state)
+    try:
+        return entry.op(*args, **kwargs)
+    finally:
+        entry.generator.set_state(current)

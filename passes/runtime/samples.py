@@ -10,17 +10,32 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ..errors import PlannerError
+from ..ops import memory_of
 from ..torch_private import after_backward, in_backward
 
 _WORDS = 64
 SAMPLE_BYTES = 4 * _WORDS
 
 
-def sample(storage: UntypedStorage) -> Tensor:
+Sample = bytes | Tensor
+
+
+def sample(storage: UntypedStorage) -> Sample:
+    if storage.device.type != "cpu":
+        return device_sample(storage)
     words = storage.nbytes() // 4
-    stride = max(1, (words // _WORDS - 1) | 1)  # Odd, so that it does not stay in one column.
+    stride = _stride(words)
+    return memory_of(storage)[: 4 * words].cast("I")[: _WORDS * stride : stride].tobytes()
+
+
+def device_sample(storage: UntypedStorage) -> Tensor:
+    words = storage.nbytes() // 4
     flat = torch.empty(0, dtype=torch.int32, device=storage.device)
-    return flat.set_(storage, 0, (min(words, _WORDS),), (stride,))
+    return flat.set_(storage, 0, (min(words, _WORDS),), (_stride(words),)).clone()
+
+
+def _stride(words: int) -> int:
+    return max(1, (words // _WORDS - 1) | 1)  # Odd, so that it does not stay in one column.
 
 
 class SampleCheck:
@@ -30,15 +45,17 @@ class SampleCheck:
         self._differs: Tensor | None = None
         self._names: list[str] = []
 
-    def compare(self, name: str, expected: Tensor, storage: UntypedStorage) -> None:
-        if expected.is_cpu or not in_backward():
-            if not torch.equal(expected, sample(storage)):
+    def compare(self, name: str, expected: Sample, storage: UntypedStorage) -> None:
+        if isinstance(expected, bytes):
+            if expected != sample(storage):
                 raise _mismatch(name)
-        else:
+        elif in_backward():
             self.compare_later(name, expected, storage)
+        elif not torch.equal(expected, device_sample(storage)):
+            raise _mismatch(name)
 
     def compare_later(self, name: str, expected: Tensor, storage: UntypedStorage) -> None:
-        position = (expected != sample(storage)).any() * (len(self._names) + 1)
+        position = (expected != device_sample(storage)).any() * (len(self._names) + 1)
         if self._differs is None:
             after_backward(self._conclude)
         self._differs = position if self._differs is None else self._differs.maximum(position)

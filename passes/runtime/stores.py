@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import tempfile
 from typing import Protocol
@@ -11,6 +10,7 @@ import torch
 from torch import UntypedStorage
 
 from ..errors import PlannerError
+from ..ops import memory_of
 
 
 class Parked(Protocol):
@@ -55,18 +55,14 @@ class _Filed:
     def __init__(self, storage: UntypedStorage, directory: str) -> None:
         self._nbytes = storage.nbytes()
         self._file = tempfile.TemporaryFile(dir=directory)  # noqa: SIM115
-        self._file.write(_memory_of(storage))
+        self._file.write(memory_of(storage))
 
     def fetch(self) -> UntypedStorage:
         storage = UntypedStorage(self._nbytes)
         self._file.seek(0)
-        self._file.readinto(_memory_of(storage))
+        self._file.readinto(memory_of(storage))
         return storage
 
     def __del__(self) -> None:
         if hasattr(self, "_file"):
             self._file.close()
-
-
-def _memory_of(storage: UntypedStorage) -> memoryview:
-    return memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))

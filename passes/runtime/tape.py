@@ -105,6 +105,7 @@ class Tape:
         if kwargs:
             kwargs = dict(zip(kwargs, self._note(kwargs.values(), scope, reads), strict=True))
         entry = Entry(op, self.length, noted, kwargs, list(reads.values()))
+        entry.is_heavy = info.is_heavy or any(v.entry and v.entry.is_heavy for v in entry.reads)
         if info.is_random:
             entry.generator = _generator_of(info, args, kwargs, tensors)
             entry.random_state = entry.generator.get_state()
@@ -116,16 +117,17 @@ class Tape:
             if isinstance(item, Tensor):
                 storage = item.untyped_storage()
                 address = address_of(storage)
-                if address not in reads:
-                    reads[address] = self._read(item, storage, address, scope)
                 noted[position] = argument = Argument(item)
+                argument.is_witness = address not in reads
+                if argument.is_witness:
+                    reads[address] = self._read(item, storage, address, scope)
                 argument.value = reads[address]
             elif isinstance(item, (list, tuple)):
                 noted[position] = self._note(item, scope, reads)
         return noted
 
     def _read(self, tensor: Tensor, storage: UntypedStorage, address: int, scope: str) -> Value:
-        if address in self.cells and (cell := self.cell_of(storage)):
+        if address in self.cells and (cell := self.cell_of(tensor, storage)):
             if cell.choice.how is How.OFFLOAD:
                 self.park(cell.value, storage)
             cell.value.is_read = True
@@ -139,9 +141,10 @@ class Tape:
             self._held.setdefault(address, []).append(weakref.ref(value))
         return value
 
-    def cell_of(self, storage: UntypedStorage) -> Cell | None:
+    def cell_of(self, tensor: Tensor, storage: UntypedStorage) -> Cell | None:
         cell = self.cells.get(address_of(storage))
-        if cell and not storage.resizable():  # NumPy has been given it, and may write to it.
+        # It was written to while the recorder was off, or has been given to NumPy.
+        if cell and (version_of(tensor) > cell.version or not storage.resizable()):
             cell.value = cell.value.successor()
             self._hold_instead(cell, storage)
             return None
@@ -167,6 +170,7 @@ class Tape:
         self, cell: Cell, storage: UntypedStorage, entry: Entry | None, info: OpInfo, tensor: Tensor
     ) -> Value | None:
         value = cell.value = cell.value.successor()
+        cell.version += 2 - torch.is_grad_enabled()  # A custom Function marks it dirty once more.
         if not self._give_recipe(value, cell.choice.how, tensor, entry, info):
             self._hold_instead(cell, storage)
             return None
@@ -204,6 +208,7 @@ class Tape:
             return
         cell = self.cells[address] = Cell(storage, self._on_freed)
         cell.address, cell.choice, cell.value = address, choice, value
+        cell.version = version_of(tensor)
         if entry and value.entry:
             entry.results += (weakref.ref(value),)
             if info.only_allocates:

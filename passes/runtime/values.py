@@ -6,6 +6,7 @@ inputs. So a held input is freed as soon as nothing that is still to be replayed
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from ..scopes import node_name
 from ..torch_private import version_of
 
 if TYPE_CHECKING:
+    from .samples import Sample
     from .stores import Parked
     from .tape import Tape
 
@@ -27,7 +29,7 @@ class Value:
     storage: UntypedStorage | None = None
     parked: Parked | None = None
     entry: Entry | None = None
-    sample: Tensor | None = None
+    sample: Sample | None = None
     witness: Tensor | None = None
     """An alias of a storage that is held but not owned. It must keep its `version`."""
     version = 0
@@ -63,10 +65,17 @@ class Value:
 class Cell(weakref.ref[UntypedStorage]):
     """A storage that the plan drops or offloads. Autograd reads its latest value."""
 
-    __slots__ = ("address", "choice", "value")
+    __slots__ = ("address", "choice", "value", "version")
     address: int
     choice: Choice
     value: Value
+    version: int
+    """The most that the writes which the recorder saw can have made its version."""
+
+
+@functools.cache
+def nothing(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=device)
 
 
 class Layout:
@@ -79,18 +88,23 @@ class Layout:
         self.shape, self.stride = tensor.shape, tensor.stride()
 
     def over(self, storage: UntypedStorage) -> Tensor:
-        blank = torch.empty(0, dtype=self.dtype, device=storage.device)
-        return blank.set_(storage, self.offset, self.shape, self.stride)
+        return nothing(self.dtype, storage.device).data.set_(
+            storage, self.offset, self.shape, self.stride
+        )
 
 
 class Argument(Layout):
-    __slots__ = ("value",)
+    __slots__ = ("is_witness", "value")
     value: Value
+    is_witness: bool
+    """The value's witness is an alias of this very tensor, and can stand for it."""
 
 
 class Entry:
     """One op, with an `Argument` for each tensor."""
 
+    is_heavy = False
+    """It, or an entry that it depends on, is a matrix product or a convolution."""
     overwrites: tuple[tuple[Value, weakref.ref[Value] | None], ...] = ()
     results: tuple[weakref.ref[Value], ...] = ()
     generator: torch.Generator | None = None

@@ -11,7 +11,6 @@ from ..lower import Lowered, Profile
 from ..problem import KEEP, Choices, How
 from ..progress import Progress
 from ..simulate import Outcome, simulate
-from ..step import Step
 from .bound import least_seconds
 from .chain import Chain, Span
 from .cpsat import Work
@@ -34,6 +33,7 @@ _ATTEMPTS = 5
 
 @dataclass
 class Solution:
+    lowered: Lowered
     choices: Choices
     outcome: Outcome
     profile: Profile
@@ -44,19 +44,32 @@ class Solution:
     def peak(self) -> int:
         return int(self.profile.max())
 
+    @property
+    def seconds(self) -> float:
+        """Added to the step."""
+        return self.outcome.seconds + self.lowered.step.added_seconds
+
 
 def evaluate(lowered: Lowered, choices: Choices) -> Solution:
     outcome = simulate(lowered.problem, choices)
-    return Solution(choices, outcome, lowered.fixed_total + outcome.profile())
+    return Solution(lowered, choices, outcome, lowered.fixed_total + outcome.profile())
+
+
+class MenuCache:
+    """Shared by the versions of one step, most of whose spans are the same."""
+
+    def __init__(self, time_limit: float) -> None:
+        self.time_limit, self.work = time_limit, Work(_MENU_SHARE * time_limit)
+        self.priced: dict[Hashable, list[tuple[Choices, Profile, float]]] = {}
 
 
 class Solver:
     """Keeps its menus, so that several budgets cost little more than one."""
 
-    def __init__(self, step: Step, lowered: Lowered, time_limit: float, progress: Progress) -> None:
-        self._step, self._lowered = step, lowered
-        self._time_limit, self._progress = time_limit, progress
-        self._menu_work = Work(_MENU_SHARE * time_limit)
+    def __init__(self, lowered: Lowered, menus: MenuCache, progress: Progress) -> None:
+        self._lowered, self._menus, self._progress = lowered, menus, progress
+        self.fixed_peak = int(lowered.fixed_total.max())
+        """No choices give a lower peak."""
         self.baseline = evaluate(lowered, lowered.problem.keep_all())
 
     def fastest(self, budget: int) -> Solution:
@@ -85,7 +98,7 @@ class Solver:
                 break
             else:
                 target = max(floor, min(budget - error, modelled - 1))
-        return min(fitting, key=lambda found: found.outcome.seconds) if fitting else self.lowest
+        return min(fitting, key=lambda found: found.seconds) if fitting else self.lowest
 
     @cached_property
     def lowest(self) -> Solution:
@@ -98,7 +111,7 @@ class Solver:
 
     def _pick(self, options: list[Option], target: int) -> tuple[Solution, int]:
         self._progress("Choosing", 0, 1)
-        limit, turn_bytes = _PICK_SHARE * self._time_limit, self._chain.turn_bytes
+        limit, turn_bytes = _PICK_SHARE * self._menus.time_limit, self._chain.turn_bytes
         picked, bound = select(options, turn_bytes, target, Work(limit), limit)
         choices = list(self._lowered.problem.keep_all())
         for option in picked:
@@ -107,7 +120,7 @@ class Solver:
                     choices[node] = choice
         solution = evaluate(self._lowered, tuple(choices))
         seconds = sum(option.seconds for option in picked)
-        if self._menu_work.remaining <= 0:
+        if self._menus.work.remaining <= 0:
             tick, excess = int(self.baseline.profile.argmax()), self.baseline.peak - target
             bound = least_seconds(self._lowered.problem, tick, excess)
         solution.gap = max(0.0, 1 - bound / seconds) if seconds else 0.0
@@ -115,7 +128,7 @@ class Solver:
 
     @cached_property
     def _chain(self) -> Chain:
-        return Chain(self._step, self._lowered)
+        return Chain(self._lowered.step, self._lowered)
 
     @cached_property
     def _kinds(self) -> list[list[Span]]:
@@ -133,7 +146,7 @@ class Solver:
     @cached_property
     def _plain_options(self) -> list[Option]:
         singles = sum(len(spans[0].cells) == 1 for spans in self._kinds)
-        trials = int(min(self._time_limit, 30) * _NODE_TRIALS_PER_SECOND / max(8, singles))
+        trials = int(min(self._menus.time_limit, 30) * _NODE_TRIALS_PER_SECOND / max(8, singles))
 
         def candidates(span: Span) -> list[Choices]:
             problem, length = span.problem, len(span.cells)
@@ -142,7 +155,7 @@ class Solver:
             if len(problem.nodes) > _MOST_NODES_IN_A_MENU:
                 return found + (greedy_menu(problem) if length == 1 else [])
             if length <= len(_MENU_POINTS):
-                found += menu(span, _MENU_POINTS[length - 1], self._menu_work)
+                found += menu(span, _MENU_POINTS[length - 1], self._menus.work)
             if length == 1 or length == self._chain.cells:
                 found += variations(span, found, trials // max(8, len(problem.nodes)))
             return found
@@ -158,8 +171,11 @@ class Solver:
         for done, spans in enumerate(self._kinds):
             self._progress(stage, done, len(self._kinds))
             problem, turn = spans[0].problem, spans[0].turn
-            outcomes = {c: simulate(problem, c) for c in dict.fromkeys(candidates(spans[0]))}
-            priced = [(c, outcome.profile(), outcome.seconds) for c, outcome in outcomes.items()]
+            key = stage, problem, spans[0].cells, spans[0].homes
+            if key not in self._menus.priced:
+                outcomes = {c: simulate(problem, c) for c in dict.fromkeys(candidates(spans[0]))}
+                self._menus.priced[key] = [(c, o.profile(), o.seconds) for c, o in outcomes.items()]
+            priced = self._menus.priced[key]
             for span in spans:
                 options += _undominated(
                     [

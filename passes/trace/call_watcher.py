@@ -6,7 +6,9 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
+from ..losses.forms import loss_call
 from ..sensitive import is_sensitive
+from .loss_sites import LossSites
 from .observer import Observer
 
 # Triton, ctypes and NumPy take a tensor's memory through these.
@@ -14,9 +16,9 @@ _HANDS_OUT_MEMORY = {"data_ptr", "numpy", "__array__", "__dlpack__"}
 
 
 class CallWatcher(TorchFunctionMode):
-    def __init__(self, observer: Observer) -> None:
+    def __init__(self, observer: Observer, losses: LossSites) -> None:
         super().__init__()
-        self._observer = observer
+        self._observer, self._losses = observer, losses
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -29,4 +31,9 @@ class CallWatcher(TorchFunctionMode):
         elif observer.phase == "forward" and is_sensitive(func, args, kwargs):
             with observer.unrecorded(f"recording {name} would change its bits"):
                 return func(*args, **kwargs)
-        return func(*args, **kwargs)
+        elif call := loss_call(func, args, kwargs):
+            with self._losses.around(call):
+                return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        self._losses.origins.note(func, args, kwargs, result)
+        return result

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -19,11 +19,13 @@ from ..progress import Progress, no_progress
 from ..scopes import Scopes, module_of, module_paths
 from ..step import Kind, Step, Storage
 from ..workload import Workload, find_tensors, outside_autocast, own_loss
+from .backward import BackwardWatch, sum_gradients_in_place
 from .call_watcher import CallWatcher
 from .data_sizes import bound_data_sizes
 from .executors import FakeExecutor, NeedsRealData, RealExecutor
+from .loss_sites import LossSites
 from .observer import Observer
-from .sandbox import autograd_nodes, gradients_restored, sandbox
+from .sandbox import sandbox
 
 
 class _RejectsHooks(Exception):
@@ -86,7 +88,8 @@ def _run(workload: Workload, observer: Observer, scopes: Scopes, unhooked: list[
 
     hooks = HookSwitch(observer.pack, observer.unpack)
     states_before = _generator_states()
-    with _observing(observer):
+    losses, watch = LossSites(observer, scopes), BackwardWatch(observer)
+    with _observing(observer, losses):
         output = _forward(workload, scopes, hooks, unhooked)
         observer.note_unfilled()
         if stashed := _generator_states() - states_before:
@@ -97,7 +100,7 @@ def _run(workload: Workload, observer: Observer, scopes: Scopes, unhooked: list[
         with hooks.switched_on():
             loss = workload.loss(output)
         backward_start, observer.phase = observer.tick, "backward"
-        with outside_autocast(), _watching_backward(loss, observer, [*trainable, *inputs]) as ticks:
+        with outside_autocast(), watch.around(loss, [*trainable, *inputs]):
             loss.backward()
 
     observer.stopped = True
@@ -106,13 +109,15 @@ def _run(workload: Workload, observer: Observer, scopes: Scopes, unhooked: list[
             for storage in storages_of(leaf.grad):
                 record = observer.storages[observer.index_of(storage)]
                 record.kind = "gradients"
-                if workload.grad_accumulation and id(leaf) in ticks:
+                if workload.grad_accumulation and id(leaf) in watch.accumulated:
                     # It is added to a gradient that has been there since the last micro-batch.
                     observer.storages.append(replace(record, born=0, made_by_step=False))
-                    record.kind, record.freed = "temporaries", ticks[id(leaf)] + 1
-    _sum_gradients_in_place(observer)
+                    record.kind, record.freed = "temporaries", watch.accumulated[id(leaf)] + 1
+    sum_gradients_in_place(observer)
     step = Step(
         graph=observer.graph,
+        ops=observer.ops,
+        losses=losses.finish(watch.nodes, watch.runs),
         storages=observer.storages,
         device=observer.executor.device.type,
         forward_end=forward_end,
@@ -144,51 +149,13 @@ def _forward(workload: Workload, scopes: Scopes, hooks: HookSwitch, unhooked: li
 
 
 @contextmanager
-def _observing(observer: Observer) -> Iterator[None]:
+def _observing(observer: Observer, losses: LossSites) -> Iterator[None]:
     observer.push_under_others()
     try:
-        with CallWatcher(observer):
+        with CallWatcher(observer, losses):
             yield
     finally:
         observer.pop_from_under_others()
-
-
-@contextmanager
-def _watching_backward(
-    loss: Tensor, observer: Observer, ours: list[Tensor]
-) -> Iterator[dict[int, int]]:
-    """Yields the tick at which each leaf, by its id, gets its gradient."""
-    ticks: dict[int, int] = {}
-
-    def mark(between: bool, leaf: Tensor | None = None) -> Any:
-        def hook(*_: Any) -> None:
-            observer.between_nodes = between
-            if leaf is not None:
-                ticks[id(leaf)] = observer.tick
-
-        return hook
-
-    stand_ins, foreign = set(map(id, ours)), []
-    with ExitStack() as stack:
-        for node in autograd_nodes(loss):
-            leaf = getattr(node, "variable", None)
-            if leaf is None:
-                stack.enter_context(node.register_prehook(mark(False)))
-                stack.enter_context(node.register_hook(mark(True)))
-            elif id(leaf) in stand_ins:
-                stack.enter_context(leaf.register_post_accumulate_grad_hook(mark(True, leaf)))
-            else:
-                foreign.append(leaf)
-        stack.enter_context(gradients_restored(foreign))
-        yield ticks
-
-
-def _sum_gradients_in_place(observer: Observer) -> None:
-    """Autograd adds into the first gradient if nothing else holds it, but never under a mode."""
-    for tick, first in observer.sums:
-        old = observer.storages[first]
-        if old.freed == tick + 1 and old.kind == "temporaries":
-            old.freed = tick
 
 
 def _generator_states() -> int:

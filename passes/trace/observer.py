@@ -75,7 +75,8 @@ class Observer(DispatchMode):
     @contextmanager
     def unrecorded(self, reason: str) -> Iterator[None]:
         """The runtime will not see these ops, so they get no names and are never replayed."""
-        self.intercepted.add(module_of(self._scopes.current))
+        if self.phase == "forward":
+            self.intercepted.add(module_of(self._scopes.current))
         self._unrecorded = reason
         try:
             yield

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import weakref
 import zlib
 from collections.abc import Iterable
 
 from torch import UntypedStorage
 
+from ..ops import memory_of
 from ..torch_private import Unobserved
 
 
@@ -48,4 +48,4 @@ def _checksum(storage: UntypedStorage) -> int:
         return 0
     with Unobserved():
         host = storage.cpu()
-    return zlib.crc32((ctypes.c_char * host.nbytes()).from_address(host.data_ptr()))
+    return zlib.crc32(memory_of(host))

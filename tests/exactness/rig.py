@@ -61,6 +61,14 @@ def planned(model, **options):
     return plan_for(model, **options).apply(model)
 
 
+def with_actions(plan, actions):
+    """The plan as a reviewer might edit it. Its guard is told to expect anything."""
+    assert actions.keys() <= {decision.node for decision in plan.decisions}
+    edits = (d.model_copy(update={"action": actions.get(d.node, d.action)}) for d in plan.decisions)
+    layout = plan.layout.model_copy(update={"held_bytes": 10**9})
+    return plan.model_copy(update={"decisions": tuple(edits), "layout": layout})
+
+
 def assert_exact(build, step=one_step, saves=0.25, **options):
     """Also that the plan took `saves` off the peak: doing nothing would be exact too."""
     plain, model, results = build(), build(), []

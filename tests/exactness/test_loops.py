@@ -7,13 +7,24 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from passes.runtime.samples import SampleCheck, sample
+from passes.runtime.samples import SampleCheck, device_sample
 from passes.torch_private import active_pack_hook
 from planner import PlannerError, PlanWarning
 
 from .. import models
 from ..meter import allocator_levels, assert_same, mean_square, train
-from .rig import ROWS, WIDE, assert_exact, data, network, one_step, plan_for, planned
+from .rig import (
+    ROWS,
+    WIDE,
+    assert_exact,
+    data,
+    network,
+    one_step,
+    plan_for,
+    planned,
+    run,
+    with_actions,
+)
 
 
 def noisy():
@@ -93,6 +104,23 @@ def test_loop_when_offloaded(name, tmp_path):
     assert_exact(noisy, LOOPS[name], recompute=False, offload_dir=tmp_path)
 
 
+def test_an_untraced_edit_of_one_element_in_a_module_that_is_not_recorded():
+    def patch(module, args):
+        args[0][5, 7] = 3.0
+
+    def build():
+        return network(
+            lambda m, h: m.tap(h * 2), lambda m: m.add_module("tap", nn.Linear(WIDE, WIDE))
+        )
+
+    def step(model, number):
+        with model[0].tap.register_forward_pre_hook(patch):
+            return one_step(model, number)
+
+    plan = with_actions(plan_for(build(), "100%"), {"0:mul": "checkpoint"})
+    assert_same(run(plan.apply(build()), step), run(build(), step))
+
+
 def test_double_backward():
     def step(model, number):
         x = data(number).requires_grad_()
@@ -168,7 +196,7 @@ def test_a_weight_that_a_replay_needs_may_not_change_before_backward(alias, sayi
 
 def test_the_deferred_comparison_for_gpus_raises_before_backward_returns():
     x, check = torch.arange(500.0, requires_grad=True), SampleCheck()
-    expected = sample(x.untyped_storage()).clone()
+    expected = device_sample(x.untyped_storage())
 
     def compare(_):
         for name, tensor in (("same", x), ("other", x + 1), ("same again", x)):

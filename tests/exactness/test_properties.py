@@ -18,7 +18,7 @@ from passes.progress import no_progress
 from passes.solve.search import evaluate
 from passes.workload import describe_step
 from planner import BudgetError
-from planner.planning import analyze
+from planner.analysis import analyze
 
 from ..meter import Job, assert_same, seed, train
 
@@ -165,9 +165,10 @@ def test_random_legal_plans(recipe, rng):
     with tempfile.TemporaryDirectory() as folder:
         workload = describe_step(job.model, job.batch, job.loss_fn)
         analysis = analyze(workload, "adamw", None, True, True, folder, no_progress)
-        problem = analysis.lowered.problem
+        lowered = analysis.lower(analysis.step)
+        problem = lowered.problem
         hows = (rng.choice(node.allowed) for node in problem.nodes)
         choices = tuple(Choice(how, rng.randrange(3) * (how >= How.RECOMPUTE)) for how in hows)
-        solution = evaluate(analysis.lowered, choices)
-        baseline = evaluate(analysis.lowered, problem.keep_all())
+        solution = evaluate(lowered, choices)
+        baseline = evaluate(lowered, problem.keep_all())
         assert_exact_and_within(analysis.plan_of(solution, solution.peak, baseline), recipe)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from ..meter import assert_same
-from .rig import WIDE, assert_exact, data, network, one_step, plan_for, run
+from .rig import WIDE, assert_exact, data, network, one_step, plan_for, run, with_actions
 
 
 def inner(make):
@@ -144,13 +144,6 @@ def test_keeping_one_random_op_does_not_shift_the_next():
     def twist(layer, h):
         return h * torch.rand_like(h) * torch.randn_like(h)
 
-    plan = plan_for(network(twist))
-    actions = {"rand_like": "keep", "randn_like": "checkpoint"}
-    decisions = [
-        d.model_copy(update={"action": actions.get(d.node.partition(":")[2], d.action)})
-        for d in plan.decisions
-    ]
-    assert sum(d.node.endswith("randn_like") for d in decisions) == 5
-    layout = plan.layout.model_copy(update={"held_bytes": 10**9})
-    edited = plan.model_copy(update={"decisions": tuple(decisions), "layout": layout})
+    actions = {f"{layer}:randn_like": "checkpoint" for layer in range(5)}
+    edited = with_actions(plan_for(network(twist), "100%"), actions)
     assert_same(run(edited.apply(network(twist))), run(network(twist)))

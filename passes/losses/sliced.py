@@ -1,0 +1,182 @@
+"""The sliced cross-entropy itself."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..errors import PlannerError
+from ..torch_private import Unobserved
+from .forms import Link, LossCall
+
+Steps = tuple[tuple[bool, torch.dtype], ...]
+"""From logits to log-probabilities: whether each step is the softmax, and the dtype it gives."""
+
+
+def default_rows(rows: int) -> int:
+    return max(2, -(-rows // 32))
+
+
+def sliced(call: LossCall, links: Sequence[Link[Tensor]], rows: int) -> Tensor | None:
+    """The loss, or None where it must be left to torch."""
+    if call.refusal or not (call.takes_logits or links):
+        return None
+    steps: Steps = tuple((link.is_softmax, link.dtype) for link in reversed(links))
+    logits = links[-1].source if links else call.scores
+    # The CPU's autocast runs all of cross-entropy in float32.
+    widens = call.takes_logits and logits.is_cpu and torch.is_autocast_enabled("cpu")
+    if call.takes_logits:
+        dtype = (
+            torch.promote_types(call.scores.dtype, torch.float32) if widens else call.scores.dtype
+        )
+        steps += ((False, dtype), (True, dtype))
+        if widens and call.weight is not None:
+            call = dataclasses.replace(call, weight=call.weight.to(dtype))
+    if call.weight is not None and call.weight.dtype != steps[-1][1]:
+        return None
+    if not logits.is_cpu and not agrees_with_torch(call, steps, logits.dtype):
+        return None
+    for link in links:
+        link.node.register_prehook(_refuse_second_use)
+    with torch.autocast("cpu", enabled=False) if widens else nullcontext():
+        return _loss(call, logits.view(call.scores.shape), steps, rows)
+
+
+def _loss(call: LossCall, logits: Tensor, steps: Steps, rows: int) -> Tensor:
+    ignored, weight = call.target == call.ignore_index, call.weight
+    labels = call.target.masked_fill(ignored, 0)
+    smoothed = call.label_smoothing > 0
+    picked, row_sums = _Rows.apply(logits, labels.unsqueeze(1), weight, steps, rows, smoothed)
+
+    only_class = -ignored.long()
+
+    def reduce(values: Tensor, reduction: str) -> Tensor:
+        return F.nll_loss(values, only_class, ignore_index=-1, reduction=reduction)
+
+    if weight is None:
+        loss = reduce(picked, call.reduction)
+    else:
+        row_weights = weight[labels].unsqueeze(1)
+        loss = reduce(picked * row_weights, "sum" if call.reduction == "mean" else call.reduction)
+        if call.reduction == "mean":
+            loss = loss / reduce(-row_weights, "sum")
+    if not smoothed:
+        return loss
+    spread = (-row_sums).masked_fill(ignored, 0)
+    if call.reduction != "none":
+        spread = spread.sum()
+    if call.reduction == "mean":
+        spread = spread / ((~ignored).sum() if weight is None else _counted(weight, call, ignored))
+    return (1 - call.label_smoothing) * loss + spread * (call.label_smoothing / logits.shape[1])
+
+
+def _counted(weight: Tensor, call: LossCall, ignored: Tensor) -> Tensor:
+    return weight[call.target[~ignored]].sum()
+
+
+class _Rows(torch.autograd.Function):
+    """Each row's log-probability of its label, and the weighted sum of all its others too."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        logits: Tensor,
+        labels: Tensor,
+        weight: Tensor | None,
+        steps: Steps,
+        rows: int,
+        smoothed: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        if weight is not None:
+            weight = weight.view(1, -1, *[1] * (logits.dim() - 2))
+        ctx.save_for_backward(logits, labels, weight)
+        ctx.steps, ctx.rows = steps, rows
+        picked, sums = [], []
+        with torch.autocast(logits.device.type, enabled=False):
+            for part in _slices(len(logits), rows):
+                scores = _log_probabilities(logits[part], steps)
+                picked.append(scores.gather(1, labels[part]))
+                if smoothed:
+                    sums.append((scores if weight is None else scores * weight).sum(1))
+                del scores
+            return torch.cat(picked), torch.cat(sums) if smoothed else None
+
+    @staticmethod
+    def backward(ctx: Any, of_picked: Tensor, of_sums: Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise PlannerError(
+                "A sliced cross-entropy cannot be differentiated twice with the same bits. "
+                "Keep its node in the plan, or do not use sliced_loss."
+            )
+        logits, labels, weight = ctx.saved_tensors
+        gradient = logits.new_empty(logits.shape)
+        for part in _slices(len(logits), ctx.rows):
+            with torch.enable_grad(), torch.autocast(logits.device.type, enabled=False):
+                leaf = logits[part].detach().requires_grad_()
+                scores = _log_probabilities(leaf, ctx.steps)
+            of_scores = scores.new_zeros(scores.shape).scatter_(1, labels[part], of_picked[part])
+            if of_sums is not None:
+                of_row = of_sums[part].unsqueeze(1)
+                of_scores += of_row if weight is None else of_row * weight
+            gradient[part] = torch.autograd.grad(scores, leaf, of_scores)[0]
+            del scores, of_scores
+        return gradient, None, None, None, None, None
+
+
+def _log_probabilities(tensor: Tensor, steps: Steps) -> Tensor:
+    for is_softmax, dtype in steps:
+        tensor = tensor.log_softmax(1, dtype) if is_softmax else tensor.to(dtype)
+    return tensor
+
+
+def _slices(total: int, rows: int) -> Iterator[slice]:
+    """Never of one row, whose sum several threads would share in another order."""
+    starts = range(0, max(1, total - 1), max(2, rows))
+    return map(slice, starts, (*starts[1:], total))
+
+
+def _refuse_second_use(gradients: Any) -> None:
+    raise PlannerError(
+        "The upcast logits or log-probabilities of a sliced cross-entropy are also differentiated "
+        "elsewhere, so their gradients would be summed at another precision. Plan again with the "
+        "loss_fn that training uses, or do not use sliced_loss."
+    )
+
+
+_AGREES: dict[tuple[Any, ...], bool] = {}
+
+
+def agrees_with_torch(call: LossCall, steps: Steps, dtype: torch.dtype) -> bool:
+    """Try the form once on a few random rows: a GPU's kernels vary by model and release."""
+    device, rest = call.scores.device, [min(n, 5) for n in call.scores.shape[2:]]
+    classes, autocast = call.scores.shape[1], torch.is_autocast_enabled(device.type)
+    form = (device, classes, len(rest), dtype, steps, call.reduction, call.weight is None, autocast)
+    if form not in _AGREES:
+        with Unobserved():
+            generator = torch.Generator().manual_seed(0)
+            logits = torch.randn(7, classes, *rest, generator=generator).to(device, dtype)
+            target = torch.randint(classes, (7, *rest), generator=generator).to(device)
+            trial = dataclasses.replace(call, target=target, label_smoothing=0.0)
+            loss_fn = F.cross_entropy if call.takes_logits else F.nll_loss
+            scores = _log_probabilities(
+                logits.requires_grad_(), steps[: len(steps) - 2 * call.takes_logits]
+            )
+            theirs = loss_fn(
+                scores,
+                target,
+                call.weight,
+                ignore_index=call.ignore_index,
+                reduction=call.reduction,
+            )
+            pairs = [
+                (loss, *torch.autograd.grad(loss.sum(), logits))
+                for loss in (theirs, _loss(trial, logits, steps, 2))
+            ]
+            _AGREES[form] = all(map(torch.equal, *pairs))
+    return _AGREES[form]

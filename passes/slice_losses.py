@@ -1,0 +1,93 @@
+"""The step as it would be with some of its cross-entropies sliced."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from cost_models.hardware import Hardware
+
+from .step import LossSite, Save, Step, Storage
+
+_LAUNCHES_PER_SLICE = 24
+# Labels, masks, picked values and their gradients.
+_BYTES_PER_LABEL = 48
+_MOST_SLICES = 128
+
+
+def slice_sizes(step: Step, site: LossSite, hardware: Hardware) -> tuple[int, int]:
+    """Rows in the finest slices whose launches still cost little, and in the finest of all."""
+    affordable = 0.1 * _redo_seconds(step, site, hardware) / _launch_seconds(1, hardware)
+    counts = min(32, max(8, int(affordable))), _MOST_SLICES
+    coarse, fine = (max(2, -(-site.shape[0] // count)) for count in counts)
+    return coarse, fine
+
+
+def with_sliced_losses(step: Step, rows: Mapping[str, int], hardware: Hardware) -> Step:
+    """`rows` gives the rows in one slice, by the name of the loss."""
+    sliced = replace(
+        step,
+        storages=[replace(storage) for storage in step.storages],
+        ops=list(step.ops),
+        slices=dict(rows),
+    )
+    for site in step.losses:
+        if site.name in rows:
+            slices = -(-site.shape[0] // rows[site.name])
+            sliced.added_seconds += _redo_seconds(step, site, hardware)
+            sliced.added_seconds += _launch_seconds(slices, hardware)
+            _slice(sliced, site, rows[site.name])
+    return sliced
+
+
+def saved_bytes(step: Step, site: LossSite) -> int:
+    """What the loss saves for backward when it is left alone."""
+    made = [index for tick in site.forward for index in step.ops[tick].makes]
+    storages = (step.storages[index] for index in (*made, *site.redone))
+    return sum(storage.nbytes for storage in storages if storage.saves)
+
+
+def _slice(step: Step, site: LossSite, rows: int) -> None:
+    storages, ops = step.storages, step.ops
+    start, first, last = site.forward.start, site.backward[0], site.backward[-1]
+    widest = max(storages[index].nbytes for tick in site.backward for index in ops[tick].makes)
+    for ticks in (site.forward, site.backward):
+        for tick in ticks:
+            ops[tick] = replace(ops[tick], scratch_bytes=0)
+            for storage in (storages[index] for index in ops[tick].makes):
+                if storage.freed <= ticks[-1] + 1:
+                    storage.nbytes, storage.saves = 0, []
+                elif tick >= first:
+                    storage.born = first  # The gradient of the logits is filled slice by slice.
+    for index in site.redone:  # The nodes that saved these are bypassed, and go with them.
+        storages[index].saves = [s for s in storages[index].saves if not _within(s, first, last)]
+    logits = storages[site.logits]
+    logits.freed = max(logits.freed, site.forward.stop)
+    logits.saves = [*logits.saves, Save(start, site.in_forward, last + 1, [first])]
+
+    share = min(1.0, (rows + 1) / site.shape[0])
+    narrow = logits.nbytes if logits.nbytes < widest else 0
+    ops[start].scratch_bytes = math.ceil(2 * share * widest)
+    # One slice's log-probabilities, their gradient, and that of its logits, also cast back.
+    ops[first].scratch_bytes = math.ceil(share * (3 * widest + narrow))
+    labels = math.prod(site.shape) // site.shape[1]
+    storages.append(Storage(_BYTES_PER_LABEL * labels, "temporaries", start, last + 1))
+
+
+def _within(save: Save, first: int, last: int) -> bool:
+    return first <= save.released <= last + 1
+
+
+def _redo_seconds(step: Step, site: LossSite, hardware: Hardware) -> float:
+    """Making the log-probabilities again, and copying each slice's gradient into place."""
+    ticks = {*site.forward, *(step.storages[index].born for index in site.redone)}
+    ops = (step.ops[tick] for tick in sorted(ticks))
+    redone = sum(
+        op.seconds for op in ops if op.call and op.call.name in ("_log_softmax", "_to_copy")
+    )
+    return redone + step.storages[site.logits].nbytes / hardware.memory_bandwidth
+
+
+def _launch_seconds(slices: int, hardware: Hardware) -> float:
+    return slices * _LAUNCHES_PER_SLICE * max(hardware.launch_seconds, 1e-6)

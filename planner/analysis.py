@@ -1,0 +1,176 @@
+"""One traced step, and the plans that can be made from it."""
+
+from __future__ import annotations
+
+import math
+import os
+import warnings
+from dataclasses import dataclass
+
+import torch
+from torch.optim import Optimizer
+
+from cost_models.hardware import Hardware
+from cost_models.optimizer import OptimizerMemory, optimizer_memory
+from passes.annotate import annotate
+from passes.decisions import describe_layout, name_decisions, name_losses
+from passes.errors import PlannerError, PlanWarning
+from passes.losses.sliced import default_rows
+from passes.lower import Lowered, lower
+from passes.problem import How
+from passes.progress import Progress
+from passes.rewrite import plans_lifted
+from passes.schema import Assumptions
+from passes.slice_losses import saved_bytes, with_sliced_losses
+from passes.solve.search import Solution, evaluate
+from passes.solve.variants import Search
+from passes.step import Step
+from passes.trace.capture import trace
+from passes.trace.optimizer import trace_optimizer
+from passes.units import format_bytes
+from passes.workload import Workload, find_tensors
+
+from .advice import breakdown, held_output_advice, refusal
+from .budget import Budget
+from .files import PathLike
+from .hardware import capacity_bytes, load_hardware
+from .optimizers import checked_optimizer
+from .plan import Plan
+
+_WORTH_A_NOTE = 0.03
+
+
+@dataclass
+class Analysis:
+    """One traced step, from which plans for any budget can be made."""
+
+    workload: Workload
+    hardware: Hardware
+    assumptions: Assumptions
+    step: Step
+    optimizer: OptimizerMemory
+    allowed: set[How]
+    offload_dir: str | None
+
+    def lower(self, step: Step) -> Lowered:
+        return lower(step, self.hardware, self.optimizer, self.allowed)
+
+    def search(self, time_limit: float, progress: Progress) -> Search:
+        def may_slice(name: str) -> bool:
+            return How.RECOMPUTE in self.allowed
+
+        return Search(self.step, self.lower, self.hardware, may_slice, time_limit, progress)
+
+    def plan_within(self, budget: Budget, solver: Search) -> Plan:
+        room = capacity_bytes(self.hardware) - self.hardware.headroom_bytes
+        if budget.kind == "min":
+            return self.plan_of(solver.lowest, solver.lowest.peak, solver.baseline)
+        scale = solver.baseline.peak if budget.kind == "share" else 1
+        nbytes = room if budget.kind == "auto" else math.floor(budget.amount * scale)
+        solution = solver.fastest(nbytes)
+        if solution.peak > nbytes:
+            raise refusal(nbytes, solution, self._advice(solution, solver.baseline))
+        if nbytes > room and self.hardware.device == "cuda":
+            warnings.warn(
+                f"A budget of {format_bytes(nbytes)} leaves {self.hardware.name} less than its "
+                f"headroom for the context and fragmentation. Use {format_bytes(room)} or 'auto'.",
+                PlanWarning,
+                stacklevel=3,
+            )
+        return self.plan_of(solution, nbytes, solver.baseline)
+
+    def plan_of(self, solution: Solution, budget_bytes: int, baseline: Solution) -> Plan:
+        step, workload = self.step, self.workload
+        decisions = name_decisions(solution) + name_losses(step, solution.lowered.step.slices)
+        step_seconds = sum(op.seconds for op in step.ops)
+        elements = sum(tensor.numel() for tensor in find_tensors((workload.args, workload.kwargs)))
+        return Plan(
+            budget_bytes=budget_bytes,
+            predicted_peak_bytes=solution.peak,
+            baseline_peak_bytes=baseline.peak,
+            predicted_overhead=round(solution.seconds / step_seconds, 5),
+            solver_gap=round(solution.gap, 3),
+            peak_breakdown=breakdown(solution),
+            assumptions=self.assumptions,
+            notes=(*step.notes, *self._advice(solution, baseline)),
+            decisions=tuple(decisions),
+            layout=describe_layout(workload.model, decisions, solution, elements),
+            offload_dir=self.offload_dir,
+        )
+
+    def _advice(self, solution: Solution, baseline: Solution) -> list[str]:
+        step, notes = self.step, held_output_advice(solution)
+        outside = [site for site in step.losses if not site.in_forward and not site.refusal]
+        if outside:
+            rows = {site.name: default_rows(site.shape[0]) for site in outside}
+            lowered = self.lower(with_sliced_losses(step, rows, self.hardware))
+            saving = baseline.peak - evaluate(lowered, lowered.problem.keep_all()).peak
+            if saving >= _WORTH_A_NOTE * solution.peak:
+                notes.append(
+                    f"Slicing loss_fn's cross-entropy would save about {format_bytes(saving)}, "
+                    "with the same bits: plan and train with planner.sliced_loss(loss_fn)."
+                )
+        for site in step.losses:
+            if site.refusal and saved_bytes(step, site) >= _WORTH_A_NOTE * solution.peak:
+                notes.append(f"{site.name} is left alone, since {site.refusal}.")
+        return notes
+
+
+def analyze(
+    workload: Workload,
+    optimizer: str | Optimizer,
+    hardware: PathLike | None,
+    offload: bool,
+    recompute: bool,
+    offload_dir: PathLike | None,
+    progress: Progress,
+) -> Analysis:
+    device, optimizer = workload.device, checked_optimizer(optimizer)
+    machine = load_hardware(hardware, device)
+    if offload_dir is not None and not os.path.isdir(offload_dir):
+        raise PlannerError(f"offload_dir {offload_dir} is not a directory. Create it first.")
+    with plans_lifted(workload.model):
+        step = trace(workload, progress)
+    progress("Measuring kernels", 0, 1)
+    on_meta = any(parameter.is_meta for parameter in workload.model.parameters())
+    annotate(step, machine, None if on_meta or machine.device != device.type else device)
+    if isinstance(optimizer, str):
+        memory = optimizer_memory(optimizer, step.trained_sizes, machine.device)
+    else:
+        memory = trace_optimizer(optimizer, device, machine.device)
+    allowed = {How.RECOMPUTE, How.PACK} if recompute else set()
+    if offload and (machine.device == "cuda" or offload_dir is not None):
+        allowed.add(How.OFFLOAD)
+    return Analysis(
+        workload,
+        machine,
+        _assumptions(workload, optimizer, machine),
+        step,
+        memory,
+        allowed,
+        None if offload_dir is None else os.path.abspath(offload_dir),
+    )
+
+
+def _assumptions(workload: Workload, optimizer: str | Optimizer, machine: Hardware) -> Assumptions:
+    def short(dtype: torch.dtype) -> str:
+        return str(dtype).removeprefix("torch.")
+
+    named = {"input": workload.args, **workload.kwargs, "target": workload.target}
+    inputs = (
+        f"{name} {short(tensor.dtype)}[{'x'.join(map(str, tensor.shape))}]"
+        for name, value in named.items()
+        for tensor in find_tensors(value)
+    )
+    dtypes = sorted({short(parameter.dtype) for parameter in workload.model.parameters()})
+    precision = f"{' and '.join(dtypes) or 'no'} weights"
+    if torch.is_autocast_enabled(workload.device.type):
+        precision += f" under {short(torch.get_autocast_dtype(workload.device.type))} autocast"
+    return Assumptions(
+        inputs=tuple(inputs),
+        optimizer=optimizer if isinstance(optimizer, str) else type(optimizer).__name__,
+        grad_accumulation=workload.grad_accumulation,
+        precision=precision,
+        hardware=machine.name,
+        device=machine.device,
+    )
