@@ -11,7 +11,7 @@ import torch
 
 from passes.progress import no_progress
 from planner import BudgetError
-from planner.analysis import analyze
+from planner.analysis import Options, analyze
 from planner.budget import parse_budget
 from planner.calibration import calibrate
 from planner.hardware import save_hardware
@@ -111,7 +111,7 @@ def _planner(build):
     with tempfile.TemporaryDirectory() as folder:
         hardware = Path(folder, "here.yaml")
         save_hardware(calibrate(workload.device, workload), hardware)
-        analysis = analyze(workload, "adamw", hardware, False, True, None, no_progress)
+        analysis = analyze(workload, Options(hardware=hardware))
     solver = analysis.search(30, no_progress)
 
     def ours_at(budget):

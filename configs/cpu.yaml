@@ -6,7 +6,7 @@ name: cpu
 device: cpu
 headroom_bytes: 1000000000
 flops: {float32: 7.2e+10, float64: 3.1e+10}
-memory_bandwidth: 2.2e+10
+memory_bandwidth: 1.5e+10  # with its inputs out of the cache, as they are in a replay
 offload_bandwidth: 3.4e+09
 fetch_bandwidth: 1.1e+10
 launch_seconds: 3.5e-06
@@ -50,6 +50,6 @@ op_flops:
   tanh: 2.8e+08
   tanh_backward: 2.4e+09
   threshold_backward: 2.5e+09
-  unpack_mask: 1.9e+09
+  unpack_mask: 3.5e+09
   upsample_nearest2d: 2.9e+08
   upsample_nearest2d_backward: 7.9e+08

@@ -23,6 +23,12 @@ class Hardware(BaseModel):
     """The device's capacity. Left out, it is read from this machine."""
     headroom_bytes: Bytes = 0
     """What the device needs besides tensors: its context, and fragmentation."""
+    workspace_bytes: Bytes = 0
+    """What libraries take from the allocator for good. It counts towards the budget."""
+    host_memory_bytes: Bytes | None = None
+    """The RAM behind one device. By default, offloading may take half."""
+    efficiency: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of the rates below that real work reaches."""
     flops: dict[str, Rate]
     """Matrix-multiply FLOPs by dtype name. Other dtypes take the rate of `float32`."""
     op_flops: dict[str, Rate] = {}
@@ -33,9 +39,9 @@ class Hardware(BaseModel):
     offload_bandwidth: Rate
     fetch_bandwidth: Rate
     launch_seconds: Seconds
-    record_seconds: Seconds = 60e-6
+    record_seconds: Seconds = 90e-6
     """The host's time to put one op on the tape, and again to replay it."""
-    region_seconds: Seconds = 400e-6
+    region_seconds: Seconds = 250e-6
     """What it takes to start one replay, besides its ops."""
 
     @model_validator(mode="after")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .hardware import Hardware
 from .memory import allocated_bytes
 
-_LOOKUP_TABLE_BYTES = 24 << 10
+_LOOKUP_TABLE_BYTES = 16 << 10
 
 
 class PackingCost(NamedTuple):
@@ -24,12 +24,12 @@ def packing_cost(numel: int, itemsize: int, hardware: Hardware) -> PackingCost:
     def seconds(kind: str, launches: int, nbytes: int) -> float:
         rate = hardware.op_flops.get(kind, hardware.flops["float32"])
         roofline = max(numel / rate, nbytes / hardware.memory_bandwidth)
-        return launches * hardware.launch_seconds + roofline
+        return launches * hardware.launch_seconds + roofline / hardware.efficiency
 
     return PackingCost(
         packed_bytes=allocated_bytes(packed, hardware.device),
         pack_scratch=allocated_bytes(8 * packed, hardware.device),
-        unpack_scratch=4 * packed + _LOOKUP_TABLE_BYTES,
+        unpack_scratch=allocated_bytes(8 * packed, hardware.device) + _LOOKUP_TABLE_BYTES,
         pack_seconds=seconds("pack_mask", 4, numel * (itemsize + 4)),
-        unpack_seconds=seconds("unpack_mask", 6, numel * (itemsize + 1)),
+        unpack_seconds=seconds("unpack_mask", 4, numel * (itemsize + 1)),
     )

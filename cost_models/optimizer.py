@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .memory import allocated_bytes
+
 NAMES = ("adam", "adamw", "sgd", "sgd_momentum", "none")
 
 _STEP_COUNTER = 4
@@ -17,7 +19,7 @@ class OptimizerMemory(NamedTuple):
 
 def optimizer_memory(name: str, sizes: Sequence[int], device: str) -> OptimizerMemory:
     """`sizes` are the bytes of the parameters that get a gradient, in their order."""
-    total = sum(sizes)
+    total = sum(allocated_bytes(size, device) for size in sizes)
     if name == "sgd_momentum":
         return OptimizerMemory(total, 0)
     if name not in ("adam", "adamw"):

@@ -34,12 +34,12 @@ def op_seconds(call: Call, hardware: Hardware) -> float:
         dtype = str(call.outputs[0].dtype).removeprefix("torch.")
         rate *= hardware.flops.get(dtype, base_rate) / base_rate
     roofline = max(flops(call) / rate, moved_bytes(call) / hardware.memory_bandwidth)
-    return hardware.launch_seconds + roofline
+    return hardware.launch_seconds + roofline / hardware.efficiency
 
 
 def offload_seconds(nbytes: int, hardware: Hardware) -> float:
-    return hardware.launch_seconds + nbytes / hardware.offload_bandwidth
+    return hardware.launch_seconds + nbytes / (hardware.efficiency * hardware.offload_bandwidth)
 
 
 def fetch_seconds(nbytes: int, hardware: Hardware) -> float:
-    return hardware.launch_seconds + nbytes / hardware.fetch_bandwidth
+    return hardware.launch_seconds + nbytes / (hardware.efficiency * hardware.fetch_bandwidth)

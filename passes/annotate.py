@@ -22,7 +22,7 @@ def annotate(step: Step, hardware: Hardware, device: torch.device | None) -> Non
         call: (
             flops(call),
             op_seconds(call, hardware),
-            measured.get(call) or estimate_footprint(call),
+            measured.get(call) or estimate_footprint(call, hardware.device),
         )
         for call in calls
     }

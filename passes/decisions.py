@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from .lower import freed_without_our_saves
+from .overlap import fetch_order
 from .problem import Choice, How
 from .schema import Decision, Layout
 from .scopes import module_of, node_name, split_name
@@ -108,7 +109,8 @@ def describe_layout(
     solution: Solution,
     input_elements: int,
 ) -> Layout:
-    step = solution.lowered.step
+    lowered, step = solution.lowered, solution.lowered.step
+    order = fetch_order(lowered.problem, solution.outcome) if lowered.window else []
 
     def op_of(name: str) -> str:
         return node_name(*split_name(name)[:2])
@@ -125,6 +127,8 @@ def describe_layout(
             for s in step.losses
             if s.in_forward and not s.refusal
         },
+        window_bytes=lowered.window,
+        fetch_order=tuple(step.storages[lowered.storage_of[node]].name for node in order),
         held_bytes=_held_after_forward(step, solution),
         input_elements=input_elements,
     )

@@ -21,17 +21,17 @@ class HookSwitch:
 
     def __init__(self, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
         self._pack, self._unpack = pack, unpack
-        self._on = False
+        self.is_on = False
 
     def set(self, on: bool) -> None:
-        if on == self._on:
+        if on == self.is_on:
             return
         if on and active_pack_hook() is None and saved_tensor_hooks_allowed():
             push_saved_tensor_hooks(self._pack, self._unpack)
-            self._on = True
+            self.is_on = True
         elif not on and active_pack_hook() is self._pack:
             pop_saved_tensor_hooks()
-            self._on = False
+            self.is_on = False
 
     @contextmanager
     def switched_on(self) -> Iterator[None]:

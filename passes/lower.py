@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -11,19 +12,20 @@ from numpy.typing import NDArray
 
 from cost_models.hardware import Hardware
 from cost_models.masks import packing_cost
-from cost_models.memory import allocated_bytes
+from cost_models.memory import allocated_bytes, host_bytes
 from cost_models.optimizer import OptimizerMemory
 from cost_models.timing import fetch_seconds, offload_seconds
 
 from .ops import OPS
 from .problem import How, Node, Problem, Replayable, Value
+from .runtime.bits import is_scaling
 from .runtime.samples import SAMPLE_BYTES
 from .step import NEVER, Op, Save, Step, Storage
 
 Profile = NDArray[np.int64]
 
-# The last step's loss, wrapped Python scalars and the like.
-_SCALARS = 512
+# The last step's loss, wrapped Python scalars and the table that expands masks.
+_SCALARS = 512 + 2048
 # Within this many ops of a dropped node, the hooks are likely to be on anyway.
 _NEARBY_OPS = 48
 # What hooking an op's saves costs, as a share of recording it.
@@ -40,6 +42,13 @@ class Lowered:
     """For each node, why it cannot be recomputed."""
     fixed: dict[str, Profile]
     """Bytes at each tick, by kind. The last tick is the optimizer's step."""
+    window: int = 0
+    """The bytes that may be in flight to or from the host. With 0, copies are synchronous."""
+
+    @cached_property
+    def clock(self) -> Profile:
+        """Unplanned nanoseconds at the start of each tick."""
+        return np.cumsum([0, *(round(1e9 * op.seconds) for op in self.step.ops), 0])
 
     @property
     def fixed_total(self) -> Profile:
@@ -84,8 +93,17 @@ def lower(
         reads = tuple(current[index] for index in op.reads if index in current and needs_data)
         makes = tuple(new_value(index, number, tick) for index in op.makes)
         overwrites = tuple((current[index], new_value(index, number, tick)) for index in op.writes)
-        for index, numel, itemsize in _masks_made(op, step):
+        for index, numel, itemsize in _masks_made(op, step, hardware.device):
             masks.setdefault(index, []).append((current[index], numel, itemsize))
+        if (
+            op.call
+            and is_scaling(op.call.name, op.call.args)
+            and not op.call.kwargs
+            and op.writes[0] in masks
+        ):
+            mask, numel, itemsize = masks[op.writes[0]][-1]
+            if values[mask].born == tick - 1 and numel == op.call.outputs[0].numel:
+                masks[op.writes[0]][-1] = current[op.writes[0]], numel, itemsize
         if number >= 0:
             held = _tape_bytes(op, step, hardware)
             replayables.append(
@@ -111,8 +129,9 @@ def lower(
             allowed=(),
             watch_seconds=hardware.record_seconds
             * (len(saves) + _WATCH_SHARE * max(0, watched - _NEARBY_OPS)),
-            transfer_seconds=offload_seconds(storage.nbytes, hardware)
-            + fetch_seconds(storage.nbytes, hardware),
+            offload_seconds=offload_seconds(storage.nbytes, hardware),
+            fetch_seconds=fetch_seconds(storage.nbytes, hardware),
+            host_bytes=host_bytes(storage.nbytes, hardware.device),
         )
         if How.RECOMPUTE in legal and len(masks.get(index, ())) == 1:
             mask, numel, itemsize = masks[index][0]
@@ -128,7 +147,9 @@ def lower(
         hardware.record_seconds,
         hardware.region_seconds,
     )
-    return Lowered(step, problem, storage_of, why_kept, _fixed(step, freed, optimizer, ticks))
+    fixed = _fixed(step, freed, optimizer, ticks)
+    fixed["temporaries"] += hardware.workspace_bytes
+    return Lowered(step, problem, storage_of, why_kept, fixed)
 
 
 _OPAQUE = "the op that makes it cannot be described"
@@ -164,7 +185,7 @@ def _why_kept(storage: Storage, freed: int, step: Step) -> str | None:
     return _must_keep(storage, freed, step) or storage.no_recompute
 
 
-def _masks_made(op: Op, step: Step) -> list[tuple[int, int, int]]:
+def _masks_made(op: Op, step: Step, device: str) -> list[tuple[int, int, int]]:
     """Storage, element count and element size of each result that holds only zeros and ones."""
     if op.call is None or OPS[op.call.op].only_allocates:
         return []
@@ -174,7 +195,7 @@ def _masks_made(op: Op, step: Step) -> list[tuple[int, int, int]]:
         for index, spec in zip(results, op.call.outputs, strict=False)
         if (op.call.name == "bernoulli_" or spec.dtype is torch.bool)
         and len(results) == len(op.call.outputs)
-        and 0 <= step.storages[index].nbytes - spec.dense_bytes < 512
+        and step.storages[index].nbytes == allocated_bytes(spec.dense_bytes, device)
     ]
 
 

@@ -14,6 +14,9 @@ from cost_models.flops import MATRIX_FAMILIES, family_of, only_allocates
 
 from .torch_private import FakeTensor, inner_tensors, schema_of
 
+STAND_INS = "planner_cuda"
+"""The namespace of ops that stand for CUDA kernels in a trace."""
+
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
 _RESHAPES_STORAGE = {"resize_", "resize_as_", "set_", "_resize_output_"}
@@ -80,7 +83,7 @@ def _describe(op: Any) -> OpInfo:
         refusal = f"{name} is a collective, which every rank must run exactly once"
         if namespace == "c10d":  # These schemas do not declare their writes.
             written = [a.name for a in schema.arguments if "Tensor" in str(a.type)]
-    elif namespace != "aten":
+    elif namespace not in ("aten", STAND_INS):
         refusal = f"{schema.name} is a custom op, which may have effects of its own"
     elif name in _RESHAPES_STORAGE or any(a.is_out for a in schema.arguments):
         refusal = f"{name} may resize or replace a storage"
@@ -116,14 +119,14 @@ def _label(name: str) -> str:
     return name.strip("_").removeprefix("native_")
 
 
-def refusal_for(info: OpInfo, tensors: list[Tensor]) -> str | None:
+def refusal_for(info: OpInfo, tensors: list[Tensor], on_gpu: bool = False) -> str | None:
     """Why this call of the op, on these tensors, must not be replayed."""
     if info.refusal:
         return info.refusal
     for tensor in tensors:
         if not is_plain(tensor):
             return f"{info.name} works on a sparse, conjugated or subclassed tensor"
-        if info.is_atomic and not tensor.is_cpu:
+        if info.is_atomic and (on_gpu or not tensor.is_cpu):
             return f"{info.name} adds in an order that changes from run to run on a GPU"
     return None
 
@@ -170,3 +173,7 @@ def map_items(kind: type, change: Callable[[Any], Any], values: Iterable[Any]) -
         else value
         for value in values
     ]
+
+
+def as_bytes(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

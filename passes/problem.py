@@ -39,7 +39,9 @@ class Node(NamedTuple):
     """When each of autograd's saves lets go of it."""
     unpacks: tuple[int, ...]
     allowed: tuple[How, ...]
-    transfer_seconds: float = 0.0
+    offload_seconds: float = 0.0
+    fetch_seconds: float = 0.0
+    host_bytes: int = 0
     watch_seconds: float = 0.0
     """Unless it is kept, its saves need handles, and the hooks stay on while Python holds it."""
     mask: int = -1
@@ -80,6 +82,8 @@ class Problem(NamedTuple):
     ticks: int
     record_seconds: float
     region_seconds: float
+    hidden_seconds: tuple[float, float] = (0.0, 0.0)
+    """How much copying out, and back in, can hide behind compute."""
 
     def keep_all(self) -> Choices:
         return (KEEP,) * len(self.nodes)

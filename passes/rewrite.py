@@ -22,11 +22,15 @@ from .problem import Choice, How
 from .runtime.guard import Guard
 from .runtime.interceptor import Slicing
 from .runtime.recorder import Policy, Recorder
+from .runtime.scheduler import Scheduler
 from .runtime.stores import FileStore, PinnedStore, Store
 from .runtime.tape import Tape
 from .schema import PlanData
 from .scopes import module_of, module_paths, split_name
 from .torch_private import active_pack_hook, in_functorch_transform, next_sequence_number
+
+# About 30 ms on one CPU core, of which a region then takes under 2%.
+_FLOPS_PER_REGION = 2 * 10**9
 
 Directory = str | os.PathLike[str]
 
@@ -80,7 +84,10 @@ class PlannedForward:
                 output = forward(*args, **kwargs)
             else:
                 self._paths = self._paths or module_paths(model)
-                tape = Tape(self._store, self._tapes)
+                policy, store = self._policy, self._store
+                tape = Tape(
+                    store and Scheduler(store, policy.window, policy.fetch_order), self._tapes
+                )
                 with Recorder(self._policy, self._paths, tape).recording(model):
                     output = forward(*args, **kwargs)
         finally:
@@ -146,13 +153,15 @@ def check_match(plan: PlanData, model: nn.Module) -> None:
 def _store_for(plan: PlanData, model: nn.Module, offload_dir: Directory | None) -> Store | None:
     if all(decision.action != "offload" for decision in plan.decisions):
         return None
-    if any(parameter.is_cuda for parameter in model.parameters()):
+    planned_for_gpu = plan.assumptions.device == "cuda" and offload_dir is None
+    if planned_for_gpu or any(parameter.is_cuda for parameter in model.parameters()):
         return PinnedStore()
     if offload_dir is None:
         raise PlannerError(
-            "This plan offloads, and the model is not on a GPU. Move the model there first, or "
-            "say where to offload to: plan.apply(model, offload_dir=...)."
+            "This plan offloads from the CPU. Say where to: plan.apply(model, offload_dir=...)."
         )
+    if not os.path.isdir(offload_dir):
+        raise PlannerError(f"offload_dir {offload_dir} is not a directory. Create it first.")
     return FileStore(offload_dir)
 
 
@@ -187,5 +196,10 @@ def _policy(plan: PlanData) -> Policy | None:
         unhooked=frozenset(plan.layout.unhooked),
         intercepted=frozenset(plan.layout.intercepted),
         slicings=slicings,
+        regions=1
+        + sum(d.recompute_flops for d in plan.decisions if d.action == "checkpoint")
+        // _FLOPS_PER_REGION,
+        window=plan.layout.window_bytes,
+        fetch_order={node: rank for rank, node in enumerate(plan.layout.fetch_order)},
         recomputes=any(d.action == "checkpoint" and d.node not in slicings for d in plan.decisions),
     )

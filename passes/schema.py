@@ -47,6 +47,7 @@ class Assumptions(Frozen):
     precision: str
     hardware: str
     device: Literal["cpu", "cuda"]
+    host_budget_bytes: Count | None = None
 
 
 class Layout(Frozen):
@@ -62,6 +63,9 @@ class Layout(Frozen):
     intercepted: tuple[str, ...] = ()
     losses: dict[str, tuple[Count, Count]] = {}
     """The classes of each loss that can be sliced, and the ops before it that a slice redoes."""
+    window_bytes: Count = 0
+    """What may be in flight to or from the host."""
+    fetch_order: tuple[str, ...] = ()
     held_bytes: Count
     input_elements: Count
 

@@ -7,6 +7,7 @@ The tracer and the runtime name nodes with this one class, which is how a plan f
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -33,6 +34,7 @@ def split_name(name: str) -> tuple[str, str, int]:
     return scope, op, int(result) if result.isdecimal() else 0
 
 
+@functools.lru_cache(maxsize=1 << 16)
 def module_of(scope: str) -> str:
     path, mark, call = scope.rpartition("@")
     return path if mark and call.isdecimal() else scope
@@ -59,28 +61,28 @@ class Scopes:
         """Use global hooks, so that nothing is ever stored on the user's submodules."""
         thread, outer_error = threading.get_ident(), sys.exception()
 
-        def changed() -> None:
-            if sys.exception() is outer_error:
-                self.innermost = self.current
-            on_change()
+        paths, callers, calls = self._paths, self._callers, self.calls
+        is_compiling, this_thread = torch.compiler.is_compiling, threading.get_ident
 
         def enter(module: nn.Module, args: Any) -> None:
-            if torch.compiler.is_compiling() or threading.get_ident() != thread:
+            if is_compiling() or this_thread() != thread:
                 return
-            path = self._paths.get(id(module))
-            if path is None or module is root:
-                return
-            self._callers.append((module, self.current, self._op_counts))
-            call = self.calls[path] = self.calls.get(path, 0) + 1
-            self.current, self._op_counts = path if call == 1 else f"{path}@{call}", {}
-            changed()
+            path = paths.get(id(module))
+            if path is not None and module is not root:
+                callers.append((module, self.current, self._op_counts))
+                call = calls[path] = calls.get(path, 0) + 1
+                self.innermost = self.current = path if call == 1 else f"{path}@{call}"
+                self._op_counts = {}
+                on_change()
 
         def leave(module: nn.Module, args: Any, output: Any) -> None:
-            if torch.compiler.is_compiling() or threading.get_ident() != thread:
+            if is_compiling() or this_thread() != thread:
                 return
-            if self._callers and self._callers[-1][0] is module:
-                _, self.current, self._op_counts = self._callers.pop()
-                changed()
+            if callers and callers[-1][0] is module:
+                _, self.current, self._op_counts = callers.pop()
+                if sys.exception() is outer_error:
+                    self.innermost = self.current
+                on_change()
 
         with (
             register_module_forward_pre_hook(enter),

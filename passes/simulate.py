@@ -6,7 +6,7 @@ It knows nothing of the solver's models. Its peak is the one that a plan reports
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +34,9 @@ class Outcome:
     needed: set[int]
     """The nodes that backward reads, itself or through a replay."""
     ticks: int
+    fetches: list[tuple[int, int]] = field(default_factory=list)
+    """Tick and value of each copy back from the host."""
+    host_bytes: int = 0
 
     def profile(self) -> NDArray[np.int64]:
         """Bytes at each tick, on top of what no decision changes."""
@@ -89,6 +92,7 @@ class _Simulation:
             elif value not in self.resident:
                 self._rebuild(value, tick)
         self._price_the_forward()
+        self._price_the_link()
         return self.outcome
 
     def _price_the_forward(self) -> None:
@@ -104,6 +108,17 @@ class _Simulation:
                 born = problem.values[node.mask].born
                 outcome.seconds += node.packing.pack_seconds
                 outcome.stays.append(Stay(node.packing.pack_scratch, born, born + 1))
+
+    def _price_the_link(self) -> None:
+        problem, outcome = self.problem, self.outcome
+        fetched = [value for _, value in outcome.fetches]
+        back = [problem.nodes[problem.values[value].node] for value in fetched]
+        out = [problem.nodes[problem.values[value].node] for value in sorted(set(fetched))]
+        outcome.host_bytes = sum(node.host_bytes for node in out)
+        busy = sum(node.offload_seconds for node in out), sum(node.fetch_seconds for node in back)
+        for seconds, hidden in zip(busy, problem.hidden_seconds, strict=True):
+            outcome.seconds += max(0.0, seconds - hidden)
+        outcome.seconds += 2 * len(out) * problem.record_seconds
 
     def _stay(self, nbytes: int, start: int, end: int, node: int = -1) -> None:
         if start < end:
@@ -170,7 +185,10 @@ class _Simulation:
             nonlocal level, spike
             node = problem.nodes[problem.values[value].node]
             packing = node.packing if self.parked[value] is How.PACK else None
-            outcome.seconds += packing.unpack_seconds if packing else node.transfer_seconds
+            if packing:
+                outcome.seconds += packing.unpack_seconds
+            else:
+                outcome.fetches.append((tick, value))
             spike = max(spike, level + node.nbytes + (packing.unpack_scratch if packing else 0))
             level += node.nbytes - place(value)
 

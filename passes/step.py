@@ -26,6 +26,8 @@ class Save:
     in_forward: bool
     released: int = NEVER
     unpacked: list[int] = field(default_factory=list)
+    order: int = 0
+    """Among the saves of one tick."""
 
 
 @dataclass(slots=True)

@@ -138,6 +138,14 @@ def schema_of(op: Any) -> Any:
     return op._schema if isinstance(op, torch._ops.OpOverload) else None
 
 
+def kernel_of(op: Any) -> Callable[..., Any]:
+    """Calls the op without its Python wrapper."""
+    return op._op if isinstance(op, torch._ops.OpOverload) else op
+
+
+flash_attention = torch.ops.aten._scaled_dot_product_flash_attention
+efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention
+
 # Tensors
 
 

@@ -11,27 +11,25 @@ import torch
 from torch.optim import Optimizer
 
 from cost_models.hardware import Hardware
-from cost_models.optimizer import OptimizerMemory, optimizer_memory
+from cost_models.optimizer import optimizer_memory
 from passes.annotate import annotate
 from passes.decisions import describe_layout, name_decisions, name_losses
 from passes.errors import PlannerError, PlanWarning
 from passes.losses.sliced import default_rows
-from passes.lower import Lowered, lower
 from passes.problem import How
-from passes.progress import Progress
+from passes.progress import Progress, no_progress
 from passes.rewrite import plans_lifted
 from passes.schema import Assumptions
-from passes.slice_losses import saved_bytes, with_sliced_losses
+from passes.slice_losses import saved_bytes
 from passes.solve.search import Solution, evaluate
-from passes.solve.variants import Search
-from passes.step import Step
+from passes.solve.variants import Search, Setting
 from passes.trace.capture import trace
 from passes.trace.optimizer import trace_optimizer
 from passes.units import format_bytes
 from passes.workload import Workload, find_tensors
 
 from .advice import breakdown, held_output_advice, refusal
-from .budget import Budget
+from .budget import Budget, parse_budget
 from .files import PathLike
 from .hardware import capacity_bytes, load_hardware
 from .optimizers import checked_optimizer
@@ -45,24 +43,15 @@ class Analysis:
     """One traced step, from which plans for any budget can be made."""
 
     workload: Workload
-    hardware: Hardware
+    setting: Setting
     assumptions: Assumptions
-    step: Step
-    optimizer: OptimizerMemory
-    allowed: set[How]
     offload_dir: str | None
 
-    def lower(self, step: Step) -> Lowered:
-        return lower(step, self.hardware, self.optimizer, self.allowed)
-
     def search(self, time_limit: float, progress: Progress) -> Search:
-        def may_slice(name: str) -> bool:
-            return How.RECOMPUTE in self.allowed
-
-        return Search(self.step, self.lower, self.hardware, may_slice, time_limit, progress)
+        return Search(self.setting, time_limit, progress)
 
     def plan_within(self, budget: Budget, solver: Search) -> Plan:
-        room = capacity_bytes(self.hardware) - self.hardware.headroom_bytes
+        room = capacity_bytes(self.setting.hardware) - self.setting.hardware.headroom_bytes
         if budget.kind == "min":
             return self.plan_of(solver.lowest, solver.lowest.peak, solver.baseline)
         scale = solver.baseline.peak if budget.kind == "share" else 1
@@ -70,17 +59,17 @@ class Analysis:
         solution = solver.fastest(nbytes)
         if solution.peak > nbytes:
             raise refusal(nbytes, solution, self._advice(solution, solver.baseline))
-        if nbytes > room and self.hardware.device == "cuda":
+        if nbytes > room and self.setting.hardware.device == "cuda":
             warnings.warn(
-                f"A budget of {format_bytes(nbytes)} leaves {self.hardware.name} less than its "
-                f"headroom for the context and fragmentation. Use {format_bytes(room)} or 'auto'.",
+                f"A budget of {format_bytes(nbytes)} leaves the device less than its headroom for "
+                f"the context and fragmentation. Use at most {format_bytes(room)}, or 'auto'.",
                 PlanWarning,
                 stacklevel=3,
             )
         return self.plan_of(solution, nbytes, solver.baseline)
 
     def plan_of(self, solution: Solution, budget_bytes: int, baseline: Solution) -> Plan:
-        step, workload = self.step, self.workload
+        step, workload = self.setting.step, self.workload
         decisions = name_decisions(solution) + name_losses(step, solution.lowered.step.slices)
         step_seconds = sum(op.seconds for op in step.ops)
         elements = sum(tensor.numel() for tensor in find_tensors((workload.args, workload.kwargs)))
@@ -99,11 +88,11 @@ class Analysis:
         )
 
     def _advice(self, solution: Solution, baseline: Solution) -> list[str]:
-        step, notes = self.step, held_output_advice(solution)
+        step, notes = self.setting.step, held_output_advice(solution)
         outside = [site for site in step.losses if not site.in_forward and not site.refusal]
         if outside:
             rows = {site.name: default_rows(site.shape[0]) for site in outside}
-            lowered = self.lower(with_sliced_losses(step, rows, self.hardware))
+            lowered = self.setting.lowered(rows)
             saving = baseline.peak - evaluate(lowered, lowered.problem.keep_all()).peak
             if saving >= _WORTH_A_NOTE * solution.peak:
                 notes.append(
@@ -116,21 +105,28 @@ class Analysis:
         return notes
 
 
-def analyze(
-    workload: Workload,
-    optimizer: str | Optimizer,
-    hardware: PathLike | None,
-    offload: bool,
-    recompute: bool,
-    offload_dir: PathLike | None,
-    progress: Progress,
-) -> Analysis:
-    device, optimizer = workload.device, checked_optimizer(optimizer)
-    machine = load_hardware(hardware, device)
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `optimize` that say what a plan is for, and what it may do."""
+
+    optimizer: str | Optimizer = "adamw"
+    hardware: PathLike | None = None
+    offload: bool = True
+    recompute: bool = True
+    offload_dir: PathLike | None = None
+    host_budget: int | str | None = None
+
+
+def analyze(workload: Workload, options: Options, progress: Progress = no_progress) -> Analysis:
+    device, optimizer = workload.device, checked_optimizer(options.optimizer)
+    machine, offload_dir = load_hardware(options.hardware, device), options.offload_dir
+    host_budget = _host_budget(options.host_budget, machine)
     if offload_dir is not None and not os.path.isdir(offload_dir):
         raise PlannerError(f"offload_dir {offload_dir} is not a directory. Create it first.")
+    if (device.type, machine.device) == ("cuda", "cpu"):
+        raise PlannerError(f"The model is on a GPU, and the hardware {machine.name} is a CPU.")
     with plans_lifted(workload.model):
-        step = trace(workload, progress)
+        step = trace(workload, progress, as_cuda=machine.device != device.type)
     progress("Measuring kernels", 0, 1)
     on_meta = any(parameter.is_meta for parameter in workload.model.parameters())
     annotate(step, machine, None if on_meta or machine.device != device.type else device)
@@ -138,21 +134,35 @@ def analyze(
         memory = optimizer_memory(optimizer, step.trained_sizes, machine.device)
     else:
         memory = trace_optimizer(optimizer, device, machine.device)
-    allowed = {How.RECOMPUTE, How.PACK} if recompute else set()
-    if offload and (machine.device == "cuda" or offload_dir is not None):
+    allowed = {How.RECOMPUTE, How.PACK} if options.recompute else set()
+    if (
+        options.offload
+        and host_budget != 0
+        and (machine.device == "cuda" or offload_dir is not None)
+    ):
         allowed.add(How.OFFLOAD)
     return Analysis(
         workload,
-        machine,
-        _assumptions(workload, optimizer, machine),
-        step,
-        memory,
-        allowed,
+        Setting(step, machine, memory, frozenset(allowed), host_budget),
+        _assumptions(workload, optimizer, machine, host_budget),
         None if offload_dir is None else os.path.abspath(offload_dir),
     )
 
 
-def _assumptions(workload: Workload, optimizer: str | Optimizer, machine: Hardware) -> Assumptions:
+def _host_budget(given: int | str | None, machine: Hardware) -> int | None:
+    if given is None:
+        return machine.host_memory_bytes and machine.host_memory_bytes // 2
+    if given == 0:
+        return 0
+    budget = parse_budget(given)
+    if budget.kind != "bytes":
+        raise PlannerError(f"host_budget must be a size such as 64GB, not {given!r}.")
+    return math.floor(budget.amount)
+
+
+def _assumptions(
+    workload: Workload, optimizer: str | Optimizer, machine: Hardware, host_budget: int | None
+) -> Assumptions:
     def short(dtype: torch.dtype) -> str:
         return str(dtype).removeprefix("torch.")
 
@@ -173,4 +183,5 @@ def _assumptions(workload: Workload, optimizer: str | Optimizer, machine: Hardwa
         precision=precision,
         hardware=machine.name,
         device=machine.device,
+        host_budget_bytes=host_budget,
     )

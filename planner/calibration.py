@@ -21,6 +21,7 @@ from passes.probe import can_probe, runnable
 from passes.progress import Progress, no_progress
 from passes.rewrite import plans_lifted
 from passes.runtime.bits import PackedMask
+from passes.runtime.scheduler import Scheduler
 from passes.runtime.stores import FileStore, PinnedStore, Store
 from passes.trace.capture import trace
 from passes.workload import Workload, describe_step
@@ -30,6 +31,7 @@ from .hardware import load_hardware
 from .measuring import now
 
 _ROUNDS = 5
+_CACHE_BYTES = 24 << 20
 # Families whose time is that of their memory traffic, and so measure the bandwidth.
 _STREAMING = ("add", "mul")
 
@@ -89,6 +91,7 @@ def calibrate(
         "op_seconds": dict(sorted((signature(call), seconds) for call, seconds in own.items())),
         "memory_bandwidth": sum(map(moved_bytes, streaming)) / sum(reference[c] for c in streaming),
         "launch_seconds": launch,
+        "efficiency": 1.0,
         **link,
     }
     return Hardware.model_validate(load_hardware(None, device).model_dump() | _rounded(measured))
@@ -104,8 +107,14 @@ def _time_calls(workload: Workload, progress: Progress) -> dict[Call, float]:
         progress("Timing ops", done, len(calls) * _ROUNDS)
         run = runnable(call, workload.device)
         if run() is not None:
+            _evict(workload.device)
             times[call].append(_seconds(run, workload.device, rounds=1))
     return {call: statistics.median(seconds) for call, seconds in times.items()}
+
+
+def _evict(device: torch.device) -> None:
+    """In a real step an op finds neither its code nor its inputs in the nearest caches."""
+    torch.ones(_CACHE_BYTES, dtype=torch.uint8, device=device)
 
 
 def _family_rates(times: dict[Call, float]) -> dict[str, float]:
@@ -139,9 +148,11 @@ def _dtype_slowdowns(clock: Clock, side: int) -> dict[str, float]:
 
 def _link_rates(store: Store, clock: Clock) -> dict[str, float]:
     storage = torch.ones(4 << 20).untyped_storage()
+    scheduler = Scheduler(store, window=0, order={})
+    parked = scheduler.park("", storage)
     return {
-        "offload_bandwidth": storage.nbytes() / clock(partial(store.park, storage)),
-        "fetch_bandwidth": storage.nbytes() / clock(store.park(storage).fetch),
+        "offload_bandwidth": storage.nbytes() / clock(partial(scheduler.park, "", storage)),
+        "fetch_bandwidth": storage.nbytes() / clock(parked.fetch),
     }
 
 

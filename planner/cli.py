@@ -59,6 +59,7 @@ def _plan_parser() -> argparse.ArgumentParser:
     add("--no-offload", action="store_true", help="never offload")
     add("--no-recompute", action="store_true", help="never recompute")
     add("--offload-dir", metavar="DIR", help="where a model on the CPU may offload to")
+    add("--host-budget", metavar="SIZE", help="the most to offload")
     add("--time-limit", type=float, default=30, metavar="SECONDS", help="for the solver")
     return parser
 

@@ -27,6 +27,7 @@ def plan(arguments: Namespace) -> int:
         offload=not arguments.no_offload,
         recompute=not arguments.no_recompute,
         offload_dir=arguments.offload_dir,
+        host_budget=arguments.host_budget,
         time_limit=arguments.time_limit,
     )
     print(found)

@@ -49,14 +49,29 @@ def save_hardware(hardware: Hardware, path: PathLike) -> None:
 
 
 def capacity_bytes(hardware: Hardware) -> int:
-    return hardware.memory_bytes or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return hardware.memory_bytes or _host_memory()
 
 
 def _for_device(device: torch.device, known: dict[str, Path]) -> Hardware:
     if device.type == "cpu":
         return _read(known["cpu"])
     properties = torch.cuda.get_device_properties(device)
-    return _read(known["h100"]).model_copy(update={"memory_bytes": properties.total_memory})
+    # An unknown GPU gets the rates of a common one. Its memory, and the host's, are its own.
+    model = properties.name.lower().replace(" ", "")
+    preset = next((name for name in known if name.partition("-")[0] in model), "a100-80gb")
+    workspace = known["h100" if properties.major >= 9 else preset]
+    own = {
+        "name": properties.name,
+        "memory_bytes": properties.total_memory,
+        "headroom_bytes": max(10**9, properties.total_memory // 20),
+        "workspace_bytes": _read(workspace).workspace_bytes,
+        "host_memory_bytes": _host_memory() // torch.cuda.device_count(),
+    }
+    return _read(known[preset]).model_copy(update=own)
+
+
+def _host_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def _read(path: PathLike) -> Hardware:

@@ -56,6 +56,7 @@ def to_yaml(plan: PlanData) -> str:
         predicted["priced_for"] = _digest(plan)
     layout = plan.layout.model_dump(mode="json")
     layout["modules"] = fold(plan.layout.modules.items())
+    layout["fetch_order"] = _OneLine(layout["fetch_order"])
     for key in _NAME_LISTS:
         folded = fold((name, None) for name in layout[key])
         layout[key] = {label: _OneLine(names) for label, names in folded.items()}

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from passes.errors import PlannerError
 from passes.workload import describe_step
 
-from .analysis import analyze
+from .analysis import Options, analyze
 from .budget import parse_budget
 from .files import PathLike
 from .plan import Plan
@@ -31,6 +31,7 @@ def optimize(
     offload: bool = True,
     recompute: bool = True,
     offload_dir: PathLike | None = None,
+    host_budget: int | str | None = None,
     time_limit: float = 30,
 ) -> Plan:
     """Find the fastest way to train `model` within `budget`. The model is left as it was.
@@ -47,6 +48,7 @@ def optimize(
         offload: Whether activations may be moved off the device.
         recompute: Whether activations may be dropped and rebuilt.
         offload_dir: Where a model that runs on the CPU offloads to.
+        host_budget: The most to offload. By default, half of the hardware file's host RAM.
         time_limit: The solver's limit, in deterministic work units of about a second.
 
     Raises:
@@ -61,6 +63,7 @@ def optimize(
     ):
         raise PlannerError(f"time_limit must be a number of seconds, not {time_limit!r}.")
     workload = describe_step(model, sample_input, loss_fn, target, grad_accumulation)
+    options = Options(optimizer, hardware, offload, recompute, offload_dir, host_budget)
     with ProgressLine() as progress:
-        analysis = analyze(workload, optimizer, hardware, offload, recompute, offload_dir, progress)
+        analysis = analyze(workload, options, progress)
         return analysis.plan_within(wanted, analysis.search(time_limit, progress))

@@ -15,7 +15,7 @@ from passes.solve.menus import NodeIlp
 from passes.solve.search import evaluate
 from passes.solve.selection import Option, least_peak, select
 from passes.workload import describe_step
-from planner.analysis import analyze
+from planner.analysis import Options, analyze
 
 from . import models
 
@@ -39,7 +39,7 @@ class RandomGraph(nn.Module):
 def random_step(number, folder):
     model = RandomGraph(random.Random(number), size=6)
     workload = describe_step(model, torch.randn(4096, 64))
-    return analyze(workload, "none", None, True, True, folder, no_progress)
+    return analyze(workload, Options("none", offload_dir=folder))
 
 
 def every_choice(problem):
@@ -49,7 +49,7 @@ def every_choice(problem):
 @pytest.mark.parametrize("number", range(12))
 def test_the_node_ilp_finds_the_least_time_for_every_amount_held(number, tmp_path):
     analysis = random_step(number, tmp_path)
-    problem, turn = analysis.lower(analysis.step).problem, analysis.step.backward_start
+    problem, turn = analysis.setting.lowered().problem, analysis.setting.step.backward_start
 
     def price(choices):
         outcome = simulate(problem, choices)
@@ -94,7 +94,7 @@ def test_the_selection_ilp_finds_the_fastest_cover_that_fits(number):
 @pytest.mark.parametrize("number", range(12))
 def test_the_whole_search_matches_brute_force(number, tmp_path):
     analysis = random_step(number, tmp_path)
-    lowered = analysis.lower(analysis.step)
+    lowered = analysis.setting.lowered()
     everything = [evaluate(lowered, choices) for choices in every_choice(lowered.problem)]
     solver = analysis.search(30, no_progress)
     assert solver.lowest.peak <= min(solution.peak for solution in everything)

@@ -11,11 +11,11 @@ from torch import nn
 
 from ..errors import PlannerError
 from ..hook_switch import HookSwitch, rejects_hooks
-from ..ops import OPS
+from ..ops import OPS, OpInfo
 from ..problem import Choice, How
 from ..scopes import Scopes, module_of
 from ..sensitive import SPECTRAL_OPS
-from ..torch_private import DispatchMode, handles_dispatch
+from ..torch_private import DispatchMode, handles_dispatch, kernel_of
 from .interceptor import Interceptor, Slicing
 from .saves import PlannedSaves
 from .tape import Tape
@@ -24,6 +24,14 @@ ResultChoices = Mapping[int, Choice]
 _NOTHING: ResultChoices = {}
 # An op that the trace did not see is recomputed, so that another branch holds as little as it can.
 _UNSEEN: ResultChoices = {0: Choice(How.RECOMPUTE)}
+
+
+# By id, because hashing an op runs Python. The op itself is kept so that its id stays its own.
+_KERNELS: dict[int, tuple[Any, OpInfo, Any]] = {}
+
+
+def _look_up(op: Any) -> tuple[Any, OpInfo, Any]:
+    return _KERNELS.setdefault(id(op), (kernel_of(op), OPS[op], op))
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,10 @@ class Policy:
     unhooked: frozenset[str]
     intercepted: frozenset[str]
     slicings: Mapping[str, Slicing]
+    window: int
+    fetch_order: Mapping[str, int]
+    regions: int
+    """How many checkpoint regions the plan's replays are long enough to pay for."""
     recomputes: bool
 
 
@@ -59,6 +71,8 @@ class Recorder(DispatchMode):
             with self._scopes.following(self._follow, root):
                 self._follow()
                 yield
+            if self._tape.scheduler:
+                self._tape.scheduler.drain()
         except RuntimeError as error:
             if rejects_hooks(error):
                 raise PlannerError(
@@ -72,7 +86,7 @@ class Recorder(DispatchMode):
             self._hooks.set(False)
             self._tape.close()
             del self._interceptor  # It refers back to this object.
-        self._saves.open_regions()
+        self._saves.open_regions(self._policy.regions)
 
     @contextmanager
     def _paused(self) -> Iterator[None]:
@@ -90,9 +104,13 @@ class Recorder(DispatchMode):
         scope, policy = self._scopes.current, self._policy
         idle = scope in policy.idle and not self._strayed
         self._here = None if idle else policy.choices.get(scope, {})
-        self._switch(not idle)
-        on = not idle or bool(self._tape.cells)
-        self._hooks.set(on and not (policy.unhooked and module_of(scope) in policy.unhooked))
+        if idle is self._on:
+            self._switch(not idle)
+        hooked = not idle or bool(self._tape.cells)
+        if policy.unhooked and module_of(scope) in policy.unhooked:
+            hooked = False
+        if hooked is not self._hooks.is_on:
+            self._hooks.set(hooked)
         if policy.intercepted:
             self._interceptor.set(module_of(scope) in policy.intercepted)
 
@@ -106,9 +124,10 @@ class Recorder(DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(map(handles_dispatch, types)):
             return NotImplemented  # The subclass runs, and its ops on plain tensors come back here.
-        info, kwargs = OPS[op], kwargs or {}
+        op, info, _ = _KERNELS.get(id(op)) or _look_up(op)
         if info.is_view:
-            return op(*args, **kwargs)
+            return op(*args, **kwargs) if kwargs else op(*args)
+        kwargs = kwargs or {}
         if info.name in SPECTRAL_OPS and not args[0].requires_grad:
             raise PlannerError(
                 f"{self._scopes.current or 'The root'} computes a matrix decomposition on a path "

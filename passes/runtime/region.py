@@ -1,7 +1,8 @@
 """A `torch.utils.checkpoint` region whose function replays the tape instead of the user's code.
 
 A region is one dropped save with every dropped node that leads to it. It need not match a module.
-Replays of pointwise ops alone go without one, since `checkpoint` would cost as much as they do.
+`checkpoint` costs about half a millisecond, so where a plan's replays are short, only the heaviest
+get a region and the rest are played straight from the unpack hook.
 """
 
 from __future__ import annotations

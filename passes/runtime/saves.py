@@ -7,6 +7,7 @@ packed as a bare `(tensor, version)`, since most saves are of that kind.
 from __future__ import annotations
 
 import functools
+import heapq
 import weakref
 from typing import NoReturn
 
@@ -66,14 +67,18 @@ class PlannedSaves(torch.autograd.graph.save_on_cpu):
         self.pack_hook = functools.partial(_pack, tape, self._last_saves)
         self.unpack_hook = _unpack
 
-    def open_regions(self) -> None:
+    def open_regions(self, most: int) -> None:
         """Backward asks first for the last save of a value that no other dropped value needs."""
+        saves = (reference() for reference in self._last_saves.values())
+        ends = [s for s in saves if s and s.cell.value.entry and not s.cell.value.is_read]
         with Unobserved(), torch.enable_grad():
-            for reference in self._last_saves.values():
-                if saved := reference():
-                    value = saved.cell.value
-                    if value.entry and value.entry.is_heavy and not value.is_read:
-                        saved.region = Region(value, saved.layout)
+            for saved in heapq.nlargest(most, ends, key=_weight):
+                saved.region = Region(saved.cell.value, saved.layout)
+
+
+def _weight(saved: Dropped) -> int:
+    entry = saved.cell.value.entry
+    return entry.weight if entry else 0
 
 
 def _pack(

@@ -13,9 +13,9 @@ from torch import Tensor, UntypedStorage
 from ..ops import OpInfo, is_plain, refusal_for, storages_of, tensors_in
 from ..problem import Choice, How
 from ..torch_private import Unobserved, address_of, version_of, versioned_alias
-from .bits import PackedMask
+from .bits import PackedMask, is_scaling
 from .samples import SampleCheck
-from .stores import Store
+from .scheduler import Scheduler
 from .values import Argument, Cell, Entry, Value
 
 _SMALL_BYTES = 1 << 10
@@ -23,19 +23,21 @@ _SMALL_NUMPY_BYTES = 64 << 10
 
 
 class Tape:
-    def __init__(self, store: Store | None, earlier: weakref.WeakSet[Tape]) -> None:
+    def __init__(self, scheduler: Scheduler | None, earlier: weakref.WeakSet[Tape]) -> None:
         """`earlier` has the tapes of forwards whose backward is still to come."""
         self.cells: dict[int, Cell] = {}
         self.samples = SampleCheck()
         self.length = 0
         self._held: dict[int, list[weakref.ref[Value]]] = {}
-        self._store = store
+        self.scheduler = scheduler
         self._earlier = [weakref.ref(tape) for tape in earlier]
         self._on_freed = partial(_forget, self.cells)
         earlier.add(self)
 
     def close(self) -> None:
         self.cells.clear()
+        if self.scheduler:
+            self.scheduler.abandon()
 
     def held_storages(self) -> set[UntypedStorage]:
         values = (reference() for references in self._held.values() for reference in references)
@@ -52,6 +54,13 @@ class Tape:
         key: str,
     ) -> Any:
         """Run an op that writes in place, or whose results have `choices` by their position."""
+        if (
+            info.written
+            and is_scaling(info.name, args)
+            and not kwargs
+            and self._scale_bits(op, *args)
+        ):
+            return op(*args)
         replayed = False
         for choice in choices.values():
             replayed = replayed or choice.how >= How.RECOMPUTE
@@ -85,6 +94,16 @@ class Tape:
                         self._track(storage, tensor, value, choice, entry, info)
         return result
 
+    def _scale_bits(self, op: Any, tensor: Tensor, scalar: float) -> bool:
+        """Dropout scales its mask, which then needs no replay."""
+        cell = self.cells.get(address_of(tensor.untyped_storage())) if is_plain(tensor) else None
+        if not (cell and isinstance(mask := cell.value.parked, PackedMask) and covers(tensor)):
+            return False
+        cell.value = cell.value.successor()
+        cell.value.parked = mask.then(op, scalar)
+        cell.version += 1
+        return True
+
     def _record(
         self,
         op: Any,
@@ -105,7 +124,10 @@ class Tape:
         if kwargs:
             kwargs = dict(zip(kwargs, self._note(kwargs.values(), scope, reads), strict=True))
         entry = Entry(op, self.length, noted, kwargs, list(reads.values()))
-        entry.is_heavy = info.is_heavy or any(v.entry and v.entry.is_heavy for v in entry.reads)
+        for value in entry.reads:
+            if value.entry and value.entry.weight > entry.weight:
+                entry.weight = value.entry.weight
+        entry.weight += info.is_heavy
         if info.is_random:
             entry.generator = _generator_of(info, args, kwargs, tensors)
             entry.random_state = entry.generator.get_state()
@@ -151,11 +173,13 @@ class Tape:
         return cell
 
     def park(self, value: Value, storage: UntypedStorage) -> None:
-        if self._store and not value.parked:
-            value.parked = self._store.park(storage)
+        if self.scheduler and not value.parked:
+            value.parked = self.scheduler.park(value.name, storage)
 
     def _protect(self, storage: UntypedStorage) -> None:
         """Give replays a private copy of a held storage that is about to be overwritten."""
+        if self.scheduler:
+            self.scheduler.before_write(storage)
         copy = None
         for tape in (self, *(reference() for reference in self._earlier)):
             for reference in tape.let_go(storage) if tape else ():
@@ -186,7 +210,7 @@ class Tape:
         self, value: Value, how: How, tensor: Tensor, entry: Entry | None, info: OpInfo
     ) -> bool:
         if how is How.OFFLOAD:
-            return self._store is not None and not info.is_collective
+            return self.scheduler is not None and not info.is_collective
         if how is How.PACK and entry and _is_mask(tensor, info):
             with Unobserved():
                 value.parked = PackedMask(tensor)

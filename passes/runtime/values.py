@@ -19,7 +19,7 @@ from ..torch_private import version_of
 
 if TYPE_CHECKING:
     from .samples import Sample
-    from .stores import Parked
+    from .scheduler import Parked
     from .tape import Tape
 
 
@@ -103,8 +103,8 @@ class Argument(Layout):
 class Entry:
     """One op, with an `Argument` for each tensor."""
 
-    is_heavy = False
-    """It, or an entry that it depends on, is a matrix product or a convolution."""
+    weight = 0
+    """The matrix products and convolutions on the longest way to it."""
     overwrites: tuple[tuple[Value, weakref.ref[Value] | None], ...] = ()
     results: tuple[weakref.ref[Value], ...] = ()
     generator: torch.Generator | None = None

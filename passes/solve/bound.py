@@ -11,7 +11,7 @@ def least_seconds(problem: Problem, tick: int, excess: int) -> float:
     for node in problem.nodes:
         value = problem.values[node.final]
         if len(node.allowed) > 1 and value.until <= tick < max(node.releases, default=0):
-            seconds = [node.transfer_seconds] if How.OFFLOAD in node.allowed else []
+            seconds = [0.0] if How.OFFLOAD in node.allowed else []
             if How.RECOMPUTE in node.allowed:
                 op = problem.ops[value.op]
                 seconds.append(op.seconds / len(op.results))

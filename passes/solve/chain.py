@@ -84,6 +84,9 @@ class Chain:
         """The span of cells from a to b is differentiated from `backward[b]` to `backward[a]`."""
 
         self._fixed = lowered.fixed_total
+        self._fixed[:-1] += lowered.window
+        # A span's copies hide behind its own compute. The window absorbs what runs over.
+        self._clock = lowered.clock if lowered.window else np.zeros_like(lowered.clock)
         self.problem = self._with_shared_sources_held(problem, uses)
         self._values_of: list[list[int]] = [[] for _ in problem.nodes]
         for number, value in enumerate(problem.values):
@@ -186,7 +189,14 @@ class Chain:
             since = max(turn + 1, local(whole.values[node.final].until))
             fixed[since : local(max(node.releases))] += node.nbytes
         problem = whole._replace(
-            nodes=tuple(nodes), values=tuple(values), ops=tuple(ops), ticks=ticks
+            nodes=tuple(nodes),
+            values=tuple(values),
+            ops=tuple(ops),
+            ticks=ticks,
+            hidden_seconds=(
+                _seconds(self._clock, start, stop),
+                _seconds(self._clock, opens, closes),
+            ),
         )
         cells = tuple(tick - start for tick in self.forward[first:end])
         homes = tuple(min(self._home[number], end) - first for number in node_at)
@@ -210,6 +220,10 @@ class Chain:
                     nodes |= new
                     waiting += new
         return nodes, ops
+
+
+def _seconds(clock: Profile, start: int, end: int) -> float:
+    return int(clock[end] - clock[start]) / 1e9
 
 
 def _cuts(made: list[tuple[list[int], int]], ticks: int) -> list[int]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from ortools.sat.python import cp_model
 from ortools.sat.python.cp_model import IntVar, LinearExpr
 
-from ..problem import KEEP, Choice, Choices, How, Problem
+from ..problem import KEEP, Choice, Choices, How, Node, Problem
 from .chain import Span
 from .cpsat import Work, nanoseconds
 
@@ -28,6 +28,7 @@ class NodeIlp:
         held: list[tuple[int, IntVar]] = []
         time: list[tuple[float, IntVar]] = []
 
+        moved: list[tuple[Node, IntVar]] = []
         consumers: list[list[IntVar]] = [[] for _ in problem.values]
         for op, run in zip(problem.ops, runs, strict=True):
             time.append((op.seconds + 2 * problem.record_seconds, run))
@@ -42,7 +43,7 @@ class NodeIlp:
                     if value.until <= turn:
                         held.append((node.nbytes, self._both(needed[number], chosen)))
                 elif how is How.OFFLOAD:
-                    time.append((node.transfer_seconds, self._both(needed[number], chosen)))
+                    moved.append((node, self._both(needed[number], chosen)))
                 elif how is How.PACK and number == node.mask and node.packing:
                     held.append((node.packing.packed_bytes, chosen))
                     time.append((node.packing.pack_seconds + node.packing.unpack_seconds, chosen))
@@ -67,6 +68,14 @@ class NodeIlp:
             node = problem.nodes[value.node]
             if not (node.releases and node.final == number):
                 model.add_bool_or([~needed[number], *consumers[number]])
+
+        time += [(2 * problem.record_seconds, chosen) for _, chosen in moved]
+        link = [(n.offload_seconds, v) for n, v in moved], [(n.fetch_seconds, v) for n, v in moved]
+        for copies, hidden in zip(link, problem.hidden_seconds, strict=True):
+            busy = [(nanoseconds(seconds), chosen) for seconds, chosen in copies]
+            stall = model.new_int_var(0, sum(length for length, _ in busy), "stall")
+            model.add(stall >= LinearExpr.weighted_sum(*_columns(busy)) - nanoseconds(hidden))
+            time.append((1e-9, stall))
 
         self._problem = problem
         most = sum(nbytes for nbytes, _ in held)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ..lower import Lowered, Profile
+from ..overlap import add_overlap
 from ..problem import KEEP, Choices, How
 from ..progress import Progress
 from ..simulate import Outcome, simulate
@@ -16,7 +17,7 @@ from .chain import Chain, Span
 from .cpsat import Work
 from .menus import drop_everything, greedy_menu, menu
 from .nesting import nested_options
-from .selection import Option, least_peak, select
+from .selection import Option, least_budget, least_peak, select
 from .variations import variations
 
 # Steps in the menu of a span of one, two, ... cells. Longer spans only drop everything.
@@ -51,7 +52,11 @@ class Solution:
 
 
 def evaluate(lowered: Lowered, choices: Choices) -> Solution:
-    outcome = simulate(lowered.problem, choices)
+    if not lowered.window:
+        outcome = simulate(lowered.problem, choices)
+    else:
+        outcome = simulate(lowered.problem._replace(hidden_seconds=(math.inf, math.inf)), choices)
+        add_overlap(lowered, choices, outcome)
     return Solution(lowered, choices, outcome, lowered.fixed_total + outcome.profile())
 
 
@@ -60,13 +65,19 @@ class MenuCache:
 
     def __init__(self, time_limit: float) -> None:
         self.time_limit, self.work = time_limit, Work(_MENU_SHARE * time_limit)
-        self.priced: dict[Hashable, list[tuple[Choices, Profile, float]]] = {}
+        self.priced: dict[Hashable, list[tuple[Choices, Profile, Outcome]]] = {}
 
 
 class Solver:
     """Keeps its menus, so that several budgets cost little more than one."""
 
-    def __init__(self, lowered: Lowered, menus: MenuCache, progress: Progress) -> None:
+    def __init__(
+        self, lowered: Lowered, menus: MenuCache, host_budget: int | None, progress: Progress
+    ) -> None:
+        offloadable = (n.host_bytes for n in lowered.problem.nodes if How.OFFLOAD in n.allowed)
+        self._host_budget = (
+            host_budget if host_budget is not None and host_budget < sum(offloadable) else None
+        )
         self._lowered, self._menus, self._progress = lowered, menus, progress
         self.fixed_peak = int(lowered.fixed_total.max())
         """No choices give a lower peak."""
@@ -107,12 +118,12 @@ class Solver:
         return solution if solution.peak < self.baseline.peak else self.baseline
 
     def _floor(self, options: list[Option]) -> int:
-        return least_peak(options, self._chain.turn_bytes)[0]
+        return least_budget(options, self._chain.turn_bytes, self._host_budget)
 
     def _pick(self, options: list[Option], target: int) -> tuple[Solution, int]:
         self._progress("Choosing", 0, 1)
         limit, turn_bytes = _PICK_SHARE * self._menus.time_limit, self._chain.turn_bytes
-        picked, bound = select(options, turn_bytes, target, Work(limit), limit)
+        picked, bound = select(options, turn_bytes, target, Work(limit), limit, self._host_budget)
         choices = list(self._lowered.problem.keep_all())
         for option in picked:
             for node, choice in zip(option.nodes, option.choices, strict=True):
@@ -174,7 +185,7 @@ class Solver:
             key = stage, problem, spans[0].cells, spans[0].homes
             if key not in self._menus.priced:
                 outcomes = {c: simulate(problem, c) for c in dict.fromkeys(candidates(spans[0]))}
-                self._menus.priced[key] = [(c, o.profile(), o.seconds) for c, o in outcomes.items()]
+                self._menus.priced[key] = [(c, o.profile(), o) for c, o in outcomes.items()]
             priced = self._menus.priced[key]
             for span in spans:
                 options += _undominated(
@@ -184,11 +195,12 @@ class Solver:
                             span.end,
                             int(profile[turn]),
                             int((span.fixed + profile).max()),
-                            seconds,
+                            outcome.seconds,
                             span.nodes,
                             choices,
+                            outcome.host_bytes,
                         )
-                        for choices, profile, seconds in priced
+                        for choices, profile, outcome in priced
                     ]
                 )
         return options
@@ -204,6 +216,11 @@ def _span_lengths(cells: int) -> list[int]:
 def _undominated(options: list[Option]) -> list[Option]:
     kept: list[Option] = []
     for option in sorted(options, key=lambda o: (o.seconds, o.held, o.peak)):
-        if not any(other.held <= option.held and other.peak <= option.peak for other in kept):
+        if not any(
+            other.held <= option.held
+            and other.peak <= option.peak
+            and other.host_bytes <= option.host_bytes
+            for other in kept
+        ):
             kept.append(option)
     return kept

@@ -26,6 +26,7 @@ class Option(NamedTuple):
     seconds: float
     nodes: Sequence[int] = ()
     choices: Choices = ()
+    host_bytes: int = 0
 
 
 class Selection(NamedTuple):
@@ -43,18 +44,45 @@ def least_peak(options: Sequence[Option], turn_bytes: int) -> list[int]:
     return room
 
 
+def least_budget(options: Sequence[Option], turn_bytes: int, host_budget: int | None) -> int:
+    room = least_peak(options, turn_bytes)
+    if host_budget is None:
+        return room[0]
+
+    def host_suffices(budget: int) -> bool:
+        fitting = [option for option in options if _room_for(option, room) <= budget]
+        return _sweep(fitting, [o.host_bytes for o in fitting], room, budget)[1] <= host_budget
+
+    low = room[0]
+    high = (
+        low
+        if host_suffices(low)
+        else least_peak([o for o in options if not o.host_bytes], turn_bytes)[0]
+    )
+    while high - low > high // 1000:
+        middle = (low + high) // 2
+        low, high = (low, middle) if host_suffices(middle) else (middle + 1, high)
+    return high
+
+
 def _room_for(option: Option, room: list[int]) -> int:
     return max(option.peak, option.held + room[option.end])
 
 
 def select(
-    options: Sequence[Option], turn_bytes: int, budget: int, work: Work, most_work: float
+    options: Sequence[Option],
+    turn_bytes: int,
+    budget: int,
+    work: Work,
+    most_work: float,
+    host_budget: int | None = None,
 ) -> Selection:
-    """The budget must be at least `least_peak(...)[0]`."""
+    """The budget must be at least `least_budget(...)`."""
     room = least_peak(options, turn_bytes)
     options = [option for option in options if _room_for(option, room) <= budget]
-    hint, _ = _sweep(options, room, budget, optimistic=False)
-    _, bound = _sweep(options, room, budget, optimistic=True)
+    times = [nanoseconds(option.seconds) for option in options]
+    hint = _hint(options, times, room, budget, host_budget)
+    _, bound = _sweep(options, times, room, budget, optimistic=True)
     bound = max(bound, _priced_bound(options, turn_bytes, budget))
     cells = len(room) - 1
 
@@ -82,7 +110,8 @@ def select(
         hinted += sum(holds[number] for number in ending[cell] if number in hint)
         model.add_hint(held, hinted)
         model.add(held + (total(starting[cell], peaks) if cell < cells else turn_bytes) <= budget)
-    times = [nanoseconds(option.seconds) for option in options]
+    if host_budget is not None:
+        model.add(total(list(range(len(options))), [o.host_bytes for o in options]) <= host_budget)
     hinted = sum(times[number] for number in hint)
     bound = min(bound, hinted)
     time = model.new_int_var(bound, hinted, "")
@@ -99,8 +128,32 @@ def select(
     return Selection(best, max(bound, solver.best_objective_bound) / 1e9)
 
 
+def _hint(
+    options: Sequence[Option], times: list[int], room: list[int], budget: int, host: int | None
+) -> set[int]:
+    """Where the host's memory binds, find the least price on it at which the fastest fits."""
+    hint, _ = _sweep(options, times, room, budget)
+    if host is None or sum(options[number].host_bytes for number in hint) <= host:
+        return hint
+    hint, _ = _sweep(options, [option.host_bytes for option in options], room, budget)
+    low, high = 1e-5, 1e2  # Nanoseconds per byte.
+    for _ in range(8):
+        price = (low * high) ** 0.5
+        costs = [time + int(price * o.host_bytes) for time, o in zip(times, options, strict=True)]
+        found, _ = _sweep(options, costs, room, budget)
+        if sum(options[number].host_bytes for number in found) <= host:
+            hint, high = found, price
+        else:
+            low = price
+    return hint
+
+
 def _sweep(
-    options: Sequence[Option], room: list[int], budget: int, optimistic: bool
+    options: Sequence[Option],
+    costs: Sequence[int],
+    room: list[int],
+    budget: int,
+    optimistic: bool = False,
 ) -> tuple[set[int], int]:
     """Carry a thinned front of (held, time) from cell to cell, to a selection and its time.
 
@@ -117,7 +170,7 @@ def _sweep(
             arriving[option.first].clear()
         front = fronts[option.first]
         fitting = int(np.searchsorted(front[0], budget - _room_for(option, room), side="right"))
-        step = np.array([[option.held], [nanoseconds(option.seconds)]])
+        step = np.array([[option.held], [costs[number]]])
         origin = np.stack([np.full(fitting, number), np.arange(fitting)])
         arriving[option.end].append(np.concatenate([front[:2, :fitting] + step, origin]))
     state, chosen = _front(arriving[-1], optimistic)[:, -1], set()

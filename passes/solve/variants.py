@@ -1,13 +1,19 @@
-"""Solve the step with its losses as they are, and sliced, and take whichever is faster."""
+"""Solve the step in each form that it can take, and choose the fastest.
+
+Its losses are sliced or not. Its copies to the host are forbidden, overlapped or synchronous.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cost_models.hardware import Hardware
+from cost_models.optimizer import OptimizerMemory
 
-from ..lower import Lowered
+from ..lower import Lowered, lower
+from ..problem import How
 from ..progress import Progress
 from ..slice_losses import saved_bytes, slice_sizes, with_sliced_losses
 from ..step import Step
@@ -15,32 +21,42 @@ from .search import MenuCache, Solution, Solver
 
 # A loss that saves less than this share of the unplanned peak is not worth a second solve.
 _WORTH_SLICING = 0.005
+_LARGEST_WINDOW = 0.04
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A traced step, and what a plan for it may do."""
+
+    step: Step
+    hardware: Hardware
+    optimizer: OptimizerMemory
+    allowed: frozenset[How]
+    host_budget: int | None = None
+
+    def lowered(
+        self, slices: dict[str, int] | None = None, without: Collection[How] = ()
+    ) -> Lowered:
+        step = with_sliced_losses(self.step, slices, self.hardware) if slices else self.step
+        return lower(step, self.hardware, self.optimizer, self.allowed.difference(without))
 
 
 class Search:
-    def __init__(
-        self,
-        step: Step,
-        lower: Callable[[Step], Lowered],
-        hardware: Hardware,
-        may_slice: Callable[[str], bool],
-        time_limit: float,
-        progress: Progress,
-    ) -> None:
-        self._step, self._hardware, self._may_slice = step, hardware, may_slice
-        menus = MenuCache(time_limit)
-        self._solver_for: Callable[[Step], Solver] = lambda variant: Solver(
-            lower(variant), menus, progress
-        )
-        self._solvers: dict[tuple[int, ...], Solver] = {(): self._solver_for(step)}
-        self.baseline = self._solvers[()].baseline
+    def __init__(self, setting: Setting, time_limit: float, progress: Progress) -> None:
+        self._setting, self._progress, self._menus = setting, progress, MenuCache(time_limit)
+        self._solvers: dict[tuple[object, ...], Solver] = {}
+        self.baseline = self._solver({}, "forbidden").baseline
 
     def fastest(self, budget: int) -> Solution:
         """The best within the budget, or else the lowest: check its peak."""
         if self.baseline.peak <= budget:
             return self.baseline
+        found = [self._fastest_with(copies, budget) for copies in self._ways_to_copy()]
+        return min(filter(None, found), key=lambda each: each.seconds, default=None) or self.lowest
+
+    def _fastest_with(self, copies: str, budget: int) -> Solution | None:
         best = None
-        for solver in self._variants():
+        for solver in (self._solver(slices, copies) for slices in self._slicings()):
             if best and best.seconds <= solver.baseline.seconds:
                 break
             if solver.fixed_peak <= budget:
@@ -49,39 +65,56 @@ class Search:
                     best = found
             if best and best.lowered.step.slices and not self._loss_is_at_the_peak(best):
                 break
-        return best or self.lowest
+        return best
 
     @cached_property
     def lowest(self) -> Solution:
         best = self.baseline
-        for solver in reversed(list(self._variants())):
-            if solver.fixed_peak <= best.peak:
-                best = min(best, solver.lowest, key=lambda found: (found.peak, found.seconds))
+        for slices in reversed(list(self._slicings())):
+            for copies in self._ways_to_copy():
+                solver = self._solver(slices, copies)
+                if copies != "overlapped" and solver.fixed_peak <= best.peak:
+                    best = min(best, solver.lowest, key=lambda found: (found.peak, found.seconds))
         return best
 
-    def _variants(self) -> Iterator[Solver]:
-        """In the order of what their slicing costs."""
-        yield self._solvers[()]
-        step, least = self._step, _WORTH_SLICING * self.baseline.peak
-        sites = [
-            site
-            for site in step.losses
-            if site.in_forward and not site.refusal and self._may_slice(site.name)
-        ]
+    def _ways_to_copy(self) -> list[str]:
+        offloads = How.OFFLOAD in self._setting.allowed
+        return ["forbidden", "overlapped", "synchronous"] if offloads else ["forbidden"]
+
+    def _solver(self, slices: dict[str, int], copies: str) -> Solver:
+        key = (copies, *slices.items())
+        if key not in self._solvers:
+            lowered = self._setting.lowered(slices, [How.OFFLOAD] if copies == "forbidden" else [])
+            if copies == "overlapped":
+                lowered = replace(lowered, window=self._window(lowered))
+            host_budget = self._setting.host_budget
+            self._solvers[key] = Solver(lowered, self._menus, host_budget, self._progress)
+        return self._solvers[key]
+
+    def _window(self, lowered: Lowered) -> int:
+        """Room for two large copies, so that the link has the next one while it ends the last."""
+        nodes = lowered.problem.nodes
+        sizes = sorted(
+            node.nbytes for node in nodes if node.releases and How.OFFLOAD in node.allowed
+        )
+        large = sizes[len(sizes) * 9 // 10] if sizes else 0
+        return min(2 * large, max(large, int(_LARGEST_WINDOW * self.baseline.peak)))
+
+    def _slicings(self) -> Iterator[dict[str, int]]:
+        """In the order of what they cost."""
+        yield {}
+        step, least = self._setting.step, _WORTH_SLICING * self.baseline.peak
+        sites = step.losses if How.RECOMPUTE in self._setting.allowed else []
         sizes = {
-            s.name: slice_sizes(step, s, self._hardware)
-            for s in sites
-            if saved_bytes(step, s) >= least
+            site.name: slice_sizes(step, site, self._setting.hardware)
+            for site in sites
+            if site.in_forward and not site.refusal and saved_bytes(step, site) >= least
         }
-        for key in dict.fromkeys(zip(*sizes.values(), strict=True)):
-            if key not in self._solvers:
-                rows = dict(zip(sizes, key, strict=True))
-                self._solvers[key] = self._solver_for(
-                    with_sliced_losses(step, rows, self._hardware)
-                )
-            yield self._solvers[key]
+        for rows in dict.fromkeys(zip(*sizes.values(), strict=True)):
+            yield dict(zip(sizes, rows, strict=True))
 
     def _loss_is_at_the_peak(self, solution: Solution) -> bool:
         """Only then could finer slices help."""
-        ticks = [t for site in self._step.losses for t in (*site.forward, *site.backward)]
+        losses = self._setting.step.losses
+        ticks = [tick for site in losses for tick in (*site.forward, *site.backward)]
         return bool(solution.profile[ticks].max() >= 0.99 * solution.peak)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +21,7 @@ from ..step import Kind, Step, Storage
 from ..workload import Workload, find_tensors, outside_autocast, own_loss
 from .backward import BackwardWatch, sum_gradients_in_place
 from .call_watcher import CallWatcher
+from .cuda_kernels import CudaKernels
 from .data_sizes import bound_data_sizes
 from .executors import FakeExecutor, NeedsRealData, RealExecutor
 from .loss_sites import LossSites
@@ -32,7 +33,8 @@ class _RejectsHooks(Exception):
     """Its argument is the path of a module that cannot run under saved-tensor hooks."""
 
 
-def trace(workload: Workload, progress: Progress = no_progress) -> Step:
+def trace(workload: Workload, progress: Progress = no_progress, as_cuda: bool = False) -> Step:
+    """`as_cuda` swaps in CUDA's kernels, for a model that is not on a GPU."""
     needs_real: str | None = None
     tensors = [*workload.model.parameters(), *find_tensors((workload.args, workload.kwargs))]
     on_meta = any(tensor.is_meta for tensor in tensors)
@@ -40,7 +42,7 @@ def trace(workload: Workload, progress: Progress = no_progress) -> Step:
     while True:
         executor = (RealExecutor if needs_real else FakeExecutor)(workload.device)
         try:
-            step = _trace_with(executor, workload, unhooked, progress)
+            step = _trace_with(executor, workload, unhooked, progress, as_cuda)
         except _RejectsHooks as rejection:
             unhooked.append(rejection.args[0])
         except PlannerError:
@@ -60,13 +62,21 @@ def trace(workload: Workload, progress: Progress = no_progress) -> Step:
         else:
             if needs_real:
                 step.notes.insert(0, f"Traced on real tensors, because {needs_real}.")
+            if needs_real and as_cuda:
+                step.notes.append(
+                    "Attention is counted as the CPU runs it. Plan on the GPU instead."
+                )
             return step
         finally:
             executor.restore()
 
 
 def _trace_with(
-    executor: RealExecutor, original: Workload, unhooked: list[str], progress: Progress
+    executor: RealExecutor,
+    original: Workload,
+    unhooked: list[str],
+    progress: Progress,
+    as_cuda: bool,
 ) -> Step:
     with (
         _undisturbed(),
@@ -75,7 +85,9 @@ def _trace_with(
         sandbox(original, executor.stand_in) as workload,
     ):
         scopes = Scopes(module_paths(workload.model))
-        return _run(workload, Observer(executor, scopes, progress), scopes, unhooked)
+        observer = Observer(executor, scopes, progress)
+        observer.as_cuda = as_cuda
+        return _run(workload, observer, scopes, unhooked)
 
 
 def _run(workload: Workload, observer: Observer, scopes: Scopes, unhooked: list[str]) -> Step:
@@ -152,7 +164,7 @@ def _forward(workload: Workload, scopes: Scopes, hooks: HookSwitch, unhooked: li
 def _observing(observer: Observer, losses: LossSites) -> Iterator[None]:
     observer.push_under_others()
     try:
-        with CallWatcher(observer, losses):
+        with CudaKernels() if observer.as_cuda else nullcontext(), CallWatcher(observer, losses):
             yield
     finally:
         observer.pop_from_under_others()

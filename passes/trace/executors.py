@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from cost_models.call import TensorSpec
 
-from ..ops import OpInfo, is_plain, map_items, storages_of, tensors_in
+from ..ops import OpInfo, as_bytes, is_plain, map_items, storages_of, tensors_in
 from ..torch_private import FakeTensor, Unobserved, fake_of_meta, new_fake_mode
 
 # Masks and positions stay real up to this size, because models branch on their values.
@@ -143,7 +143,3 @@ class FakeExecutor(RealExecutor):
         with self._mode:
             result = op(*args, **kwargs)
         return originals.get(id(result), result)  # An in-place op returns its own argument.
-
-
-def as_bytes(storage: UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import weakref
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage, fx
 
 from cost_models.call import Call, TensorSpec
+from cost_models.memory import allocated_bytes
 
 from ..errors import PlannerError
 from ..ops import OPS, OpInfo, is_plain, refusal_for, storages_of, tensors_in
@@ -46,11 +48,13 @@ class Observer(DispatchMode):
         self, executor: RealExecutor, scopes: Scopes, progress: Progress = no_progress
     ) -> None:
         super().__init__()
-        self._progress = progress
+        self._progress, self._save_order = progress, itertools.count()
         self.graph = fx.Graph()
         self.storages: list[Storage] = []
         self.ops: list[Op] = []
         self.phase: Literal["forward", "loss", "backward"] = "forward"
+        self.as_cuda = False
+        """The step runs on the CPU, but is planned for a GPU."""
         self.stopped = False
         """The step is over: what is freed from now on outlived it."""
         self.between_nodes = False
@@ -191,7 +195,7 @@ class Observer(DispatchMode):
         results: list[Tensor],
         written: list[Tensor],
     ) -> None:
-        record.refusal = self._unrecorded or refusal_for(info, tensors + results)
+        record.refusal = self._unrecorded or refusal_for(info, tensors + results, self.as_cuda)
         record.line = _users_line()
         if info.is_collective:  # It may still be writing when the call returns.
             self._raw_writes.forget(s for tensor in tensors + results for s in storages_of(tensor))
@@ -201,8 +205,9 @@ class Observer(DispatchMode):
             self._distrust(index)
         if not record.refusal:
             copied = {tensor.untyped_storage() for tensor in tensors if is_copied(tensor)}
-            record.tape_bytes = sum(storage.nbytes() for storage in copied)
-        if info.is_random and self.executor.device.type == "cpu":
+            device = "cuda" if self.as_cuda else self.executor.device.type
+            record.tape_bytes = sum(allocated_bytes(s.nbytes(), device) for s in copied)
+        if info.is_random and self.executor.device.type == "cpu" and not self.as_cuda:
             record.tape_bytes += torch.get_rng_state().numel()
         if info.reads_values and (info.name != "index" or _indexes_by_mask(record)):
             self.value_readers[record.scope] = None
@@ -272,7 +277,7 @@ class Observer(DispatchMode):
                 return tensor.detach()
             self._look_for_raw_writes([tensor])
             index = self.index_of(tensor.untyped_storage())
-            save = Save(self.tick, self.phase == "forward")
+            save = Save(self.tick, self.phase == "forward", order=next(self._save_order))
             self.storages[index].saves.append(save)
             if not self.storages[index].made_by_step:
                 return _Packed(self, index, save, tensor, tensor.detach())
@@ -299,7 +304,7 @@ class Observer(DispatchMode):
                 with Unobserved():
                     tensor = values.clone().as_strided(spec.shape, spec.stride, packed.offset).data
             # Autograd's copy may outlive the save itself.
-            alias = Save(save.packed, save.in_forward)
+            alias = Save(save.packed, save.in_forward, order=save.order)
             self.storages[index].saves.append(alias)
             self._watch(tensor.untyped_storage(), index, alias, "released")
         return tensor

@@ -5,6 +5,7 @@ Seeded and short by default. For a long run: PLANNER_EXAMPLES=1000 pytest -k pro
 
 import os
 import tempfile
+from dataclasses import replace
 
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -14,11 +15,10 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from passes.problem import Choice, How
-from passes.progress import no_progress
 from passes.solve.search import evaluate
 from passes.workload import describe_step
 from planner import BudgetError
-from planner.analysis import analyze
+from planner.analysis import Options, analyze
 
 from ..meter import Job, assert_same, seed, train
 
@@ -164,8 +164,8 @@ def test_random_legal_plans(recipe, rng):
     job = build(recipe)
     with tempfile.TemporaryDirectory() as folder:
         workload = describe_step(job.model, job.batch, job.loss_fn)
-        analysis = analyze(workload, "adamw", None, True, True, folder, no_progress)
-        lowered = analysis.lower(analysis.step)
+        analysis = analyze(workload, Options(offload_dir=folder))
+        lowered = replace(analysis.setting.lowered(), window=rng.choice([0, 60_000, 200_000]))
         problem = lowered.problem
         hows = (rng.choice(node.allowed) for node in problem.nodes)
         choices = tuple(Choice(how, rng.randrange(3) * (how >= How.RECOMPUTE)) for how in hows)

@@ -1,0 +1,15 @@
+# NVIDIA GeForce RTX 4090. Rates are the maker's dense peaks, and one direction of its PCIe link.
+format: 1
+name: rtx4090
+device: cuda
+memory_bytes: 25232932864  # 23.5 GiB, about what CUDA reports
+flops: {float32: 8.26e+13, bfloat16: 1.65e+14, float16: 1.65e+14}
+memory_bandwidth: 1.008e+12
+offload_bandwidth: 3.2e+10
+fetch_bandwidth: 3.2e+10
+workspace_bytes: 17825792  # cuBLAS, for the forward's thread and for the backward's
+# The rest is assumed, not measured.
+efficiency: 0.7
+launch_seconds: 5.0e-06
+headroom_bytes: 1500000000
+host_memory_bytes: 32000000000

@@ -1,0 +1,104 @@
+"""Plans for a GPU, made without one."""
+
+import json
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+from benchmarks import gpu_check
+from planner import PlannerError, PlanWarning, measure, optimize
+from planner.hardware import load_hardware, presets
+
+from . import models
+from .meter import assert_same, train
+
+
+def sizes(model, batch, **options):
+    plan = optimize(model, batch, "auto", hardware="h100", **options)
+    return {decision.node: decision.size_bytes for decision in plan.decisions}
+
+
+def test_counts_what_cudas_kernels_save():
+    with torch.device("meta"):
+        layer = nn.TransformerEncoderLayer(512, 8, 1024, batch_first=True)
+        model = nn.Sequential(layer, nn.RMSNorm(512), nn.Linear(512, 8)).bfloat16()
+        saved = sizes(model, torch.empty(4, 1024, 512, dtype=torch.bfloat16))
+    tokens = 4 * 1024
+    assert max(saved.values()) < 4 * 8 * 1024 * 1024  # Nothing has a row for every pair.
+    assert saved["0.self_attn:attention"] == tokens * 512 * 2
+    assert saved["0.self_attn:attention.1"] == tokens * 8 * 4
+    assert saved["0.dropout:dropout.1"] == tokens * 1024
+    assert saved["0.norm1:layer_norm.1"] == tokens * 4
+    assert [node for node in saved if node.startswith("1:")] == [
+        "1:fused_rms_norm",
+        "1:fused_rms_norm.1",
+    ]
+
+
+def test_follows_cudas_autocast():
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(512, 512), nn.Softmax(-1), nn.Linear(512, 8))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert sizes(model, torch.empty(1024, 512))["1:softmax"] == 1024 * 512 * 4
+
+
+def test_a_large_model_gets_all_three_actions_and_gains_from_the_link():
+    with torch.device("meta"):
+        layers = (nn.TransformerEncoderLayer(4096, 32, 16384, batch_first=True) for _ in range(6))
+        model = nn.Sequential(*layers).bfloat16()
+        batch = torch.empty(8, 4096, 4096, dtype=torch.bfloat16)
+    options = {"hardware": "h100", "optimizer": "none"}
+    mixed = optimize(model, batch, "55%", **options)
+    actions = {decision.action for decision in mixed.decisions if decision.module.startswith("1")}
+    assert actions == {"keep", "offload", "checkpoint"}
+    without = optimize(model, batch, "55%", offload=False, **options)
+    assert mixed.predicted_overhead < without.predicted_overhead
+
+
+def test_a_plan_for_a_gpu_stays_exact_on_the_cpu(tmp_path):
+    job = models.encoder()
+    plan = job.plan("min", hardware="t4")
+    assert any(decision.action == "offload" for decision in plan.decisions)
+    with pytest.raises(PlannerError, match="not on one"):
+        plan.apply(job.model)(job.batch)
+    plan.apply(job.model, offload_dir=tmp_path)
+    with warnings.catch_warnings(action="ignore", category=PlanWarning):
+        assert_same(train(job).results, train(models.encoder()).results)
+
+
+def test_auto_leaves_the_headroom_and_a_larger_budget_warns():
+    job = models.mlp()
+    assert job.plan("auto", hardware="T4").budget_bytes == int(14.5 * 2**30) - 10**9
+    with pytest.warns(PlanWarning, match="headroom"):
+        job.plan("15GB", hardware="t4")
+
+
+def test_every_preset_loads():
+    names = {"cpu", "h100", "h200", "a100-40gb", "a100-80gb", "l4", "t4", "rtx4090"}
+    assert {load_hardware(name, torch.device("cpu")).name for name in presets()} == names
+
+
+def test_the_gpu_check_runs_on_the_cpu(tmp_path):
+    assert gpu_check.main(["--device", "cpu", "--output", str(tmp_path / "out.json")]) == 0
+    results = json.loads((tmp_path / "out.json").read_text())
+    planned = [row for row in results["rows"] if "budget_bytes" in row]
+    assert len(planned) == 6 and all(row["exact"] and row["fits"] for row in planned)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("options", [{"offload": False}, {"recompute": False}, {}])
+def test_on_a_gpu_a_plan_made_without_one_is_exact_and_fits(options):
+    def on_gpu():
+        job = models.mlp(depth=8, rows=1 << 17)
+        job.model, job.batch = job.model.cuda(), job.batch.cuda()
+        return job
+
+    unplaced = models.mlp(depth=8, rows=1 << 17)
+    plan = unplaced.plan("60%", hardware="h100", **options)
+    expected = train(on_gpu()).results
+    job = on_gpu()
+    plan.apply(job.model)
+    assert_same(train(job).results, expected)
+    assert measure(job.model, job.batch, loss_fn=job.loss_fn).peak_bytes <= plan.budget_bytes
