@@ -16,6 +16,9 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+benchmark: $(READY)
+	$(BIN)/python -m benchmarks.compare
+
 lock:
 	{ head -n 1 requirements-dev.txt; $(BIN)/pip freeze --exclude-editable | sed 's/+cpu//'; } > .lock
 	mv .lock requirements-dev.txt

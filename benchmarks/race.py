@@ -116,7 +116,7 @@ def _planner(build):
 
     def ours_at(budget):
         try:
-            plan = analysis.plan_within(parse_budget(budget), solver)
+            plan = analysis.plan_of(*analysis.solve(parse_budget(budget), solver), solver.baseline)
         except BudgetError:
             return None
         contender = Contender(build()[0], plan.predicted_overhead)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from .hardware import Hardware
 from .memory import allocated_bytes
 
+BIT_TABLE_BYTES = 2048
+"""The bits of each byte, made once for all masks."""
 _LOOKUP_TABLE_BYTES = 16 << 10
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from .lower import freed_without_our_saves
+from .lower import Lowered, freed_without_our_saves
 from .overlap import fetch_order
 from .problem import Choice, How
 from .schema import Decision, Layout
@@ -61,6 +61,7 @@ def name_decisions(solution: Solution) -> list[Decision]:
                 stage=choice.stage,
                 as_bits=choice.how is How.PACK,
                 max_size_bytes=bound,
+                only=_only(lowered, number),
             )
         )
     return decisions
@@ -83,10 +84,17 @@ def name_losses(step: Step, slices: Mapping[str, int]) -> list[Decision]:
             recompute_flops=math.prod(site.shape),
             reason=reason(site),
             slice_rows=slices.get(site.name),
+            only=("keep",) if site.refusal else ("keep", "checkpoint"),
         )
         for site in step.losses
         if site.in_forward and site.backward
     ]
+
+
+def _only(lowered: Lowered, node: int) -> Any:
+    if lowered.immovable[node]:
+        return ("keep",)
+    return ("keep", "offload") if lowered.why_kept[node] else None
 
 
 def _reason(choice: Choice, is_saved: bool, runs: int, why_kept: str | None) -> str:
@@ -129,6 +137,7 @@ def describe_layout(
         },
         window_bytes=lowered.window,
         fetch_order=tuple(step.storages[lowered.storage_of[node]].name for node in order),
+        bystanders=tuple(_bystanders(solution)),
         held_bytes=_held_after_forward(step, solution),
         input_elements=input_elements,
     )
@@ -153,6 +162,15 @@ def describe_modules(model: nn.Module) -> dict[str, str]:
         return " ".join([type(module).__name__, *shapes])
 
     return {path: describe(module) for path, module in model.named_modules()}
+
+
+def _bystanders(solution: Solution) -> set[str]:
+    step, nodes = solution.lowered.step, solution.lowered.storage_of
+    dropped = {
+        index for index, c in zip(nodes, solution.choices, strict=True) if c.how is not How.KEEP
+    }
+    saves = [(i, save) for i, s in enumerate(step.storages) for save in s.saves if save.in_forward]
+    return {save.scope for _, save in saves} - {save.scope for i, save in saves if i in dropped}
 
 
 def _writers(step: Step) -> set[str]:

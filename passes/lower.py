@@ -24,8 +24,8 @@ from .step import NEVER, Op, Save, Step, Storage
 
 Profile = NDArray[np.int64]
 
-# The last step's loss, wrapped Python scalars and the table that expands masks.
-_SCALARS = 512 + 2048
+# The last step's loss, wrapped Python scalars and the like.
+_SCALARS = 512
 # Within this many ops of a dropped node, the hooks are likely to be on anyway.
 _NEARBY_OPS = 48
 # What hooking an op's saves costs, as a share of recording it.
@@ -40,10 +40,16 @@ class Lowered:
     """For each node, its storage in the step."""
     why_kept: list[str | None]
     """For each node, why it cannot be recomputed."""
+    immovable: list[bool]
+    """For each node, whether it cannot be offloaded either."""
     fixed: dict[str, Profile]
     """Bytes at each tick, by kind. The last tick is the optimizer's step."""
     window: int = 0
     """The bytes that may be in flight to or from the host. With 0, copies are synchronous."""
+
+    @property
+    def step_seconds(self) -> float:
+        return int(self.clock[-1]) / 1e9
 
     @cached_property
     def clock(self) -> Profile:
@@ -71,6 +77,8 @@ def lower(
     ]
     node_of = {index: node for node, index in enumerate(storage_of)}
     why_kept = [_why_kept(step.storages[index], freed[index], step) for index in storage_of]
+
+    immovable = [bool(_must_keep(step.storages[i], freed[i], step)) for i in storage_of]
 
     values: list[Value] = []
     current: dict[int, int] = {}
@@ -118,7 +126,7 @@ def lower(
         storage = step.storages[index]
         saves = [save for save in storage.saves if _is_ours(storage, save)]
         legal = {How.KEEP}
-        if not _must_keep(storage, freed[index], step):
+        if not immovable[node_of[index]]:
             legal |= {How.OFFLOAD} if refusal else {How.OFFLOAD, How.RECOMPUTE}
         watched = min(freed[index], step.forward_end) - storage.born
         node = Node(
@@ -149,7 +157,7 @@ def lower(
     )
     fixed = _fixed(step, freed, optimizer, ticks)
     fixed["temporaries"] += hardware.workspace_bytes
-    return Lowered(step, problem, storage_of, why_kept, fixed)
+    return Lowered(step, problem, storage_of, why_kept, immovable, fixed)
 
 
 _OPAQUE = "the op that makes it cannot be described"

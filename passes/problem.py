@@ -87,3 +87,6 @@ class Problem(NamedTuple):
 
     def keep_all(self) -> Choices:
         return (KEEP,) * len(self.nodes)
+
+    def keep_unless_pinned(self) -> Choices:
+        return tuple(Choice(node.allowed[0]) for node in self.nodes)

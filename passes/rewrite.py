@@ -21,6 +21,7 @@ from .errors import PlannerError
 from .problem import Choice, How
 from .runtime.guard import Guard
 from .runtime.interceptor import Slicing
+from .runtime.leaks import LeakWatch
 from .runtime.recorder import Policy, Recorder
 from .runtime.scheduler import Scheduler
 from .runtime.stores import FileStore, PinnedStore, Store
@@ -49,6 +50,7 @@ class PlannedForward:
         self._tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
         sizes_vary = any(decision.max_size_bytes for decision in plan.decisions)
         self._guard = Guard(plan.layout.held_bytes, plan.layout.input_elements, sizes_vary)
+        self._leaks = LeakWatch(plan.assumptions.grad_accumulation)
         self._running = False
         self.__name__, self.__doc__ = "forward", type(model).forward.__doc__
 
@@ -77,6 +79,7 @@ class PlannedForward:
             if self._policy:
                 self._guard.warn_of_bypass()
             return forward(*args, **kwargs)
+        self._leaks.before_forward(model)
         first_node, tape = next_sequence_number(), None
         self._running = True
         try:
@@ -85,14 +88,14 @@ class PlannedForward:
             else:
                 self._paths = self._paths or module_paths(model)
                 policy, store = self._policy, self._store
-                tape = Tape(
-                    store and Scheduler(store, policy.window, policy.fetch_order), self._tapes
-                )
+                scheduler = Scheduler(store, policy.window, policy.fetch_order) if store else None
+                tape = Tape(scheduler, self._tapes)
                 with Recorder(self._policy, self._paths, tape).recording(model):
                     output = forward(*args, **kwargs)
         finally:
             self._running = False
         self._guard.check(model, (args, kwargs), output, first_node, tape)
+        self._leaks.after_forward(output)
         return output
 
     def __deepcopy__(self, memo: dict[int, Any]) -> PlannedForward:
@@ -193,6 +196,7 @@ def _policy(plan: PlanData) -> Policy | None:
     return Policy(
         choices=choices,
         idle=frozenset(s for s in choices if s not in busy and module_of(s) not in parents),
+        bystanders=frozenset(plan.layout.bystanders),
         unhooked=frozenset(plan.layout.unhooked),
         intercepted=frozenset(plan.layout.intercepted),
         slicings=slicings,

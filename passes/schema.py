@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 Count = Annotated[int, Field(ge=0, strict=True)]
 Action = Annotated[
@@ -36,6 +36,14 @@ class Decision(Frozen):
     """It is a cross-entropy that is recomputed this many rows at a time."""
     max_size_bytes: Count | Literal["unbounded"] | None = None
     """Set if its size depends on the data."""
+    only: tuple[Action, ...] | None = None
+    """Set if some actions would not be exact, or would free nothing: the others."""
+
+    @model_validator(mode="after")
+    def _is_legal(self) -> Decision:
+        if self.only is not None and self.action not in self.only:
+            raise ValueError(f"its action must be {' or '.join(self.only)}: {self.reason}")
+        return self
 
 
 class Assumptions(Frozen):
@@ -45,6 +53,7 @@ class Assumptions(Frozen):
     optimizer: str
     grad_accumulation: bool
     precision: str
+    autocast: Literal["bfloat16", "float16"] | None = None
     hardware: str
     device: Literal["cpu", "cuda"]
     host_budget_bytes: Count | None = None
@@ -59,6 +68,8 @@ class Layout(Frozen):
     """Traced ops whose results backward does not need. Any other op is on a new branch."""
     writers: tuple[str, ...] = ()
     """Module calls that overwrite what another op reads, or what another module made."""
+    bystanders: tuple[str, ...] = ()
+    """Module calls that save only what is kept, and so need no hooks unless the plan is edited."""
     unhooked: tuple[str, ...] = ()
     intercepted: tuple[str, ...] = ()
     losses: dict[str, tuple[Count, Count]] = {}
@@ -69,7 +80,7 @@ class Layout(Frozen):
     held_bytes: Count
     input_elements: Count
 
-    @field_validator("passing", "writers", "unhooked", "intercepted")
+    @field_validator("passing", "writers", "bystanders", "unhooked", "intercepted")
     @classmethod
     def _in_order(cls, names: Iterable[str]) -> tuple[str, ...]:
         return tuple(sorted(names, key=natural_order))

@@ -26,6 +26,7 @@ class Save:
     in_forward: bool
     released: int = NEVER
     unpacked: list[int] = field(default_factory=list)
+    scope: str = ""
     order: int = 0
     """Among the saves of one tick."""
 

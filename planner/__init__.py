@@ -9,9 +9,11 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from passes.errors import BudgetError, PlannerError, PlanWarning
+from .shadowing import check_not_shadowed
 
 if TYPE_CHECKING:
+    from passes.errors import BudgetError, PlannerError, PlanWarning
+
     from .losses import sliced_loss
     from .measuring import measure
     from .plan import Plan
@@ -29,11 +31,14 @@ __all__ = [
 
 # Loaded on first use, so that the command line can answer `--help` without importing torch.
 _HOMES = {
+    **dict.fromkeys(["BudgetError", "PlannerError", "PlanWarning"], "passes.errors"),
     "Plan": ".plan",
     "measure": ".measuring",
     "optimize": ".planning",
     "sliced_loss": ".losses",
 }
+
+check_not_shadowed()
 
 
 def __getattr__(name: str) -> Any:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import os
 import warnings
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -16,6 +18,7 @@ from passes.annotate import annotate
 from passes.decisions import describe_layout, name_decisions, name_losses
 from passes.errors import PlannerError, PlanWarning
 from passes.losses.sliced import default_rows
+from passes.pins import resolve_pins
 from passes.problem import How
 from passes.progress import Progress, no_progress
 from passes.rewrite import plans_lifted
@@ -50,15 +53,23 @@ class Analysis:
     def search(self, time_limit: float, progress: Progress) -> Search:
         return Search(self.setting, time_limit, progress)
 
-    def plan_within(self, budget: Budget, solver: Search) -> Plan:
-        room = capacity_bytes(self.setting.hardware) - self.setting.hardware.headroom_bytes
+    @property
+    def room_bytes(self) -> int:
+        return capacity_bytes(self.setting.hardware) - self.setting.hardware.headroom_bytes
+
+    def solve(self, budget: Budget, search: Search) -> tuple[Solution, int]:
+        """The fastest solution, and the budget in bytes."""
         if budget.kind == "min":
-            return self.plan_of(solver.lowest, solver.lowest.peak, solver.baseline)
-        scale = solver.baseline.peak if budget.kind == "share" else 1
-        nbytes = room if budget.kind == "auto" else math.floor(budget.amount * scale)
-        solution = solver.fastest(nbytes)
+            solution, nbytes = search.lowest, search.lowest.peak
+        else:
+            scale = search.baseline.peak if budget.kind == "share" else 1
+            nbytes = self.room_bytes if budget.kind == "auto" else math.floor(budget.amount * scale)
+            solution = search.fastest(nbytes)
         if solution.peak > nbytes:
-            raise refusal(nbytes, solution, self._advice(solution, solver.baseline))
+            raise refusal(nbytes, solution, self._advice(solution, search.baseline))
+        if solution.outcome.host_bytes > (self.setting.host_budget or math.inf):
+            raise PlannerError("The nodes pinned to offload exceed host_budget. Pin fewer.")
+        room = self.room_bytes
         if nbytes > room and self.setting.hardware.device == "cuda":
             warnings.warn(
                 f"A budget of {format_bytes(nbytes)} leaves the device less than its headroom for "
@@ -66,18 +77,17 @@ class Analysis:
                 PlanWarning,
                 stacklevel=3,
             )
-        return self.plan_of(solution, nbytes, solver.baseline)
+        return solution, nbytes
 
     def plan_of(self, solution: Solution, budget_bytes: int, baseline: Solution) -> Plan:
         step, workload = self.setting.step, self.workload
         decisions = name_decisions(solution) + name_losses(step, solution.lowered.step.slices)
-        step_seconds = sum(op.seconds for op in step.ops)
         elements = sum(tensor.numel() for tensor in find_tensors((workload.args, workload.kwargs)))
         return Plan(
             budget_bytes=budget_bytes,
             predicted_peak_bytes=solution.peak,
             baseline_peak_bytes=baseline.peak,
-            predicted_overhead=round(solution.seconds / step_seconds, 5),
+            predicted_overhead=round(solution.overhead, 5),
             solver_gap=round(solution.gap, 3),
             peak_breakdown=breakdown(solution),
             assumptions=self.assumptions,
@@ -115,6 +125,7 @@ class Options:
     recompute: bool = True
     offload_dir: PathLike | None = None
     host_budget: int | str | None = None
+    pin: Mapping[str, str] = field(default_factory=dict)
 
 
 def analyze(workload: Workload, options: Options, progress: Progress = no_progress) -> Analysis:
@@ -143,7 +154,14 @@ def analyze(workload: Workload, options: Options, progress: Progress = no_progre
         allowed.add(How.OFFLOAD)
     return Analysis(
         workload,
-        Setting(step, machine, memory, frozenset(allowed), host_budget),
+        Setting(
+            step,
+            machine,
+            memory,
+            frozenset(allowed),
+            host_budget,
+            resolve_pins(options.pin, step, allowed),
+        ),
         _assumptions(workload, optimizer, machine, host_budget),
         None if offload_dir is None else os.path.abspath(offload_dir),
     )
@@ -168,20 +186,28 @@ def _assumptions(
 
     named = {"input": workload.args, **workload.kwargs, "target": workload.target}
     inputs = (
-        f"{name} {short(tensor.dtype)}[{'x'.join(map(str, tensor.shape))}]"
+        f"{name} {short(tensor.dtype)}[{'x'.join(map(str, tensor.shape))}]{_padding(name, tensor)}"
         for name, value in named.items()
         for tensor in find_tensors(value)
     )
     dtypes = sorted({short(parameter.dtype) for parameter in workload.model.parameters()})
-    precision = f"{' and '.join(dtypes) or 'no'} weights"
-    if torch.is_autocast_enabled(workload.device.type):
-        precision += f" under {short(torch.get_autocast_dtype(workload.device.type))} autocast"
+    device = workload.device.type
+    autocast: Any = (
+        short(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
+    )
     return Assumptions(
         inputs=tuple(inputs),
         optimizer=optimizer if isinstance(optimizer, str) else type(optimizer).__name__,
         grad_accumulation=workload.grad_accumulation,
-        precision=precision,
+        precision=f"{' and '.join(dtypes) or 'no'} weights",
+        autocast=autocast,
         hardware=machine.name,
         device=machine.device,
         host_budget_bytes=host_budget,
     )
+
+
+def _padding(name: str, tensor: torch.Tensor) -> str:
+    """Libraries skip a mask of all ones, so a padded batch takes another path, and more memory."""
+    is_mask = "mask" in name and not tensor.is_floating_point() and not tensor.is_meta
+    return " (unpadded)" if is_mask and tensor.layout is torch.strided and tensor.all() else ""

@@ -20,7 +20,15 @@ _MODEL_HELP = "a Python file that defines model and sample_input, or build()"
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     command = words.pop(0) if words and words[0] in _SUBCOMMANDS else "plan"
-    arguments = _SUBCOMMANDS.get(command, _plan_parser)().parse_args(words)
+    if "--budget" in words[:-1]:  # So that `-1GB` is refused as a budget, not as an option.
+        at = words.index("--budget")
+        words[at : at + 2] = ["=".join(words[at : at + 2])]
+    parser = _SUBCOMMANDS.get(command, _plan_parser)()
+    arguments = parser.parse_args(words)
+    if command == "plan" and arguments.budget is None:
+        needs_one = arguments.output or arguments.largest_batch or arguments.verify
+        if needs_one or not arguments.sweep:
+            parser.error("--budget is required, except with --sweep alone")
     try:
         if getattr(arguments, "budget", None) is not None:
             parse_budget(arguments.budget)
@@ -51,7 +59,7 @@ def _plan_parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("model", help=_MODEL_HELP)
-    add("--budget", required=True, help="such as 12GB, 12GiB, 60%%, min or auto")
+    add("--budget", help="such as 12GB, 12GiB, 60%%, min or auto")
     add("-o", "--output", metavar="PLAN", help="write the plan to this YAML file")
     add("--optimizer", help="adamw (the default), adam, sgd, sgd_momentum or none")
     add("--grad-accumulation", action="store_true", help="gradients are resident in forward")
@@ -61,7 +69,49 @@ def _plan_parser() -> argparse.ArgumentParser:
     add("--offload-dir", metavar="DIR", help="where a model on the CPU may offload to")
     add("--host-budget", metavar="SIZE", help="the most to offload")
     add("--time-limit", type=float, default=30, metavar="SECONDS", help="for the solver")
+    add("--autocast", choices=["bfloat16", "float16"], help="the step runs under autocast")
+    add(
+        "--pin",
+        type=_pin,
+        action="append",
+        default=[],
+        metavar="PATTERN=ACTION",
+        help="fix the action of matching modules; may be repeated",
+    )
+    add("--report", metavar="HTML", help="write a page that explains the plan")
+    add("--sweep", action="store_true", help="show what other budgets would cost")
+    add("--largest-batch", action="store_true", help="plan for the most rows that fit")
+    _add_answer_options(parser)
     return parser
+
+
+def _check_parser() -> argparse.ArgumentParser:
+    parser = _parser(
+        "check",
+        "Price a saved plan again, with any edits.",
+        "Exit status: 0 within its budget, 1 over it, 2 bad input.",
+    )
+    add = parser.add_argument
+    add("model", help=_MODEL_HELP)
+    add("plan", help="the plan's YAML file")
+    add("-o", "--output", metavar="PLAN", help="write it with fresh predictions")
+    add("--hardware", help="the hardware file that it was made for, if not a preset")
+    add("--offload-dir", metavar="DIR", help="where --verify offloads to on the CPU")
+    _add_answer_options(parser)
+    return parser
+
+
+def _add_answer_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--verify", action="store_true", help="run real steps, with and without the plan")
+    add("--json", action="store_true", help="print JSON instead of tables")
+
+
+def _pin(text: str) -> tuple[str, str]:
+    pattern, equals, action = text.rpartition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form PATTERN=ACTION")
+    return pattern, action
 
 
 def _calibrate_parser() -> argparse.ArgumentParser:
@@ -73,4 +123,4 @@ def _calibrate_parser() -> argparse.ArgumentParser:
     return parser
 
 
-_SUBCOMMANDS = {"calibrate": _calibrate_parser}
+_SUBCOMMANDS = {"check": _check_parser, "calibrate": _calibrate_parser}

@@ -44,7 +44,7 @@ def measure(
     """
     workload = describe_step(model, sample_input, loss_fn, target, grad_accumulation)
     with training(workload, checked_optimizer(optimizer)) as loop:
-        return Measurement(loop.peak_bytes(), min(loop.timed_step() for _ in range(3)))
+        return loop.measure()
 
 
 class Loop:
@@ -58,7 +58,10 @@ class Loop:
         self._inputs = list(find_tensors(batch))
         self._ours = set(map(id, (*workload.model.parameters(), *self._inputs)))
 
-    def step(self) -> None:
+    def measure(self) -> Measurement:
+        return Measurement(self.peak_bytes(), min(self.timed_step() for _ in range(3)))
+
+    def accumulate(self) -> None:
         for _ in range(2 if self.workload.grad_accumulation else 1):
             self._output = self.workload.forward()
             self.loss = self.workload.loss(self._output)
@@ -70,6 +73,9 @@ class Loop:
                 self.loss.backward()
             for tensor in self._inputs:
                 tensor.grad = None
+
+    def step(self) -> None:
+        self.accumulate()
         if self._optimizer:
             with outside_autocast():
                 self._optimizer.step()

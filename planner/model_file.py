@@ -11,6 +11,8 @@ from typing import Any
 
 from passes.errors import PlannerError
 
+from .shadowing import PACKAGES
+
 _MODULE = "_planned_model"
 _OPTIONAL = ("loss_fn", "target", "optimizer")
 
@@ -31,7 +33,8 @@ def load_model_file(path: str) -> dict[str, Any]:
         defined = vars(module)
         built = defined["build"]() if "model" not in defined and "build" in defined else None
     except (Exception, SystemExit) as error:
-        raise PlannerError(f"{path} failed: {type(error).__name__}: {error}") from error
+        hint = _name_clash(Path(path).resolve().parent)
+        raise PlannerError(f"{path} failed: {type(error).__name__}: {error}{hint}") from error
     finally:
         sys.argv = arguments
     if built is None and not {"model", "sample_input"} <= defined.keys():
@@ -43,6 +46,14 @@ def load_model_file(path: str) -> dict[str, Any]:
     model, sample_input = built or (defined["model"], defined["sample_input"])
     optional = {name: defined[name] for name in _OPTIONAL if name in defined}
     return {"model": model, "sample_input": sample_input, **optional}
+
+
+def _name_clash(folder: Path) -> str:
+    for name in PACKAGES:
+        own = [path for path in (folder / name, folder / f"{name}.py") if path.exists()]
+        if own and folder != Path(__file__).resolve().parents[1]:
+            return f". The planner's own package `{name}` shadows {own[0]}: rename yours."
+    return ""
 
 
 def users_line(error: BaseException, path: str) -> str | None:

@@ -28,7 +28,7 @@ _PREDICTIONS = {
     "solver_gap": "solver_gap",
     "peak_breakdown": "peak_breakdown",
 }
-_NAME_LISTS = ("passing", "writers", "unhooked", "intercepted")
+_NAME_LISTS = ("passing", "writers", "bystanders", "unhooked", "intercepted")
 _COMMENTS = {
     "predicted": "Predictions for the plan as it was written. Any edit voids them; to price it\n"
     "# again, run `python -m planner check model.py plan.yaml`.",
@@ -55,6 +55,7 @@ def to_yaml(plan: PlanData) -> str:
         predicted = {key: getattr(plan, field) for key, field in _PREDICTIONS.items()}
         predicted["priced_for"] = _digest(plan)
     layout = plan.layout.model_dump(mode="json")
+    layout["losses"] = {name: _OneLine(pair) for name, pair in layout["losses"].items()}
     layout["modules"] = fold(plan.layout.modules.items())
     layout["fetch_order"] = _OneLine(layout["fetch_order"])
     for key in _NAME_LISTS:
@@ -64,7 +65,7 @@ def to_yaml(plan: PlanData) -> str:
         "format": FORMAT,
         "budget_bytes": plan.budget_bytes,
         "predicted": predicted,
-        "assumptions": plan.assumptions.model_dump(mode="json"),
+        "assumptions": plan.assumptions.model_dump(mode="json", exclude_none=True),
         "notes": list(plan.notes),
         "decisions": fold((decision.node, _entry(decision)) for decision in plan.decisions),
         "layout": layout,
@@ -101,12 +102,13 @@ def from_yaml(kind: type[PlanType], path: PathLike) -> PlanType:
     except ValueError as error:
         raise PlannerError(f"{path} is not a valid plan: {error}.") from error
     if predicted.get("priced_for") != _digest(plan):
-        return plan.model_copy(update=dict.fromkeys(_PREDICTIONS.values()))
+        layout = plan.layout.model_copy(update={"bystanders": ()})
+        return plan.model_copy(update={**dict.fromkeys(_PREDICTIONS.values()), "layout": layout})
     return plan
 
 
 def _entry(decision: Decision) -> _OneLineMap:
-    fields = decision.model_dump(exclude={"node", "module"}, exclude_defaults=True)
+    fields = decision.model_dump(mode="json", exclude={"node", "module"}, exclude_defaults=True)
     return _OneLineMap(sorted(fields.items(), key=lambda item: item[0] == "reason"))
 
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from passes.errors import PlannerError
 from passes.workload import describe_step
 
 from .analysis import Options, analyze
@@ -32,6 +31,7 @@ def optimize(
     recompute: bool = True,
     offload_dir: PathLike | None = None,
     host_budget: int | str | None = None,
+    pin: Mapping[str, str] | None = None,
     time_limit: float = 30,
 ) -> Plan:
     """Find the fastest way to train `model` within `budget`. The model is left as it was.
@@ -49,6 +49,7 @@ def optimize(
         recompute: Whether activations may be dropped and rebuilt.
         offload_dir: Where a model that runs on the CPU offloads to.
         host_budget: The most to offload. By default, half of the hardware file's host RAM.
+        pin: Actions by pattern over module paths, such as `{"*.mlp": "checkpoint"}`.
         time_limit: The solver's limit, in deterministic work units of about a second.
 
     Raises:
@@ -56,14 +57,9 @@ def optimize(
         PlannerError: An argument is bad, or the step cannot be traced.
     """
     wanted = parse_budget(budget)
-    if (
-        isinstance(time_limit, bool)
-        or not isinstance(time_limit, (int, float))
-        or not time_limit >= 0
-    ):
-        raise PlannerError(f"time_limit must be a number of seconds, not {time_limit!r}.")
     workload = describe_step(model, sample_input, loss_fn, target, grad_accumulation)
-    options = Options(optimizer, hardware, offload, recompute, offload_dir, host_budget)
+    options = Options(optimizer, hardware, offload, recompute, offload_dir, host_budget, pin or {})
     with ProgressLine() as progress:
         analysis = analyze(workload, options, progress)
-        return analysis.plan_within(wanted, analysis.search(time_limit, progress))
+        search = analysis.search(time_limit, progress)
+        return analysis.plan_of(*analysis.solve(wanted, search), search.baseline)

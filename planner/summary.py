@@ -12,7 +12,7 @@ from passes.units import format_bytes
 from .terminal import printable, table
 
 
-def summarize(plan: PlanData) -> str:
+def headline(plan: PlanData) -> list[tuple[str, str]]:
     assumed = plan.assumptions
     rows = [("Budget", format_bytes(plan.budget_bytes))]
     if plan.predicted_peak_bytes is None or plan.baseline_peak_bytes is None:
@@ -27,12 +27,17 @@ def summarize(plan: PlanData) -> str:
             ("At the peak", describe_breakdown(plan.peak_breakdown or {})),
         ]
     step = [f"optimizer {assumed.optimizer}", assumed.precision, f"hardware {assumed.hardware}"]
+    step += [f"{assumed.autocast} autocast"] if assumed.autocast else []
     step += ["gradient accumulation"] if assumed.grad_accumulation else []
     rows.append(("Assumes", ", ".join([*assumed.inputs[:6], *step])))
     rows += [("Note", note) for note in plan.notes]
+    return rows
+
+
+def summarize(plan: PlanData) -> str:
     lines = [
         line
-        for label, text in rows
+        for label, text in headline(plan)
         for line in textwrap.wrap(
             printable(text), 100, initial_indent=f"{label:<16}", subsequent_indent=" " * 16
         )

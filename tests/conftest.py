@@ -1,4 +1,6 @@
 import os
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -7,9 +9,34 @@ os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 import torch
 
+from planner.cli import main
+
 torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+MODEL = """\
+from tests.meter import mean_square as loss_fn
+from tests.models import mlp
+
+job = mlp()
+model, sample_input = job.model, job.batch
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs the command line in a scratch folder, on a model file with the given source."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*arguments, source=MODEL):
+        Path("model.py").write_text(source)
+        status = main(arguments)
+        return status, "".join(capsys.readouterr())
+
+    return run

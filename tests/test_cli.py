@@ -5,33 +5,12 @@ from pathlib import Path
 import pytest
 
 from planner import Plan
-from planner.cli import main
 
 from . import models
+from .conftest import MODEL
 from .meter import assert_holds, train
 
 ROOT = Path(__file__).parents[1]
-MODEL = """\
-from tests.meter import mean_square as loss_fn
-from tests.models import mlp
-
-job = mlp()
-model, sample_input = job.model, job.batch
-"""
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """Runs the command line in a scratch folder, on a model file with the given source."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def run(*arguments, source=MODEL):
-        Path("model.py").write_text(source)
-        status = main(arguments)
-        return status, "".join(capsys.readouterr())
-
-    return run
 
 
 def test_a_plan_from_another_process_holds_here(tmp_path):
@@ -100,6 +79,7 @@ def test_a_bad_model_file_exits_with_2(run, source, saying):
     ("arguments", "saying"),
     [
         (["absent.py", "--budget=1GB"], "absent.py"),
+        (["model.py", "--budget", "-1GB"], "'-1GB' must be above zero"),
         (["model.py", "--budget=12"], "'12' has no unit"),
         (["model.py", "--budget=1GB", "--hardware=cpo"], "Did you mean cpu?"),
         (["model.py", "--budget=1GB", "--offload-dir=absent"], "not a directory"),

@@ -157,7 +157,7 @@ def test_counts_gradients_that_accumulate():
 def test_traces_under_the_callers_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         plan = models.mlp().plan("70%")
-    assert "bfloat16 autocast" in plan.assumptions.precision
+    assert plan.assumptions.autocast == "bfloat16"
     run = train_with(plan, models.mlp(), autocast=torch.bfloat16)
     assert_holds(plan, run, train(models.mlp(), autocast=torch.bfloat16))
 

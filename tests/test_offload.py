@@ -88,6 +88,7 @@ def test_disk_use_stays_flat_and_nothing_is_left(plan, tmp_path):
     planned, sizes = applied(plan, tmp_path), []
     for step in range(200):
         planned.model(planned.batch[: 1024 - step]).sum().backward()
+        planned.model.zero_grad()
         store = planned.model.forward._store
         sizes.append((store.reserved_bytes, os.fstat(store._file.fileno()).st_blocks))
     assert sizes[-1][0] <= 1.5 * sizes[0][0] and sizes[-1][1] <= 1.5 * sizes[0][1]

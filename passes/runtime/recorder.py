@@ -42,6 +42,8 @@ class Policy:
     """By scope and op. An op that was traced and needs nothing done has an empty entry."""
     idle: frozenset[str]
     """Traced scopes that need no recording: only hooks, while a dropped tensor is about."""
+    bystanders: frozenset[str]
+    """Traced scopes that need no hooks."""
     unhooked: frozenset[str]
     intercepted: frozenset[str]
     slicings: Mapping[str, Slicing]
@@ -107,7 +109,8 @@ class Recorder(DispatchMode):
         if idle is self._on:
             self._switch(not idle)
         hooked = not idle or bool(self._tape.cells)
-        if policy.unhooked and module_of(scope) in policy.unhooked:
+        is_bystander = scope in policy.bystanders and not self._strayed
+        if is_bystander or (policy.unhooked and module_of(scope) in policy.unhooked):
             hooked = False
         if hooked is not self._hooks.is_on:
             self._hooks.set(hooked)

@@ -54,13 +54,8 @@ class Tape:
         key: str,
     ) -> Any:
         """Run an op that writes in place, or whose results have `choices` by their position."""
-        if (
-            info.written
-            and is_scaling(info.name, args)
-            and not kwargs
-            and self._scale_bits(op, *args)
-        ):
-            return op(*args)
+        if info.written and self._ran_on_bits(op, info, args, kwargs):
+            return args[0]
         replayed = False
         for choice in choices.values():
             replayed = replayed or choice.how >= How.RECOMPUTE
@@ -94,14 +89,27 @@ class Tape:
                         self._track(storage, tensor, value, choice, entry, info)
         return result
 
-    def _scale_bits(self, op: Any, tensor: Tensor, scalar: float) -> bool:
-        """Dropout scales its mask, which then needs no replay."""
-        cell = self.cells.get(address_of(tensor.untyped_storage())) if is_plain(tensor) else None
-        if not (cell and isinstance(mask := cell.value.parked, PackedMask) and covers(tensor)):
+    def _ran_on_bits(
+        self, op: Any, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> bool:
+        """Neither drawing a mask that is to be held as bits, nor scaling it, needs a replay."""
+        draws = info.name == "bernoulli_"
+        if not (draws or (is_scaling(info.name, args) and not kwargs)) or not is_plain(args[0]):
             return False
-        cell.value = cell.value.successor()
-        cell.value.parked = mask.then(op, scalar)
-        cell.version += 1
+        cell = self.cells.get(address_of(args[0].untyped_storage()))
+        if not (cell and cell.choice.how is How.PACK and covers(args[0])):
+            return False
+        mask = cell.value.parked
+        if draws:
+            op(*args, **kwargs)
+            mask = PackedMask(args[0])
+        elif isinstance(mask, PackedMask):
+            op(*args)
+            mask = mask.then(op, args[1])
+        else:
+            return False
+        cell.value, cell.version = cell.value.successor(), cell.version + 1
+        cell.value.parked = mask
         return True
 
     def _record(
@@ -211,7 +219,13 @@ class Tape:
     ) -> bool:
         if how is How.OFFLOAD:
             return self.scheduler is not None and not info.is_collective
-        if how is How.PACK and entry and _is_mask(tensor, info):
+        if (
+            how is How.PACK
+            and entry
+            and tensor.dtype is torch.bool
+            and not info.only_allocates
+            and covers(tensor)
+        ):
             with Unobserved():
                 value.parked = PackedMask(tensor)
         else:
@@ -237,11 +251,6 @@ class Tape:
             entry.results += (weakref.ref(value),)
             if info.only_allocates:
                 entry.args = [storage.nbytes(), storage.device]
-
-
-def _is_mask(tensor: Tensor, info: OpInfo) -> bool:
-    is_binary = info.name == "bernoulli_" or tensor.dtype is torch.bool
-    return is_binary and not info.only_allocates and covers(tensor)
 
 
 def _addresses(args: tuple[Any, ...]) -> set[int]:

@@ -140,6 +140,8 @@ class Chain:
             if self._home[number] >= end:
                 return (How.KEEP,)
             legal = whole.nodes[number].allowed
+            if legal[0] >= How.RECOMPUTE and self._born[number] != self._home[number]:
+                legal = (How.KEEP, *legal)  # Even in a pinned module, replays must start somewhere.
             return (
                 legal
                 if self._born[number] >= first

@@ -169,7 +169,7 @@ def _seconds_per_byte(problem: Problem) -> dict[int, float]:
 def drop_everything(problem: Problem, how: How, most_per_byte: float = math.inf) -> Choices:
     """Take `how` wherever it is allowed and leads to a save. Needs no solver."""
     prices = _seconds_per_byte(problem)
-    choices = list(problem.keep_all())
+    choices = list(problem.keep_unless_pinned())
     waiting = [node.final for node in problem.nodes if node.releases]
     seen = set(waiting)
     while waiting:

@@ -7,11 +7,14 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
 
+from cost_models.masks import BIT_TABLE_BYTES
+
+from ..errors import PlannerError
 from ..lower import Lowered, Profile
 from ..overlap import add_overlap
 from ..problem import KEEP, Choices, How
 from ..progress import Progress
-from ..simulate import Outcome, simulate
+from ..simulate import Outcome, Stay, simulate
 from .bound import least_seconds
 from .chain import Chain, Span
 from .cpsat import Work
@@ -50,6 +53,10 @@ class Solution:
         """Added to the step."""
         return self.outcome.seconds + self.lowered.step.added_seconds
 
+    @property
+    def overhead(self) -> float:
+        return self.seconds / max(1e-9, self.lowered.step_seconds)
+
 
 def evaluate(lowered: Lowered, choices: Choices) -> Solution:
     if not lowered.window:
@@ -57,6 +64,8 @@ def evaluate(lowered: Lowered, choices: Choices) -> Solution:
     else:
         outcome = simulate(lowered.problem._replace(hidden_seconds=(math.inf, math.inf)), choices)
         add_overlap(lowered, choices, outcome)
+    if any(choice.how is How.PACK for choice in choices):
+        outcome.stays.append(Stay(BIT_TABLE_BYTES, 0, lowered.problem.ticks))
     return Solution(lowered, choices, outcome, lowered.fixed_total + outcome.profile())
 
 
@@ -64,6 +73,10 @@ class MenuCache:
     """Shared by the versions of one step, most of whose spans are the same."""
 
     def __init__(self, time_limit: float) -> None:
+        if isinstance(time_limit, bool) or not (
+            isinstance(time_limit, (int, float)) and time_limit >= 0
+        ):
+            raise PlannerError(f"time_limit must be a number of seconds, not {time_limit!r}.")
         self.time_limit, self.work = time_limit, Work(_MENU_SHARE * time_limit)
         self.priced: dict[Hashable, list[tuple[Choices, Profile, Outcome]]] = {}
 
@@ -79,13 +92,14 @@ class Solver:
             host_budget if host_budget is not None and host_budget < sum(offloadable) else None
         )
         self._lowered, self._menus, self._progress = lowered, menus, progress
+        self._is_pinned = lowered.problem.keep_unless_pinned() != lowered.problem.keep_all()
         self.fixed_peak = int(lowered.fixed_total.max())
         """No choices give a lower peak."""
         self.baseline = evaluate(lowered, lowered.problem.keep_all())
 
     def fastest(self, budget: int) -> Solution:
         """The best within the budget, or else the lowest: check its peak."""
-        if self.baseline.peak <= budget:
+        if self.baseline.peak <= budget and not self._is_pinned:
             return self.baseline
         options = self._plain_options
         floor = self._floor(options)
@@ -115,7 +129,7 @@ class Solver:
     def lowest(self) -> Solution:
         options = self._plain_options + self._nested_options
         solution, _ = self._pick(options, self._floor(options))
-        return solution if solution.peak < self.baseline.peak else self.baseline
+        return solution if solution.peak < self.baseline.peak or self._is_pinned else self.baseline
 
     def _floor(self, options: list[Option]) -> int:
         return least_budget(options, self._chain.turn_bytes, self._host_budget)
@@ -161,7 +175,7 @@ class Solver:
 
         def candidates(span: Span) -> list[Choices]:
             problem, length = span.problem, len(span.cells)
-            found = [problem.keep_all()] if length == 1 else []
+            found = [problem.keep_unless_pinned()] if length == 1 else []
             found += [drop_everything(problem, how) for how in (How.RECOMPUTE, How.OFFLOAD)]
             if len(problem.nodes) > _MOST_NODES_IN_A_MENU:
                 return found + (greedy_menu(problem) if length == 1 else [])

@@ -5,14 +5,15 @@ Its losses are sliced or not. Its copies to the host are forbidden, overlapped o
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from cost_models.hardware import Hardware
 from cost_models.optimizer import OptimizerMemory
 
 from ..lower import Lowered, lower
+from ..pins import with_pins
 from ..problem import How
 from ..progress import Progress
 from ..slice_losses import saved_bytes, slice_sizes, with_sliced_losses
@@ -33,12 +34,15 @@ class Setting:
     optimizer: OptimizerMemory
     allowed: frozenset[How]
     host_budget: int | None = None
+    pins: Mapping[str, str] = field(default_factory=dict)
+    """The user's actions, by node."""
 
     def lowered(
         self, slices: dict[str, int] | None = None, without: Collection[How] = ()
     ) -> Lowered:
         step = with_sliced_losses(self.step, slices, self.hardware) if slices else self.step
-        return lower(step, self.hardware, self.optimizer, self.allowed.difference(without))
+        lowered = lower(step, self.hardware, self.optimizer, self.allowed.difference(without))
+        return with_pins(lowered, self.pins) if self.pins else lowered
 
 
 class Search:
@@ -49,7 +53,7 @@ class Search:
 
     def fastest(self, budget: int) -> Solution:
         """The best within the budget, or else the lowest: check its peak."""
-        if self.baseline.peak <= budget:
+        if self.baseline.peak <= budget and set(self._setting.pins.values()) <= {"keep"}:
             return self.baseline
         found = [self._fastest_with(copies, budget) for copies in self._ways_to_copy()]
         return min(filter(None, found), key=lambda each: each.seconds, default=None) or self.lowest
@@ -69,15 +73,19 @@ class Search:
 
     @cached_property
     def lowest(self) -> Solution:
-        best = self.baseline
+        best = None
         for slices in reversed(list(self._slicings())):
             for copies in self._ways_to_copy():
                 solver = self._solver(slices, copies)
-                if copies != "overlapped" and solver.fixed_peak <= best.peak:
-                    best = min(best, solver.lowest, key=lambda found: (found.peak, found.seconds))
-        return best
+                if copies != "overlapped" and (not best or solver.fixed_peak <= best.peak):
+                    best = min(
+                        best or solver.lowest, solver.lowest, key=lambda s: (s.peak, s.seconds)
+                    )
+        return best or self.baseline
 
     def _ways_to_copy(self) -> list[str]:
+        if "offload" in self._setting.pins.values():
+            return ["overlapped", "synchronous"]
         offloads = How.OFFLOAD in self._setting.allowed
         return ["forbidden", "overlapped", "synchronous"] if offloads else ["forbidden"]
 
@@ -102,14 +110,16 @@ class Search:
 
     def _slicings(self) -> Iterator[dict[str, int]]:
         """In the order of what they cost."""
-        yield {}
-        step, least = self._setting.step, _WORTH_SLICING * self.baseline.peak
+        step, pins = self._setting.step, self._setting.pins
+        least = _WORTH_SLICING * self.baseline.peak
         sites = step.losses if How.RECOMPUTE in self._setting.allowed else []
         sizes = {
             site.name: slice_sizes(step, site, self._setting.hardware)
             for site in sites
-            if site.in_forward and not site.refusal and saved_bytes(step, site) >= least
+            if site.in_forward and not site.refusal and pins.get(site.name) != "keep"
+            if saved_bytes(step, site) >= least or pins.get(site.name) == "checkpoint"
         }
+        yield {name: rows[0] for name, rows in sizes.items() if pins.get(name) == "checkpoint"}
         for rows in dict.fromkeys(zip(*sizes.values(), strict=True)):
             yield dict(zip(sizes, rows, strict=True))
 

@@ -92,7 +92,6 @@ torch.library.define(f"{STAND_INS}::fused_rms_norm", "(Tensor x, Tensor w) -> (T
 _fused_rms_norm = getattr(torch.ops, STAND_INS).fused_rms_norm
 
 
-@torch.library.register_fake(f"{STAND_INS}::fused_rms_norm")
 def _rms_norm_sizes(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), x.new_empty(x.numel() // weight.numel(), dtype=torch.float32)
 
@@ -102,6 +101,7 @@ def _rms_norm_backward(ctx: Any, gradient: Tensor, _: Any) -> tuple[Tensor, Tens
     return gradient * x, torch.empty_like(weight)
 
 
+torch.library.register_fake(f"{STAND_INS}::fused_rms_norm", _rms_norm_sizes)
 torch.library.register_autograd(
     f"{STAND_INS}::fused_rms_norm",
     _rms_norm_backward,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import sys
 import weakref
 from collections.abc import Iterator
@@ -277,7 +278,12 @@ class Observer(DispatchMode):
                 return tensor.detach()
             self._look_for_raw_writes([tensor])
             index = self.index_of(tensor.untyped_storage())
-            save = Save(self.tick, self.phase == "forward", order=next(self._save_order))
+            save = Save(
+                self.tick,
+                self.phase == "forward",
+                scope=self._scopes.current,
+                order=next(self._save_order),
+            )
             self.storages[index].saves.append(save)
             if not self.storages[index].made_by_step:
                 return _Packed(self, index, save, tensor, tensor.detach())
@@ -304,7 +310,7 @@ class Observer(DispatchMode):
                 with Unobserved():
                     tensor = values.clone().as_strided(spec.shape, spec.stride, packed.offset).data
             # Autograd's copy may outlive the save itself.
-            alias = Save(save.packed, save.in_forward, order=save.order)
+            alias = Save(save.packed, save.in_forward, scope=save.scope, order=save.order)
             self.storages[index].saves.append(alias)
             self._watch(tensor.untyped_storage(), index, alias, "released")
         return tensor
@@ -348,4 +354,4 @@ def _users_line() -> str:
     frame: Any = sys._getframe()  # noqa: SLF001
     while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else ""
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""

@@ -1,0 +1,91 @@
+"""Warn of two habits of a training loop that no plan can make up for."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from typing import Any
+
+from torch import nn
+
+from ..errors import PlanWarning
+from ..torch_private import Unobserved, backward_keeps_graph, version_of
+from ..workload import find_tensors
+
+# A loop holds one earlier step's graph, and may run a few forwards for each backward.
+_MOST_EARLIER_STEPS = 3
+_MOST_UNFREED = 16
+# Past `_warn`, the method, the planned forward, and the two frames of `Module.__call__`.
+_CALLER_OF_THE_MODEL = 6
+
+
+class _Graph:
+    """Lives as long as one forward's autograd graph, which holds it as a hook."""
+
+    def __init__(self, step: int) -> None:
+        self.step, self.is_freed, self.was_used = step, False, False
+
+    def __call__(self, gradients: Any) -> None:
+        self.was_used, self.is_freed = True, not backward_keeps_graph()
+
+
+class LeakWatch:
+    def __init__(self, expects_gradients: bool) -> None:
+        self._graphs: weakref.WeakSet[_Graph] = weakref.WeakSet()
+        self._probes: list[weakref.ref[nn.Parameter]] | None = None
+        self._step, self._versions = 0, 0
+        self._last: weakref.ref[_Graph] | None = None
+        self._warned = {"gradients": expects_gradients, "graphs": False}
+
+    def before_forward(self, model: nn.Module) -> None:
+        with Unobserved():
+            probes = self._some_parameters(model)
+            has_gradients = any(probe.grad is not None for probe in probes)
+            versions = sum(map(version_of, probes))
+        last = self._last() if self._last else None
+        # A step has ended if the weights have moved, or the last gradients have been cleared.
+        self._step += versions != self._versions or bool(
+            last and last.was_used and not has_gradients
+        )
+        self._versions = versions
+        if has_gradients:
+            self._warn(
+                "gradients",
+                "Gradients are resident during this forward, and the plan assumed none, so the "
+                "step may exceed the budget. Call zero_grad() before the forward, or plan with "
+                "grad_accumulation=True.",
+            )
+
+    def after_forward(self, output: Any) -> None:
+        if self._warned["graphs"]:
+            return
+        graph = _Graph(self._step)
+        with Unobserved():
+            for tensor in find_tensors(output):
+                if tensor.grad_fn is not None:
+                    tensor.grad_fn.register_prehook(graph)
+        self._graphs.add(graph)
+        self._last = weakref.ref(graph)
+        earlier = {other.step for other in self._graphs} - {self._step}
+        unfreed = sum(not other.is_freed for other in self._graphs)
+        if len(earlier) > _MOST_EARLIER_STEPS or unfreed > _MOST_UNFREED:
+            self._warn(
+                "graphs",
+                f"The autograd graphs of {len(self._graphs)} forwards are still alive, so memory "
+                "will grow whatever the plan. The loop probably keeps a loss or an output, even "
+                "through .cpu(), or passes retain_graph=True. Keep tensor.detach() or loss.item() "
+                "instead, and evaluate under torch.no_grad().",
+            )
+
+    def _some_parameters(self, model: nn.Module) -> list[nn.Parameter]:
+        probes = [probe for reference in self._probes or () if (probe := reference()) is not None]
+        if not probes:
+            trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+            probes = trainable[:: 1 + len(trainable) // 8]
+            self._probes = list(map(weakref.ref, probes))
+        return probes
+
+    def _warn(self, topic: str, message: str) -> None:
+        if not self._warned[topic]:
+            self._warned[topic] = True
+            warnings.warn(message, PlanWarning, stacklevel=_CALLER_OF_THE_MODEL)
