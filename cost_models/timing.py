@@ -33,7 +33,10 @@ def op_seconds(call: Call, hardware: Hardware) -> float:
     if kind.startswith(MATRIX_FAMILIES) and call.outputs:
         dtype = str(call.outputs[0].dtype).removeprefix("torch.")
         rate *= hardware.flops.get(dtype, base_rate) / base_rate
-    roofline = max(flops(call) / rate, moved_bytes(call) / hardware.memory_bandwidth)
+    compute, traffic = flops(call) / rate, moved_bytes(call) / hardware.memory_bandwidth
+    roofline = max(compute, traffic)
+    if kind.startswith("convolution") and hardware.device == "cpu":
+        roofline = compute + 2 * traffic  # oneDNN copies each operand into and out of its layout.
     return hardware.launch_seconds + roofline / hardware.efficiency
 
 

@@ -10,6 +10,7 @@ from cost_models.memory import allocated_bytes, estimate_footprint
 from cost_models.timing import op_seconds
 
 from .probe import can_probe, probe
+from .runtime.shortcuts import replayed_as
 from .step import Step
 
 
@@ -29,6 +30,9 @@ def annotate(step: Step, hardware: Hardware, device: torch.device | None) -> Non
     for op in ops:
         if op.call:
             op.flops, op.seconds, (op.scratch_bytes, sizes) = costs[op.call]
+            cheaper, held = replayed_as(op.call) if hardware.device == "cpu" else (op.call, 0)
+            op.replay_seconds = op.seconds if cheaper is op.call else op_seconds(cheaper, hardware)
+            op.tape_bytes += held
             if len(sizes) == len(op.makes):
                 for index, nbytes in zip(op.makes, sizes, strict=True):
                     step.storages[index].nbytes = max(step.storages[index].nbytes, nbytes)

@@ -115,7 +115,9 @@ def lower(
         if number >= 0:
             held = _tape_bytes(op, step, hardware)
             replayables.append(
-                Replayable(tick, reads, makes, overwrites, op.seconds, op.scratch_bytes, held)
+                Replayable(
+                    tick, reads, makes, overwrites, op.replay_seconds, op.scratch_bytes, held
+                )
             )
         else:
             for index in (*op.makes, *op.writes):

@@ -63,6 +63,7 @@ class Op:
     """Where in the user's source it was called."""
     flops: int = 0
     seconds: float = 0.0
+    replay_seconds: float = 0.0
     scratch_bytes: int = 0
 
 

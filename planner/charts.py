@@ -30,7 +30,8 @@ _COLUMNS = 300
 def memory_chart(title: str, kinds: Mapping[str, Profile], budget: int, top: int, turn: int) -> str:
     total = np.sum(list(kinds.values()), axis=0)
     # Each column shows its fullest tick, so that thinning never hides the peak.
-    groups = np.array_split(np.arange(len(total)), min(_COLUMNS, len(total)))
+    edges = np.linspace(0, len(total), min(_COLUMNS, len(total)) + 1).astype(int)
+    groups = np.split(np.arange(len(total)), edges[1:-1])
     ticks = np.array([group[total[group].argmax()] for group in groups])
     xs = np.linspace(_LEFT, _RIGHT, len(ticks))
     parts, floor = [], np.zeros(len(ticks))
@@ -64,7 +65,7 @@ def cost_chart(title: str, curve: Sequence[Point], chosen: Point) -> str:
     parts = [
         f'<polyline class="curve" points="{path}"/>',
         f'<circle cx="{at[0]:.1f}" cy="{at[1]:.1f}" r="5" fill="{COLORS["activations"]}"/>',
-        _text(at[0], at[1] - 10, "this plan"),
+        _text(at[0] + 6, at[1] - 8, "this plan", "start" if at[0] < _RIGHT - 70 else "end"),
         *(_text(x(n), _BOTTOM + 18, format_bytes(int(n))) for n in np.linspace(low, high, 5)),
     ]
     return _figure(title, top, lambda value: f"+{value:.1%}", parts)

@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage
 from ..ops import OpInfo, is_plain, refusal_for, storages_of, tensors_in
 from ..problem import Choice, How
 from ..torch_private import Unobserved, address_of, version_of, versioned_alias
+from . import shortcuts
 from .bits import PackedMask, is_scaling
 from .samples import SampleCheck
 from .scheduler import Scheduler
@@ -72,6 +73,13 @@ class Tape:
 
         result = op(*args, **kwargs)
 
+        if (
+            entry
+            and info.name in shortcuts.NAMES
+            and not kwargs
+            and not any(c for _, c in targets.values())
+        ):
+            entry.op = shortcuts.shortcut(op, info.name, args, result)
         for storage, (tensor, cell) in targets.items():
             new = self._overwrite(cell, storage, entry, info, tensor) if cell else None
             if entry:

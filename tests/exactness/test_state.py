@@ -147,3 +147,30 @@ def test_keeping_one_random_op_does_not_shift_the_next():
     actions = {f"{layer}:randn_like": "checkpoint" for layer in range(5)}
     edited = with_actions(plan_for(network(twist), "100%"), actions)
     assert_same(run(edited.apply(network(twist))), run(network(twist)))
+
+
+@pytest.mark.parametrize("shape", [(384, WIDE), (6, WIDE, 64), (8, WIDE, 3, 16), (384, WIDE, 1, 1)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_batch_norm_replayed_from_its_statistics(shape, transposed):
+    def setup(layer):
+        layer.norm = (nn.BatchNorm2d if len(shape) == 4 else nn.BatchNorm1d)(WIDE)
+        nn.init.normal_(layer.norm.weight), nn.init.normal_(layer.norm.bias)
+
+    def twist(layer, h):
+        x = h.view(shape)
+        return layer.norm(x.mT.contiguous().mT if transposed else x).reshape(h.shape)
+
+    plan = plan_for(network(twist, setup), "min")
+    assert {d.node: d.action for d in plan.decisions}["1.norm:batch_norm"] == "checkpoint"
+    assert_same(run(plan.apply(network(twist, setup))), run(network(twist, setup)))
+
+
+@pytest.mark.parametrize("masked_rows", [0, 3])
+def test_attention_with_rows_that_are_all_masked(masked_rows):
+    def twist(layer, h):
+        heads, mask = h.view(2, 2, -1, WIDE), torch.ones(96, 96, dtype=torch.bool).tril()
+        mask[:masked_rows] = False
+        return F.scaled_dot_product_attention(heads, heads, heads, mask, 0.1).view_as(h)
+
+    plan = assert_exact(lambda: network(twist))
+    assert {d.node: d.action for d in plan.decisions}["1:safe_softmax"] == "checkpoint"
