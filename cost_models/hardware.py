@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -43,6 +43,11 @@ class Hardware(BaseModel):
     """The host's time to put one op on the tape, and again to replay it."""
     region_seconds: Seconds = 250e-6
     """What it takes to start one replay, besides its ops."""
+
+    @field_validator("device", mode="before")
+    @classmethod
+    def _in_any_case(cls, device: object) -> object:
+        return device.strip().lower() if isinstance(device, str) else device
 
     @model_validator(mode="after")
     def _has_a_default_rate(self) -> Hardware:

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from .lower import Lowered, freed_without_our_saves
+from .ops import OPS
 from .overlap import fetch_order
 from .problem import Choice, How
 from .schema import Decision, Layout
@@ -184,7 +185,8 @@ def _writers(step: Step) -> set[str]:
         if index not in op.writes and not step.storages[index].made_by_step
     }
     maker = {index: op.scope for op in forward for index in op.makes}
-    scopes = set()
+    # Where values are read, another batch may take a branch that writes.
+    scopes = {op.scope for op in forward if op.call and OPS[op.call.op].reads_values}
     for op in forward:
         if read.intersection(op.writes) or any(
             maker.get(i, op.scope) != op.scope for i in op.writes

@@ -28,7 +28,12 @@ from .runtime.stores import FileStore, PinnedStore, Store
 from .runtime.tape import Tape
 from .schema import PlanData
 from .scopes import module_of, module_paths, split_name
-from .torch_private import active_pack_hook, in_functorch_transform, next_sequence_number
+from .torch_private import (
+    active_pack_hook,
+    in_functorch_transform,
+    never_compiled,
+    next_sequence_number,
+)
 
 # About 30 ms on one CPU core, of which a region then takes under 2%.
 _FLOPS_PER_REGION = 2 * 10**9
@@ -72,6 +77,8 @@ class PlannedForward:
         return getattr(self.__wrapped__, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self._call_uncompiled(args, kwargs)
         model, forward = self.model, self.__wrapped__
         if self._running or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
@@ -97,6 +104,11 @@ class PlannedForward:
         self._guard.check(model, (args, kwargs), output, first_node, tape)
         self._leaks.after_forward(output)
         return output
+
+    @never_compiled
+    def _call_uncompiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._guard.warn_of_compilation()
+        return self(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> PlannedForward:
         model, own = copy.deepcopy(self.model, memo), copy.deepcopy(self.own, memo)

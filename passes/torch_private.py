@@ -37,6 +37,7 @@ _ABOVE_KERNELS = functools.reduce(
 )
 
 Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Dispatch modes
 
@@ -128,6 +129,11 @@ def run_as_inside_a_mode(work: Callable[[], Result]) -> Result:
             return work()
         finally:
             set_grad_enabled(grad_enabled)
+
+
+def never_compiled(function: Function) -> Function:
+    """Unlike `torch.compiler.disable`, this imports the compiler only when it is called."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
 # Ops

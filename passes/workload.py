@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from .errors import PlannerError
 
+_DISTRIBUTING = {"DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule"}
+
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
@@ -65,6 +67,13 @@ def describe_step(
 ) -> Workload:
     if not isinstance(model, nn.Module):
         raise PlannerError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    wrappers = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
+    if spread := sorted(wrappers & _DISTRIBUTING):
+        # Tracing would leave their hooks and buckets waiting for gradients that never come.
+        raise PlannerError(
+            f"A model under {spread[0]} cannot be planned yet. Plan the plain model, leave room in "
+            "the budget for the wrapper's own buffers, apply the plan, and wrap it afterwards."
+        )
     if loss_fn is not None and not callable(loss_fn):
         raise PlannerError(f"loss_fn must be callable, not {type(loss_fn).__name__}.")
     if target is not None and loss_fn is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -18,6 +19,8 @@ _MODEL_HELP = "a Python file that defines model and sample_input, or build()"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Names need not be in the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     words = list(sys.argv[1:] if argv is None else argv)
     command = words.pop(0) if words and words[0] in _SUBCOMMANDS else "plan"
     if "--budget" in words[:-1]:  # So that `-1GB` is refused as a budget, not as an option.

@@ -36,7 +36,10 @@ def read_yaml(path: PathLike) -> dict[str, Any]:
         raise PlannerError(f"Cannot read {path}: {error.strerror}.") from error
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise PlannerError(f"{path}{line} is not plain, valid YAML: {error.problem}.") from error
+        hint = " Indent with spaces, not tabs." if "start any token" in str(error.problem) else ""
+        raise PlannerError(
+            f"{path}{line} is not plain, valid YAML: {error.problem}.{hint}"
+        ) from error
     except (yaml.YAMLError, ValueError) as error:
         raise PlannerError(f"Cannot read {path}: {error}.") from error
     if len(documents) != 1 or not isinstance(documents[0], dict):

@@ -43,5 +43,12 @@ class Plan(PlanData):
     def load(cls, path: PathLike) -> Plan:
         return from_yaml(cls, path)
 
+    def __eq__(self, other: object) -> bool:
+        """A plan equals its saved copy, which has no `offload_dir`."""
+        return isinstance(other, Plan) and self.model_dump() == other.model_dump()
+
+    def __hash__(self) -> int:
+        return hash((self.budget_bytes, self.decisions))
+
     def __str__(self) -> str:
         return summarize(self)

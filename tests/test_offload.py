@@ -12,7 +12,7 @@ import torch
 from passes import rewrite
 from passes.ops import as_bytes
 from passes.runtime import stores
-from planner import BudgetError, PlannerError
+from planner import BudgetError, PlannerError, measure
 from planner.hardware import load_hardware, save_hardware
 
 from . import models
@@ -178,3 +178,11 @@ def test_a_faster_link_never_gives_a_slower_plan(tmp_path):
         assert_holds(plan, train(applied(plan, tmp_path)), plain())
         overheads.append(plan.predicted_overhead)
     assert overheads == sorted(overheads, reverse=True) and overheads[-1] < overheads[0]
+
+
+def test_measuring_leaves_the_pool_in_step_with_the_file(plan, tmp_path):
+    planned = applied(plan, tmp_path)
+    measure(planned.model, planned.batch, loss_fn=planned.loss_fn)
+    store = planned.model.forward._store
+    assert store.reserved_bytes == sum(size * len(free) for size, free in store._free.items()) > 0
+    assert_same(train(planned).results, plain().results)

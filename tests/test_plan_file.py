@@ -85,6 +85,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
     ("damage", "saying"),
     [
         (lambda text: "", "is empty"),
+        (lambda text: text.replace("\n  ", "\n\t"), "not tabs"),
         (lambda text: "- a list", "one YAML mapping"),
         (lambda text: text[: text.index("layout:")], "cut short"),
         (lambda text: text.replace("format: 1", "format: 99"), "Upgrade"),
@@ -115,7 +116,9 @@ def test_module_names_stay_text(load, name):
 
 def test_the_offload_directory_is_not_saved(load, tmp_path):
     job = models.mlp()
-    text = to_yaml(job.plan("70%", recompute=False, offload_dir=tmp_path))
+    offloading = job.plan("70%", recompute=False, offload_dir=tmp_path)
+    text = to_yaml(offloading)
+    assert load(text) == offloading
     assert str(tmp_path) not in text
     with pytest.raises(PlannerError, match="offload_dir"):
         load(text).apply(job.model)

@@ -26,7 +26,7 @@ class Guard:
         self._held_bytes, self._input_elements = held_bytes, input_elements
         self._sizes_vary = sizes_vary
         self._passed: set[Hashable] = set()
-        self._warned = False
+        self._warned = self._compilation_noted = False
 
     def check(
         self, model: nn.Module, inputs: Any, output: Any, first_node: int, tape: Tape | None
@@ -62,6 +62,16 @@ class Guard:
                 "The model runs inside torch.func, or inside saved-tensor hooks such as "
                 "checkpoint or save_on_cpu. These exclude the plan's own hooks, so this forward "
                 "is exact but saves no memory through the plan."
+            )
+
+    def warn_of_compilation(self) -> None:
+        if not self._compilation_noted:
+            self._compilation_noted = True
+            warnings.warn(
+                "A planned model runs eagerly inside torch.compile, so that its plan holds. To "
+                "use both, compile its blocks and then plan.",
+                PlanWarning,
+                stacklevel=2,
             )
 
     def _warn(self, message: str) -> None:

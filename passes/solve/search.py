@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -23,7 +23,7 @@ from .nesting import nested_options
 from .selection import Option, least_budget, least_peak, select
 from .variations import variations
 
-# Steps in the menu of a span of one, two, ... cells. Longer spans only drop everything.
+# Steps in the menu of a span of one, two, ... cells. Longer ones serve only near the floor.
 _MENU_POINTS = (16, 6, 4, 3)
 _MOST_NODES_IN_A_MENU = 250
 # The share of `time_limit` for the menus, and for each pick from them.
@@ -156,11 +156,14 @@ class Solver:
         return Chain(self._lowered.step, self._lowered)
 
     @cached_property
-    def _kinds(self) -> list[list[Span]]:
+    def _short_kinds(self) -> list[list[Span]]:
+        return self._kinds(range(1, 1 + min(self._chain.cells, len(_MENU_POINTS))))
+
+    def _kinds(self, lengths: Iterable[int]) -> list[list[Span]]:
         """Spans with equal problems, shortest first."""
         cells = self._chain.cells
         kinds: dict[Hashable, list[Span]] = {}
-        for length in _span_lengths(cells):
+        for length in lengths:
             stride = 1 if length <= len(_MENU_POINTS) else max(1, length // 4)
             for first in sorted({*range(0, cells - length + 1, stride), cells - length}):
                 span = self._chain.span(first, first + length)
@@ -170,7 +173,7 @@ class Solver:
 
     @cached_property
     def _plain_options(self) -> list[Option]:
-        singles = sum(len(spans[0].cells) == 1 for spans in self._kinds)
+        singles = sum(len(spans[0].cells) == 1 for spans in self._short_kinds)
         trials = int(min(self._menus.time_limit, 30) * _NODE_TRIALS_PER_SECOND / max(8, singles))
 
         def candidates(span: Span) -> list[Choices]:
@@ -179,22 +182,24 @@ class Solver:
             found += [drop_everything(problem, how) for how in (How.RECOMPUTE, How.OFFLOAD)]
             if len(problem.nodes) > _MOST_NODES_IN_A_MENU:
                 return found + (greedy_menu(problem) if length == 1 else [])
-            if length <= len(_MENU_POINTS):
-                found += menu(span, _MENU_POINTS[length - 1], self._menus.work)
+            found += menu(span, _MENU_POINTS[length - 1], self._menus.work)
             if length == 1 or length == self._chain.cells:
                 found += variations(span, found, trials // max(8, len(problem.nodes)))
             return found
 
-        return self._options("Solving blocks", candidates)
+        return self._options("Solving blocks", self._short_kinds, candidates)
 
     @cached_property
     def _nested_options(self) -> list[Option]:
-        return self._options("Nesting regions", nested_options)
+        kinds = self._short_kinds + self._kinds(_long_lengths(self._chain.cells))
+        return self._options("Nesting regions", kinds, nested_options)
 
-    def _options(self, stage: str, candidates: Callable[[Span], list[Choices]]) -> list[Option]:
+    def _options(
+        self, stage: str, kinds: list[list[Span]], candidates: Callable[[Span], list[Choices]]
+    ) -> list[Option]:
         options = []
-        for done, spans in enumerate(self._kinds):
-            self._progress(stage, done, len(self._kinds))
+        for done, spans in enumerate(kinds):
+            self._progress(stage, done, len(kinds))
             problem, turn = spans[0].problem, spans[0].turn
             key = stage, problem, spans[0].cells, spans[0].homes
             if key not in self._menus.priced:
@@ -220,11 +225,11 @@ class Solver:
         return options
 
 
-def _span_lengths(cells: int) -> list[int]:
+def _long_lengths(cells: int) -> list[int]:
     """Up to a few times the square root, past which a longer span no longer lowers the peak."""
     longest = min(cells, max(8, 4 * math.isqrt(cells)))
-    lengths = {1, 2, 3, 4, longest} | {k << n for k in (2, 3) for n in range(longest.bit_length())}
-    return sorted(length for length in lengths if length <= longest)
+    lengths = {longest} | {k << n for k in (2, 3) for n in range(longest.bit_length())}
+    return sorted(length for length in lengths if len(_MENU_POINTS) < length <= longest)
 
 
 def _undominated(options: list[Option]) -> list[Option]:

@@ -13,7 +13,9 @@ from ..problem import Choices
 from .cpsat import Work, nanoseconds
 
 _GOOD_ENOUGH = 0.005
-_HINT_STATES = 1000
+_HINT_STATES = 600
+# With more cells than this, the errors of the optimistic sweep add up to a useless bound.
+_SHALLOW = 40
 
 
 class Option(NamedTuple):
@@ -82,8 +84,9 @@ def select(
     options = [option for option in options if _room_for(option, room) <= budget]
     times = [nanoseconds(option.seconds) for option in options]
     hint = _hint(options, times, room, budget, host_budget)
-    _, bound = _sweep(options, times, room, budget, optimistic=True)
-    bound = max(bound, _priced_bound(options, turn_bytes, budget))
+    bound = _priced_bound(options, turn_bytes, budget)
+    if len(room) <= _SHALLOW:
+        bound = max(bound, _sweep(options, times, room, budget, optimistic=True)[1])
     cells = len(room) - 1
 
     model = cp_model.CpModel()

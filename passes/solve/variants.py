@@ -67,7 +67,7 @@ class Search:
                 found = solver.fastest(budget)
                 if found.peak <= budget and (best is None or found.seconds < best.seconds):
                     best = found
-            if best and best.lowered.step.slices and not self._loss_is_at_the_peak(best):
+            if best and best.lowered.step.slices and not self._finer_slices_may_help(best):
                 break
         return best
 
@@ -123,8 +123,10 @@ class Search:
         for rows in dict.fromkeys(zip(*sizes.values(), strict=True)):
             yield dict(zip(sizes, rows, strict=True))
 
-    def _loss_is_at_the_peak(self, solution: Solution) -> bool:
-        """Only then could finer slices help."""
-        losses = self._setting.step.losses
-        ticks = [tick for site in losses for tick in (*site.forward, *site.backward)]
-        return bool(solution.profile[ticks].max() >= 0.99 * solution.peak)
+    def _finer_slices_may_help(self, solution: Solution) -> bool:
+        step = solution.lowered.step
+        ticks = [site.backward[0] for site in step.losses if site.name in step.slices]
+        is_at_peak = solution.profile[ticks].max() >= 0.99 * solution.peak
+        return bool(
+            is_at_peak and max(step.ops[t].scratch_bytes for t in ticks) > solution.peak / 50
+        )

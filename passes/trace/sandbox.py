@@ -127,8 +127,11 @@ def _parts(thing: Any) -> list[Any]:
             return [thing.cell_contents]
     if isinstance(thing, (type, types.ModuleType)) or not hasattr(thing, "__dict__"):
         return []
-    if type(thing).__module__.partition(".")[0] in _LIBRARIES:
+    home = str(type(thing).__module__)
+    if home.partition(".")[0] in _LIBRARIES:
         return []  # Loggers, queues and locks belong to other threads too.
+    if home.startswith("passes.runtime"):
+        return []  # An installed plan's pools must go on matching what is really in use.
     if isinstance(thing, nn.Module):
         return [vars(thing), type(thing).forward]
     return [vars(thing)]

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from ..meter import allocator_peak
-from .rig import ROWS, WIDE, Layer, assert_exact, network, plan_for, run
+from ..meter import allocator_peak, assert_same
+from .rig import ROWS, WIDE, Layer, assert_exact, network, one_step, plan_for, run, with_actions
 
 
 def experts(layer, h):
@@ -65,3 +65,28 @@ def test_the_plan_bounds_sizes_that_depend_on_the_data():
     assert routed.size_bytes < routed.max_size_bytes == ROWS * WIDE * 4
     assert decisions["0:tanh"].max_size_bytes is None
     assert any("depend on the data" in note for note in plan.notes)
+
+
+def test_an_untraced_branch_that_overwrites_the_input_of_a_replay():
+    class Gate(nn.Module):
+        opens = 0
+
+        def forward(self, tensor):
+            if tensor.new_tensor(self.opens).add(0).item():
+                tensor.mul_(0.5)
+
+    def twist(layer, h):
+        scratch = h * 2
+        early = scratch + 1
+        layer.gate(scratch)
+        return early * scratch.sin()
+
+    def build():
+        return network(twist, lambda layer: layer.add_module("gate", Gate()))
+
+    def step(model, number):
+        model[1].gate.opens = number
+        return one_step(model, number)
+
+    plan = with_actions(plan_for(build(), "100%"), {"1:add": "checkpoint"})
+    assert_same(run(plan.apply(build()), step), run(build(), step))
