@@ -139,6 +139,7 @@ def describe_layout(
         window_bytes=lowered.window,
         fetch_order=tuple(step.storages[lowered.storage_of[node]].name for node in order),
         bystanders=tuple(_bystanders(solution)),
+        drain_at=solution.outcome.drain_at,
         held_bytes=_held_after_forward(step, solution),
         input_elements=input_elements,
     )

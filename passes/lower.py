@@ -26,6 +26,8 @@ Profile = NDArray[np.int64]
 
 # The last step's loss, wrapped Python scalars and the like.
 _SCALARS = 512
+# An assumption: the host takes this many launch times to issue one op from Python.
+_LAUNCHES_PER_DISPATCH = 4
 # Within this many ops of a dropped node, the hooks are likely to be on anyway.
 _NEARBY_OPS = 48
 # What hooking an op's saves costs, as a share of recording it.
@@ -65,7 +67,7 @@ def lower(
     step: Step, hardware: Hardware, optimizer: OptimizerMemory, allowed: Collection[How]
 ) -> Lowered:
     ops = step.ops
-    ticks = len(ops) + 1
+    ticks, host_share = len(ops) + 1, _host_share(step, hardware)
     freed = [freed_without_our_saves(storage) for storage in step.storages]
     forward = ops[: step.forward_end]
     written = {index for op in forward for index in op.writes}
@@ -137,7 +139,8 @@ def lower(
             releases=tuple(sorted({min(save.released, ticks) for save in saves})),
             unpacks=tuple(sorted(tick for save in saves for tick in save.unpacked)),
             allowed=(),
-            watch_seconds=hardware.record_seconds
+            watch_seconds=host_share
+            * hardware.record_seconds
             * (len(saves) + _WATCH_SHARE * max(0, watched - _NEARBY_OPS)),
             offload_seconds=offload_seconds(storage.nbytes, hardware),
             fetch_seconds=fetch_seconds(storage.nbytes, hardware),
@@ -154,8 +157,8 @@ def lower(
         tuple(values),
         tuple(replayables),
         ticks,
-        hardware.record_seconds,
-        hardware.region_seconds,
+        host_share * hardware.record_seconds,
+        host_share * hardware.region_seconds,
     )
     fixed = _fixed(step, freed, optimizer, ticks)
     fixed["temporaries"] += hardware.workspace_bytes
@@ -163,6 +166,14 @@ def lower(
 
 
 _OPAQUE = "the op that makes it cannot be described"
+
+
+def _host_share(step: Step, hardware: Hardware) -> float:
+    """How much of the host's time shows in the step: a GPU with a full queue hides most of it."""
+    if hardware.device == "cpu":
+        return 1.0
+    dispatching = len(step.ops) * _LAUNCHES_PER_DISPATCH * hardware.launch_seconds
+    return min(1.0, dispatching / max(1e-9, sum(op.seconds for op in step.ops)))
 
 
 def _is_ours(storage: Storage, save: Save) -> bool:

@@ -29,18 +29,14 @@ def add_overlap(lowered: Lowered, choices: Choices, outcome: Outcome) -> None:
             node = problem.values[read].node
             if choices[node].how is How.OFFLOAD and problem.nodes[node].final == read:
                 parks[node] = min(parks[node], (op.tick, (1 << 62) + position))
-    outcome.seconds += _leave(problem, outcome, window, parks, clock, forward_end)
+    outcome.seconds += _leave(lowered, outcome, parks, clock)
     outcome.seconds += _return(problem, outcome, window, clock)
 
 
 def _leave(
-    problem: Problem,
-    outcome: Outcome,
-    window: int,
-    parks: dict[int, tuple[int, int]],
-    clock: Sequence[float],
-    forward_end: int,
+    lowered: Lowered, outcome: Outcome, parks: dict[int, tuple[int, int]], clock: Sequence[float]
 ) -> float:
+    problem, window = lowered.problem, lowered.window
     leaving: deque[tuple[int, float]] = deque()
     stalled = link_free = 0.0
 
@@ -60,7 +56,13 @@ def _leave(
         link_free = max(link_free, clock[tick] + stalled) + problem.nodes[number].offload_seconds
         leaving.append((number, link_free))
         drain(window, tick)
-    drain(0, forward_end)
+    # Free the last copies at the first change of module after they should be done.
+    ops, end = lowered.step.ops, lowered.step.forward_end
+    later = range(1 + max((tick for tick, _ in parks.values()), default=end), end)
+    changes = (tick for tick in later if ops[tick].scope != ops[tick - 1].scope)
+    tick = next((tick for tick in changes if clock[tick] + stalled >= link_free), end)
+    outcome.drain_at = ops[tick].scope if tick < end else None
+    drain(0, tick)
     return stalled
 
 

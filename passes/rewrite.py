@@ -215,6 +215,7 @@ def _policy(plan: PlanData) -> Policy | None:
         regions=1
         + sum(d.recompute_flops for d in plan.decisions if d.action == "checkpoint")
         // _FLOPS_PER_REGION,
+        drain_at=plan.layout.drain_at,
         window=plan.layout.window_bytes,
         fetch_order={node: rank for rank, node in enumerate(plan.layout.fetch_order)},
         recomputes=any(d.action == "checkpoint" and d.node not in slicings for d in plan.decisions),

@@ -76,6 +76,8 @@ class Layout(Frozen):
     """The classes of each loss that can be sliced, and the ops before it that a slice redoes."""
     window_bytes: Count = 0
     """What may be in flight to or from the host."""
+    drain_at: str | None = None
+    """The module call at which the last copies to the host are waited for."""
     fetch_order: tuple[str, ...] = ()
     held_bytes: Count
     input_elements: Count

@@ -37,6 +37,8 @@ class Outcome:
     fetches: list[tuple[int, int]] = field(default_factory=list)
     """Tick and value of each copy back from the host."""
     host_bytes: int = 0
+    drain_at: str | None = None
+    """The module call at which the forward waits for its last copies, if before its end."""
 
     def profile(self) -> NDArray[np.int64]:
         """Bytes at each tick, on top of what no decision changes."""

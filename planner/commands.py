@@ -182,12 +182,16 @@ def _add_verdict(answer: _Answer, found: Plan, saved: Plan, is_written: bool) ->
         fault = f"The plan is {format_bytes(excess)} over its budget."
     elif host is not None and offloaded > host:
         fault = f"The plan offloads {format_bytes(offloaded - host)} more than its host budget."
-    elif found.layout.fetch_order != saved.layout.fetch_order and not is_written:
-        fault = "The plan fits once its prefetch order follows the edits: write it out with -o."
+    elif _schedule(found) != _schedule(saved) and not is_written:
+        fault = "The plan fits once its schedule of copies follows the edits: write it out with -o."
     else:
         fault = None
     answer.add(fault or "The plan is within its budget.", within_budget=not fault)
     answer.status = OVER_BUDGET if fault else 0
+
+
+def _schedule(of: Plan) -> object:
+    return of.layout.drain_at, of.layout.fetch_order
 
 
 def _add_verification(answer: _Answer, found: Plan, workload: Workload, options: Options) -> None:

@@ -48,6 +48,7 @@ class Policy:
     intercepted: frozenset[str]
     slicings: Mapping[str, Slicing]
     window: int
+    drain_at: str | None
     fetch_order: Mapping[str, int]
     regions: int
     """How many checkpoint regions the plan's replays are long enough to pay for."""
@@ -104,6 +105,8 @@ class Recorder(DispatchMode):
         if self._is_paused:
             return
         scope, policy = self._scopes.current, self._policy
+        if scope == policy.drain_at and self._tape.scheduler:
+            self._tape.scheduler.drain()
         idle = scope in policy.idle and not self._strayed
         self._here = None if idle else policy.choices.get(scope, {})
         if idle is self._on:

@@ -23,6 +23,8 @@ from ..step import Step
 _REACH = 24
 _SHORTEST_CELL = 4
 _LONGEST_CELL = 80
+# Copies come in bursts, so a link that is loaded further than this stalls.
+_LINK_LOAD = 0.7
 
 
 @dataclass
@@ -84,7 +86,6 @@ class Chain:
         """The span of cells from a to b is differentiated from `backward[b]` to `backward[a]`."""
 
         self._fixed = lowered.fixed_total
-        self._fixed[:-1] += lowered.window
         # A span's copies hide behind its own compute. The window absorbs what runs over.
         self._clock = lowered.clock if lowered.window else np.zeros_like(lowered.clock)
         self.problem = self._with_shared_sources_held(problem, uses)
@@ -225,7 +226,7 @@ class Chain:
 
 
 def _seconds(clock: Profile, start: int, end: int) -> float:
-    return int(clock[end] - clock[start]) / 1e9
+    return _LINK_LOAD * int(clock[end] - clock[start]) / 1e9
 
 
 def _cuts(made: list[tuple[list[int], int]], ticks: int) -> list[int]:

@@ -100,13 +100,13 @@ class Search:
         return self._solvers[key]
 
     def _window(self, lowered: Lowered) -> int:
-        """Room for two large copies, so that the link has the next one while it ends the last."""
+        """Room for several large copies, since they come in bursts."""
         nodes = lowered.problem.nodes
         sizes = sorted(
             node.nbytes for node in nodes if node.releases and How.OFFLOAD in node.allowed
         )
         large = sizes[len(sizes) * 9 // 10] if sizes else 0
-        return min(2 * large, max(large, int(_LARGEST_WINDOW * self.baseline.peak)))
+        return min(6 * large, max(large, int(_LARGEST_WINDOW * self.baseline.peak)))
 
     def _slicings(self) -> Iterator[dict[str, int]]:
         """In the order of what they cost."""
