@@ -106,7 +106,7 @@ class Recorder(DispatchMode):
             return
         scope, policy = self._scopes.current, self._policy
         if scope == policy.drain_at and self._tape.scheduler:
-            self._tape.scheduler.drain()
+            self._tape.scheduler.drain_if_all_parked()
         idle = scope in policy.idle and not self._strayed
         self._here = None if idle else policy.choices.get(scope, {})
         if idle is self._on:

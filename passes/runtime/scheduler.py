@@ -70,6 +70,10 @@ class Scheduler:
             self._leaving_bytes -= self._leaving[0].storage.nbytes()
             self._leaving.popleft().finish()
 
+    def drain_if_all_parked(self) -> None:
+        if len(self._by_rank) == len(self._order):
+            self.drain()
+
     def before_write(self, storage: UntypedStorage) -> None:
         if any(copy.storage is storage for copy in self._leaving):
             self.drain()

@@ -88,6 +88,9 @@ class Chain:
         self._fixed = lowered.fixed_total
         # A span's copies hide behind its own compute. The window absorbs what runs over.
         self._clock = lowered.clock if lowered.window else np.zeros_like(lowered.clock)
+        # The last copies are freed at a change of module, so nothing hides after the last one.
+        changes = (t for t in range(1, step.forward_end) if ops[t].scope != ops[t - 1].scope)
+        self._last_change = max(changes, default=0)
         self.problem = self._with_shared_sources_held(problem, uses)
         self._values_of: list[list[int]] = [[] for _ in problem.nodes]
         for number, value in enumerate(problem.values):
@@ -197,7 +200,7 @@ class Chain:
             ops=tuple(ops),
             ticks=ticks,
             hidden_seconds=(
-                _seconds(self._clock, start, stop),
+                _seconds(self._clock, start, max(start, min(stop, self._last_change))),
                 _seconds(self._clock, opens, closes),
             ),
         )

@@ -5,12 +5,12 @@ budget_bytes: 3000000  # 3.00 MB
 # again, run `python -m planner check model.py plan.yaml`.
 predicted:
   peak_bytes: 2819368  # 2.82 MB
-  baseline_peak_bytes: 5940520  # 5.94 MB
+  baseline_peak_bytes: 5938472  # 5.94 MB
   overhead: 0.7449
   solver_gap: 0.0
   peak_breakdown:
-    activations: 1892352  # 1.89 MB
-    temporaries: 494084  # 494.1 kB
+    activations: 1894400  # 1.89 MB
+    temporaries: 492036  # 492.0 kB
     optimizer state: 151360  # 151.4 kB
     held output: 98308  # 98.31 kB
     inputs: 98304  # 98.30 kB
@@ -68,7 +68,8 @@ layout:
   intercepted: {}
   losses: {}
   window_bytes: 0
+  drain_at: null
   fetch_order: []
-  held_bytes: 2580480
+  held_bytes: 2582528
   input_elements: 24576
 end: of plan
