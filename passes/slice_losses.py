@@ -12,7 +12,7 @@ from .step import LossSite, Save, Step, Storage
 
 _LAUNCHES_PER_SLICE = 24
 # Labels, masks, picked values and their gradients.
-_BYTES_PER_LABEL = 48
+_BYTES_PER_LABEL = 64
 _MOST_SLICES = 128
 
 
@@ -37,7 +37,7 @@ def with_sliced_losses(step: Step, rows: Mapping[str, int], hardware: Hardware) 
             slices = -(-site.shape[0] // rows[site.name])
             sliced.added_seconds += _redo_seconds(step, site, hardware)
             sliced.added_seconds += _launch_seconds(slices, hardware)
-            _slice(sliced, site, rows[site.name])
+            _slice(sliced, site, rows[site.name], hardware.device == "cpu")
     return sliced
 
 
@@ -48,7 +48,7 @@ def saved_bytes(step: Step, site: LossSite) -> int:
     return sum(storage.nbytes for storage in storages if storage.saves)
 
 
-def _slice(step: Step, site: LossSite, rows: int) -> None:
+def _slice(step: Step, site: LossSite, rows: int, on_cpu: bool) -> None:
     storages, ops = step.storages, step.ops
     start, first, last = site.forward.start, site.backward[0], site.backward[-1]
     widest = max(storages[index].nbytes for tick in site.backward for index in ops[tick].makes)
@@ -67,10 +67,12 @@ def _slice(step: Step, site: LossSite, rows: int) -> None:
     logits.saves = [*logits.saves, Save(start, site.in_forward, last + 1, [first])]
 
     share = min(1.0, (rows + 1) / site.shape[0])
-    narrow = logits.nbytes if logits.nbytes < widest else 0
+    casts = logits.nbytes < widest
     ops[start].scratch_bytes = math.ceil(2 * share * widest)
-    # One slice's log-probabilities, their gradient, and that of its logits, also cast back.
-    ops[first].scratch_bytes = math.ceil(share * (3 * widest + narrow))
+    # One slice's log-probabilities and their gradient, and a third to cast or weight it.
+    slices = 3 if casts or site.smooths_by_weight else 2
+    narrow = logits.nbytes if casts and (len(site.shape) > 2 or not on_cpu) else 0
+    ops[first].scratch_bytes = math.ceil(share * (slices * widest + narrow))
     labels = math.prod(site.shape) // site.shape[1]
     storages.append(Storage(_BYTES_PER_LABEL * labels, "temporaries", start, last + 1))
 
@@ -80,12 +82,14 @@ def _within(save: Save, first: int, last: int) -> bool:
 
 
 def _redo_seconds(step: Step, site: LossSite, hardware: Hardware) -> float:
-    """Making the log-probabilities again, and copying each slice's gradient into place."""
+    """Making the log-probabilities again, and one more pass over the logits."""
     ticks = {*site.forward, *(step.storages[index].born for index in site.redone)}
     ops = (step.ops[tick] for tick in sorted(ticks))
     redone = sum(
         op.seconds for op in ops if op.call and op.call.name in ("_log_softmax", "_to_copy")
     )
+    if hardware.device == "cpu" and len(site.shape) == 2:
+        redone /= 2  # Its sums are not taken again.
     return redone + step.storages[site.logits].nbytes / hardware.memory_bandwidth
 
 

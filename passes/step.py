@@ -76,6 +76,7 @@ class LossSite:
     forward: range
     shape: tuple[int, ...]
     needs_softmax: bool
+    smooths_by_weight: bool
     logits: int
     """The storage from which a slice would start."""
     refusal: str | None

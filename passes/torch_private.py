@@ -149,6 +149,7 @@ def kernel_of(op: Any) -> Callable[..., Any]:
     return op._op if isinstance(op, torch._ops.OpOverload) else op
 
 
+log_softmax_backward = torch.ops.aten._log_softmax_backward_data
 flash_attention = torch.ops.aten._scaled_dot_product_flash_attention
 efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention
 

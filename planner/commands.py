@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from argparse import Namespace
-from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -47,7 +47,9 @@ class _Answer:
         self.add(str(found), **found.model_dump(mode="json", exclude={"layout"}))
 
     def finish(self, as_json: bool) -> int:
-        print(json.dumps(self.data, indent=1) if as_json else "\n\n".join(self.texts))
+        text = json.dumps(self.data, indent=1) if as_json else "\n\n".join(self.texts)
+        with suppress(BrokenPipeError):  # The reader, such as `head`, has seen enough.
+            sys.stdout.write(text + "\n")
         return self.status
 
 

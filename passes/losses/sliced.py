@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..errors import PlannerError
-from ..torch_private import Unobserved
+from ..torch_private import Unobserved, log_softmax_backward
 from .forms import Link, LossCall
 
 Steps = tuple[tuple[bool, torch.dtype], ...]
@@ -95,16 +95,21 @@ class _Rows(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor | None]:
         if weight is not None:
             weight = weight.view(1, -1, *[1] * (logits.dim() - 2))
-        ctx.save_for_backward(logits, labels, weight)
         ctx.steps, ctx.rows = steps, rows
-        picked, sums = [], []
+        # This kernel gives (x - max) - log(sum), so two numbers a row spare backward the sum.
+        by_shifts = logits.is_cpu and logits.dim() == 2 and logits.element_size() <= 4
+        by_shifts = by_shifts and all(dtype is torch.float32 for _, dtype in steps)
+        picked, sums, shifts = [], [], []
         with torch.autocast(logits.device.type, enabled=False):
             for part in _slices(len(logits), rows):
                 scores = _log_probabilities(logits[part], steps)
                 picked.append(scores.gather(1, labels[part]))
+                if by_shifts:
+                    shifts.append(torch.stack([logits[part].amax(1).float(), scores.amax(1)], 1))
                 if smoothed:
                     sums.append((scores if weight is None else scores * weight).sum(1))
                 del scores
+            ctx.save_for_backward(logits, labels, weight, torch.cat(shifts) if by_shifts else None)
             return torch.cat(picked), torch.cat(sums) if smoothed else None
 
     @staticmethod
@@ -114,18 +119,29 @@ class _Rows(torch.autograd.Function):
                 "A sliced cross-entropy cannot be differentiated twice with the same bits. "
                 "Keep its node in the plan, or do not use sliced_loss."
             )
-        logits, labels, weight = ctx.saved_tensors
+        logits, labels, weight, shifts = ctx.saved_tensors
         gradient = logits.new_empty(logits.shape)
-        for part in _slices(len(logits), ctx.rows):
-            with torch.enable_grad(), torch.autocast(logits.device.type, enabled=False):
-                leaf = logits[part].detach().requires_grad_()
-                scores = _log_probabilities(leaf, ctx.steps)
-            of_scores = scores.new_zeros(scores.shape).scatter_(1, labels[part], of_picked[part])
-            if of_sums is not None:
-                of_row = of_sums[part].unsqueeze(1)
-                of_scores += of_row if weight is None else of_row * weight
-            gradient[part] = torch.autograd.grad(scores, leaf, of_scores)[0]
-            del scores, of_scores
+        never_cast = all(dtype == logits.dtype for _, dtype in ctx.steps)
+        with torch.autocast(logits.device.type, enabled=False):
+            for part in _slices(len(logits), ctx.rows):
+                leaf = logits[part].detach().requires_grad_(shifts is None and not never_cast)
+                if shifts is not None:
+                    scores = (leaf - shifts[part, :1]).add_(shifts[part, 1:]).contiguous()
+                else:
+                    with torch.enable_grad():
+                        scores = _log_probabilities(leaf, ctx.steps)
+                of_scores = scores.new_zeros(scores.shape)
+                of_scores.scatter_(1, labels[part], of_picked[part])
+                if of_sums is not None:
+                    of_row = of_sums[part].unsqueeze(1)
+                    of_scores += of_row if weight is None else of_row * weight
+                if never_cast:
+                    log_softmax_backward(of_scores, scores, 1, scores.dtype, out=gradient[part])
+                elif shifts is not None:
+                    gradient[part] = log_softmax_backward(of_scores, scores, 1, scores.dtype)
+                else:
+                    gradient[part] = torch.autograd.grad(scores, leaf, of_scores)[0]
+                del scores, of_scores
         return gradient, None, None, None, None, None
 
 

@@ -46,6 +46,7 @@ class LossSites:
                 forward=range(first_tick, observer.tick),
                 shape=tuple(scores.shape),
                 needs_softmax=not call.takes_logits,
+                smooths_by_weight=call.label_smoothing > 0 and call.weight is not None,
                 logits=-1 if refusal else self._index(scores),
                 refusal=refusal,
             )
