@@ -216,5 +216,6 @@ def test_compiled_parts(form, backend):
     model, compiled = planned(network(lambda layer, h: layer.part(h), setup)), []
     for number in range(4):
         one_step(model, number)
+        model.zero_grad()
         compiled.append(torch._dynamo.utils.counters["frames"]["total"])
     assert compiled[1] == compiled[-1], "it compiles again in every step"
