@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .call import TensorSpec
 from .memory import allocated_bytes
 
-NAMES = ("adam", "adamw", "sgd", "sgd_momentum", "none")
+NAMES = ("adafactor", "adam", "adamw", "sgd", "sgd_momentum", "none")
 
-_STEP_COUNTER = 4
+_SCALAR = 4
 
 
 class OptimizerMemory(NamedTuple):
@@ -17,16 +18,40 @@ class OptimizerMemory(NamedTuple):
     temporary_bytes: int
 
 
-def optimizer_memory(name: str, sizes: Sequence[int], device: str) -> OptimizerMemory:
-    """`sizes` are the bytes of the parameters that get a gradient, in their order."""
-    total = sum(allocated_bytes(size, device) for size in sizes)
+def optimizer_memory(name: str, trained: Sequence[TensorSpec], device: str) -> OptimizerMemory:
+    """`trained` are the parameters that get a gradient, in their order."""
+    sizes = [allocated_bytes(spec.dense_bytes, device) for spec in trained]
     if name == "sgd_momentum":
-        return OptimizerMemory(total, 0)
+        return OptimizerMemory(sum(sizes), 0)
+    if name == "adafactor":
+        return _adafactor(trained, device)
     if name not in ("adam", "adamw"):
         return OptimizerMemory(0, 0)
     if device == "cuda":
         # The foreach path takes the square root of all second moments at once.
-        return OptimizerMemory(2 * total, total)
+        return OptimizerMemory(2 * sum(sizes), sum(sizes))
     # The loop holds the last parameter's denominator while it makes the next in two ops.
     loop = (last + 2 * size for last, size in zip((0, *sizes), sizes, strict=False))
-    return OptimizerMemory(2 * total + _STEP_COUNTER * len(sizes), max(loop, default=0))
+    return OptimizerMemory(2 * sum(sizes) + _SCALAR * len(sizes), max(loop, default=0))
+
+
+def with_clipping(
+    memory: OptimizerMemory, trained: Sequence[TensorSpec], device: str
+) -> OptimizerMemory:
+    """Leave room before the step for a norm of each gradient, and for their stack."""
+    norms = len(trained) * (allocated_bytes(_SCALAR, device) + 2 * _SCALAR)
+    return memory._replace(temporary_bytes=max(memory.temporary_bytes, norms))
+
+
+def _adafactor(trained: Sequence[TensorSpec], device: str) -> OptimizerMemory:
+    """It loops on every device, and holds the last update while it makes the next."""
+    state = last = peak = vectors = 0
+    for spec in trained:
+        size = allocated_bytes(spec.dense_bytes, device)
+        moments = size
+        if len(spec.shape) > 1:  # One for each row, and one for each column.
+            factors = (spec.dense_bytes // max(1, n) for n in spec.shape[-2:])
+            moments = sum(allocated_bytes(nbytes, device) for nbytes in factors)
+        state += moments + _SCALAR * (device == "cpu")
+        peak, last, vectors = max(peak, last + size), size, max(vectors, moments)
+    return OptimizerMemory(state, peak + 3 * vectors)

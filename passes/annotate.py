@@ -4,28 +4,23 @@ from __future__ import annotations
 
 import torch
 
+from cost_models.call import Call
 from cost_models.flops import flops
 from cost_models.hardware import Hardware
-from cost_models.memory import allocated_bytes, estimate_footprint
+from cost_models.memory import Footprint, allocated_bytes, estimate_footprint
 from cost_models.timing import op_seconds
 
 from .probe import can_probe, probe
 from .runtime.shortcuts import replayed_as
-from .step import Step
+from .step import Op, Step
 
 
 def annotate(step: Step, hardware: Hardware, device: torch.device | None) -> None:
     """`device` is where small calls may be run to measure their scratch; None if not at hand."""
     ops = step.ops
-    calls = dict.fromkeys(op.call for op in ops if op.call)
-    measured = probe(filter(can_probe, calls), device) if device else {}
     costs = {
-        call: (
-            flops(call),
-            op_seconds(call, hardware),
-            measured.get(call) or estimate_footprint(call, hardware.device),
-        )
-        for call in calls
+        call: (flops(call), op_seconds(call, hardware), footprint)
+        for call, footprint in footprints(ops, hardware.device, device).items()
     }
     for op in ops:
         if op.call:
@@ -42,3 +37,11 @@ def annotate(step: Step, hardware: Hardware, device: torch.device | None) -> Non
                 )
     for storage in step.storages:
         storage.nbytes = allocated_bytes(storage.nbytes, hardware.device)
+
+
+def footprints(
+    ops: list[Op], planned_for: str, at_hand: torch.device | None
+) -> dict[Call, Footprint]:
+    calls = dict.fromkeys(op.call for op in ops if op.call)
+    measured = probe(filter(can_probe, calls), at_hand) if at_hand else {}
+    return {call: measured.get(call) or estimate_footprint(call, planned_for) for call in calls}

@@ -7,8 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import nn
-
+from .engines import describe_units
 from .lower import Lowered, freed_without_our_saves
 from .ops import OPS
 from .overlap import fetch_order
@@ -18,6 +17,8 @@ from .scopes import module_of, node_name, split_name
 from .slice_losses import saved_bytes
 from .solve.search import Solution
 from .step import NEVER, LossSite, Step
+from .workload import Workload, count_elements
+from .wrappers import describe_modules
 
 _ACTIONS: dict[How, Any] = {
     How.KEEP: "keep",
@@ -113,10 +114,7 @@ def _reason(choice: Choice, is_saved: bool, runs: int, why_kept: str | None) -> 
 
 
 def describe_layout(
-    model: nn.Module,
-    decisions: Iterable[Decision],
-    solution: Solution,
-    input_elements: int,
+    workload: Workload, decisions: Iterable[Decision], solution: Solution
 ) -> Layout:
     lowered, step = solution.lowered, solution.lowered.step
     order = fetch_order(lowered.problem, solution.outcome) if lowered.window else []
@@ -126,11 +124,13 @@ def describe_layout(
 
     traced = {op_of(s.name) for s in step.storages if s.made_by_step and s.name}
     return Layout(
-        modules=describe_modules(model),
+        modules=describe_modules(workload.model),
+        units=describe_units(workload.engines, workload.model),
         passing=tuple(traced - {op_of(decision.node) for decision in decisions}),
         writers=tuple(_writers(step)),
         unhooked=tuple(step.unhooked),
         intercepted=tuple(step.intercepted),
+        compiled=tuple(step.compiled),
         losses={
             s.name: (s.shape[1], len(s.redone))
             for s in step.losses
@@ -141,7 +141,7 @@ def describe_layout(
         bystanders=tuple(_bystanders(solution)),
         drain_at=solution.outcome.drain_at,
         held_bytes=_held_after_forward(step, solution),
-        input_elements=input_elements,
+        input_elements=count_elements((workload.args, workload.kwargs)),
     )
 
 
@@ -152,18 +152,10 @@ def _held_after_forward(step: Step, solution: Solution) -> int:
     return planned + sum(
         storage.nbytes
         for storage in step.storages
-        if storage.kind not in ("parameters", "gradients")
+        if storage.kind not in ("parameters", "gradients", "communication")
         and (storage.born < tick or not storage.made_by_step)
         and tick <= freed_without_our_saves(storage)
     )
-
-
-def describe_modules(model: nn.Module) -> dict[str, str]:
-    def describe(module: nn.Module) -> str:
-        shapes = ("x".join(map(str, p.shape)) or "1" for p in module.parameters(recurse=False))
-        return " ".join([type(module).__name__, *shapes])
-
-    return {path: describe(module) for path, module in model.named_modules()}
 
 
 def _bystanders(solution: Solution) -> set[str]:

@@ -24,8 +24,8 @@ from .step import NEVER, Op, Save, Step, Storage
 
 Profile = NDArray[np.int64]
 
-# The last step's loss, wrapped Python scalars and the like.
-_SCALARS = 512
+# The last step's loss, a gradient scaler's state, wrapped Python scalars and the like.
+_SCALAR_BYTES = {"cpu": 512, "cuda": 16 * 512}
 # An assumption: the host takes this many launch times to issue one op from Python.
 _LAUNCHES_PER_DISPATCH = 4
 # Within this many ops of a dropped node, the hooks are likely to be on anyway.
@@ -161,7 +161,7 @@ def lower(
         host_share * hardware.region_seconds,
     )
     fixed = _fixed(step, freed, optimizer, ticks)
-    fixed["temporaries"] += hardware.workspace_bytes
+    fixed["temporaries"] += hardware.workspace_bytes + _SCALAR_BYTES[hardware.device]
     return Lowered(step, problem, storage_of, why_kept, immovable, fixed)
 
 
@@ -249,7 +249,6 @@ def _fixed(
             hold(storage.kind, storage.nbytes, start, end)
     hold("optimizer state", optimizer.state_bytes, 0, ticks)
     hold("temporaries", optimizer.temporary_bytes, ticks - 1, ticks)
-    hold("temporaries", _SCALARS, 0, ticks)
     fixed = {kind: np.cumsum(change[:-1]) for kind, change in changes.items()}
     fixed["temporaries"][:-1] += np.array([op.scratch_bytes for op in step.ops], np.int64)
     return fixed

@@ -57,6 +57,13 @@ class Assumptions(Frozen):
     hardware: str
     device: Literal["cpu", "cuda"]
     host_budget_bytes: Count | None = None
+    ddp: tuple[Literal["buckets", "gradients", "outputs"], ...] | None = None
+    """What DDP holds: buckets, gradients apart from those, and a copy of the outputs."""
+    fsdp: Count | None = None
+    """The ranks that share the parameters."""
+    fsdp_dtype: Literal["bfloat16", "float16", "float32"] | None = None
+    fsdp_no_sync: bool | None = None
+    """Gradients accumulate whole, and are reduced only after the last micro-batch."""
 
 
 class Layout(Frozen):
@@ -64,6 +71,10 @@ class Layout(Frozen):
 
     modules: dict[str, str]
     """Class and parameter shapes by path, to recognise the model."""
+    units: dict[str, str] = {}
+    """FSDP's settings by path."""
+    compiled: tuple[str, ...] = ()
+    """Modules that were traced in their compiled form."""
     passing: tuple[str, ...]
     """Traced ops whose results backward does not need. Any other op is on a new branch."""
     writers: tuple[str, ...] = ()
@@ -82,7 +93,7 @@ class Layout(Frozen):
     held_bytes: Count
     input_elements: Count
 
-    @field_validator("passing", "writers", "bystanders", "unhooked", "intercepted")
+    @field_validator("passing", "writers", "bystanders", "unhooked", "intercepted", "compiled")
     @classmethod
     def _in_order(cls, names: Iterable[str]) -> tuple[str, ...]:
         return tuple(sorted(names, key=natural_order))

@@ -16,11 +16,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from .torch_private import global_module_hooks, never_a_compiled_frame
 
 
-def module_paths(model: nn.Module) -> dict[int, str]:
-    return {id(module): path for path, module in model.named_modules()}
+def numbered(name: str, count: int, mark: str) -> str:
+    return name if count == 1 else f"{name}{mark}{count}"
 
 
 def node_name(scope: str, op: str, result: int = 0) -> str:
@@ -54,7 +55,7 @@ class Scopes:
 
     def name_op(self, label: str) -> str:
         count = self._op_counts[label] = self._op_counts.get(label, 0) + 1
-        return label if count == 1 else f"{label}#{count}"
+        return numbered(label, count, "#")
 
     @contextmanager
     def following(self, on_change: Callable[[], None], root: nn.Module) -> Iterator[None]:
@@ -64,6 +65,7 @@ class Scopes:
         paths, callers, calls = self._paths, self._callers, self.calls
         is_compiling, this_thread = torch.compiler.is_compiling, threading.get_ident
 
+        @never_a_compiled_frame
         def enter(module: nn.Module, args: Any) -> None:
             if is_compiling() or this_thread() != thread:
                 return
@@ -71,10 +73,11 @@ class Scopes:
             if path is not None and module is not root:
                 callers.append((module, self.current, self._op_counts))
                 call = calls[path] = calls.get(path, 0) + 1
-                self.innermost = self.current = path if call == 1 else f"{path}@{call}"
+                self.innermost = self.current = numbered(path, call, "@")
                 self._op_counts = {}
                 on_change()
 
+        @never_a_compiled_frame
         def leave(module: nn.Module, args: Any, output: Any) -> None:
             if is_compiling() or this_thread() != thread:
                 return
@@ -84,8 +87,5 @@ class Scopes:
                     self.innermost = self.current
                 on_change()
 
-        with (
-            register_module_forward_pre_hook(enter),
-            register_module_forward_hook(leave, always_call=True),
-        ):
+        with global_module_hooks(enter, leave):
             yield

@@ -1,8 +1,9 @@
 """One traced training step: a `torch.fx` graph of ops, and the storages that they touch.
 
-Time is counted in ticks. Each graph node that is not a placeholder takes one: an op, or autograd
-asking for a saved tensor. Views take none. A storage lives from `born` to just before `freed`,
-as it would if autograd saved nothing; its `saves` say how much longer autograd wants it.
+Time is counted in ticks. Each graph node that is not a placeholder takes one: an op, autograd
+asking for a saved tensor, or FSDP taking a buffer. Views take none. A storage lives from `born` to
+just before `freed`, as it would if autograd saved nothing; its `saves` say how much longer autograd
+wants it.
 """
 
 from __future__ import annotations
@@ -13,11 +14,13 @@ from typing import Literal
 
 from torch import fx
 
-from cost_models.call import Call
+from cost_models.call import Call, TensorSpec
 
 NEVER = sys.maxsize
 
-Kind = Literal["parameters", "buffers", "inputs", "activations", "gradients", "temporaries"]
+Kind = Literal[
+    "parameters", "buffers", "inputs", "activations", "gradients", "temporaries", "communication"
+]
 
 
 @dataclass(slots=True)
@@ -96,12 +99,14 @@ class Step:
     forward_end: int
     """The first tick after the model has returned."""
     backward_start: int
-    trained_sizes: list[int]
-    """The bytes of each parameter that got a gradient."""
+    trained: list[TensorSpec]
+    """Each parameter that got a gradient, or this rank's shard of it."""
     unhooked: list[str]
     """Modules that cannot run under saved-tensor hooks."""
     intercepted: list[str]
     """Modules that make a call which the runtime must see before it is decomposed."""
+    compiled: list[str]
+    """Modules that ran in their compiled form."""
     notes: list[str]
     losses: list[LossSite]
     slices: dict[str, int] = field(default_factory=dict)

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, fx, nn
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import CheckpointPolicy
 
 __all__ = ["DispatchMode", "FakeTensor", "tree_map_only"]
 
@@ -39,6 +42,91 @@ _ABOVE_KERNELS = functools.reduce(
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# The compiler
+
+_frames = _C._dynamo.eval_frame
+
+
+def never_a_compiled_frame(function: Function) -> Function:
+    """Nor is what it calls. The compiler may still inline it into a frame that it compiles."""
+    skip = _frames._FrameAction.SKIP
+    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def compiler_is_on() -> bool:
+    """Whether frames that start now are offered to the compiler."""
+    return bool(_frames.get_eval_frame_callback())
+
+
+def outside_the_graph(work: Callable[..., Result], reason: str, *args: Any) -> Result:
+    """Run `work(compiled, *args)` eagerly. `compiled(function, *args)` goes back to compiling."""
+    torch._dynamo.graph_break(msg=reason)
+    return _with_the_compiler_off(work, args)
+
+
+@functools.partial(torch._disable_dynamo, recursive=False)
+def _with_the_compiler_off(work: Callable[..., Result], args: tuple[Any, ...]) -> Result:
+    compiler = _frames.set_eval_frame(None)
+
+    def compiled(function: Callable[..., Any], *args: Any) -> Any:
+        _frames.set_eval_frame(compiler)
+        try:
+            return function(*args)
+        finally:
+            _frames.set_eval_frame(None)
+
+    try:
+        return work(compiled, *args)
+    finally:
+        _frames.set_eval_frame(compiler)
+
+
+@contextmanager
+def joint_graphs_passed_to(change: Callable[[fx.Graph], None], variants: int) -> Iterator[None]:
+    """See each graph that is compiled meanwhile, before it is split into forward and backward."""
+    import torch._dynamo.config as dynamo
+    import torch._functorch.config as config
+
+    theirs: Any = config.joint_custom_pass
+
+    def ours(module: fx.GraphModule, inputs: Any) -> fx.GraphModule:
+        module = module if theirs is None else theirs(module, inputs)
+        change(module.graph)
+        return module
+
+    with (
+        # Its cache knows nothing of plans, and its own budget can draw dropout's masks again.
+        config.patch(
+            joint_custom_pass=ours, enable_autograd_cache=False, activation_memory_budget=1.0
+        ),
+        dynamo.patch(recompile_limit=dynamo.recompile_limit * variants),
+    ):
+        yield
+
+
+class Origin(NamedTuple):
+    module: int
+    """The id of the innermost module, or 0 for the compiled code itself."""
+    call: int
+    op: Any
+    sequence_number: int
+
+
+def origin_of(node: fx.Node) -> Origin | None:
+    """The eager op that a node of the forward is a piece of."""
+    meta = node.meta
+    if meta.get("partitioner_tag") != "is_forward" or meta.get("original_aten") is None:
+        return None
+    module, _, repeats = [*(meta.get("nn_module_stack") or [""])][-1].partition("@")
+    identity = int(module) if module.isdecimal() else 0
+    return Origin(identity, 1 + int(repeats or 0), meta["original_aten"], meta.get("seq_nr", 0))
+
+
+def recompute_in_backward(node: fx.Node) -> None:
+    node.meta.update(recompute=CheckpointPolicy.PREFER_RECOMPUTE, ac_graph_id=0)
+
+
 # Dispatch modes
 
 
@@ -50,11 +138,7 @@ class DispatchMode(TorchDispatchMode):
 
     def __init_subclass__(cls) -> None:
         # torch keeps the compiler out with a wrapper, at 3 µs an op. Marking the code is free.
-        frames = _C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(
-            cls.__torch_dispatch__.__code__, frames._FrameExecStrategy(skip, skip)
-        )
+        never_a_compiled_frame(cls.__torch_dispatch__)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -129,11 +213,6 @@ def run_as_inside_a_mode(work: Callable[[], Result]) -> Result:
             return work()
         finally:
             set_grad_enabled(grad_enabled)
-
-
-def never_compiled(function: Function) -> Function:
-    """Unlike `torch.compiler.disable`, this imports the compiler only when it is called."""
-    return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
 # Ops
@@ -263,6 +342,146 @@ def saved_by(node: Any) -> Iterator[Any]:
         for saved in slot if isinstance(slot, tuple) else (slot,):
             if saved is not None:
                 yield saved.data
+
+
+# Modules
+
+
+@contextmanager
+def global_module_hooks(before: Callable[..., Any], after: Callable[..., Any]) -> Iterator[None]:
+    """`after` runs on errors too. Keys are reused, since new ones make the compiler start over."""
+    tables: Any = torch.nn.modules.module
+    claim = tables._global_forward_pre_hooks.setdefault
+    key = next(key for key in itertools.count(-1, -1) if claim(key, before) is before)
+    tables._global_forward_hooks[key], tables._global_forward_hooks_always_called[key] = after, True
+    try:
+        yield
+    finally:
+        del tables._global_forward_hooks[key], tables._global_forward_hooks_always_called[key]
+        del tables._global_forward_pre_hooks[key]
+
+
+# Wrappers: DDP, FSDP and compiled modules
+
+
+class Slot(NamedTuple):
+    """Where a wrapper keeps a function that it calls during the forward."""
+
+    holder: dict[Any, Any]
+    key: Any
+    function: Callable[..., Any]
+
+
+def is_a(module: nn.Module, class_name: str) -> bool:
+    """By name, since importing the compiler or FSDP takes seconds."""
+    return class_name in _class_names(type(module))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=1024)
+def _class_names(kind: type) -> frozenset[str]:
+    return frozenset(base.__name__ for base in kind.__mro__)
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def wrapped_by(module: nn.Module) -> nn.Module | None:
+    if isinstance(module, DistributedDataParallel):
+        return module.module
+    return module._modules["_orig_mod"] if is_a(module, "OptimizedModule") else None
+
+
+active_ddp: Callable[[], DistributedDataParallel | None] = (
+    DistributedDataParallel._get_active_ddp_module
+)
+
+
+def ddp_slots(ddp: DistributedDataParallel) -> tuple[Slot, Slot]:
+    """What it runs before its module, and after."""
+    before, after = (
+        Slot(vars(ddp), key, getattr(ddp, key)) for key in ("_pre_forward", "_post_forward")
+    )
+    return before, after
+
+
+def fsdp_slots(module: nn.Module) -> list[Slot]:
+    return [
+        Slot(hooks, key, hook)
+        for hooks in (module._forward_pre_hooks, module._forward_hooks)
+        for key, hook in hooks.items()
+        if str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
+    ]
+
+
+def compiled_slot(module: nn.Module) -> tuple[Slot, Callable[..., Any]] | None:
+    """Where a module that was compiled keeps its compiled call, and the same call uncompiled."""
+    if is_a(module, "OptimizedModule"):
+        return Slot(vars(module), "forward", module.forward), module._modules["_orig_mod"]  # type: ignore[return-value]
+    call = module._compiled_call_impl
+    if call is None or all(type(m).__module__.startswith("torch.nn.") for m in module.modules()):
+        return None  # Compiling in place finds no frame to start from in torch's own layers.
+    return Slot(vars(module), "_compiled_call_impl", call), module._call_impl
+
+
+compiled_in_place: Callable[[nn.Module], Any] = operator.attrgetter("_compiled_call_impl")
+
+
+class FsdpSettings(NamedTuple):
+    modules: tuple[nn.Module, ...]
+    shards: tuple[nn.Parameter, ...]
+    policy: Any
+    ranks: int
+    reshards: bool
+    spares_the_root: bool
+    syncs: bool
+    forward_prefetch: tuple[nn.Module, ...]
+    backward_prefetch: tuple[nn.Module, ...]
+    unusual: str | None
+    """A setting whose memory is not modelled."""
+
+
+def fsdp_syncs(module: nn.Module) -> bool:
+    units = (unit for unit in module.modules() if is_a(unit, "FSDPModule"))
+    first = next((group for unit in units for group in _fsdp_groups(unit)), None)
+    return first is None or first.reduce_grads
+
+
+def _fsdp_groups(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)  # torch 2.11 has at most one.
+    return [*filter(None, [state._fsdp_param_group] if groups is None else groups)]
+
+
+def fsdp_settings(module: Any) -> FsdpSettings:
+    state, groups = module._get_fsdp_state(), _fsdp_groups(module)
+    parts = [part for group in groups for part in group.fsdp_params]
+    unusual = {
+        "a mesh for each parameter": len(groups) > 1,
+        "CPUOffloadPolicy": any(part.offload_to_cpu for part in parts),
+        "a number for reshard_after_forward": any(g._use_post_forward_mesh for g in groups),
+        "set_reshard_after_backward(False)": any(not g.reshard_after_backward for g in groups),
+        "several reduce-scatter buffers": any(
+            getattr(group, "reduce_scatter_max_input_buffers", 1) > 1 for group in groups
+        ),
+        "shards along a later dimension": any(part.fsdp_placement.dim for part in parts),
+        "tensor parallelism": any(part.is_dtensor for part in parts),
+        "parameters of a tensor subclass": any(
+            handles_dispatch(type(part.sharded_param._local_tensor)) for part in parts
+        ),
+    }
+    return FsdpSettings(
+        modules=tuple(state._modules),
+        shards=tuple(part.sharded_param for part in parts),
+        policy=state._mp_policy,
+        ranks=getattr(groups[0].mesh_info, "shard_mesh_size", 1) if groups else 1,
+        reshards=any(group._reshard_after_forward for group in groups),
+        spares_the_root=bool(state._auto_reshard_after_forward),
+        syncs=all(group.reduce_grads for group in groups),
+        forward_prefetch=tuple(other._modules[0] for other in state._states_to_forward_prefetch),
+        backward_prefetch=tuple(other._modules[0] for other in state._states_to_backward_prefetch),
+        unusual=next((setting for setting, is_used in unusual.items() if is_used), None),
+    )
 
 
 # The CPU allocator

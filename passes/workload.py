@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .engines import Engines, assume_engines, find_engines
 from .errors import PlannerError
-
-_DISTRIBUTING = {"DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule"}
+from .torch_private import tree_map_only
+from .wrappers import check_is_module, is_sharded, unwrapped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +24,11 @@ class Workload:
     loss_fn: Callable[..., Any] | None = None
     target: Any = None
     grad_accumulation: bool = False
+    engines: Engines = dataclasses.field(default_factory=Engines)
+    traces_eagerly: bool = False
+    """Compiled modules are traced uncompiled, and the plan is carried into them. The root is."""
+    waiting_batches: int = 0
+    """Further batches that the loop keeps on the device."""
 
     def forward(self) -> Any:
         return self.model(*self.args, **self.kwargs)
@@ -65,15 +71,7 @@ def describe_step(
     target: Any = None,
     grad_accumulation: bool = False,
 ) -> Workload:
-    if not isinstance(model, nn.Module):
-        raise PlannerError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    wrappers = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
-    if spread := sorted(wrappers & _DISTRIBUTING):
-        # Tracing would leave their hooks and buckets waiting for gradients that never come.
-        raise PlannerError(
-            f"A model under {spread[0]} cannot be planned yet. Plan the plain model, leave room in "
-            "the budget for the wrapper's own buffers, apply the plan, and wrap it afterwards."
-        )
+    check_is_module(model)
     if loss_fn is not None and not callable(loss_fn):
         raise PlannerError(f"loss_fn must be callable, not {type(loss_fn).__name__}.")
     if target is not None and loss_fn is None:
@@ -84,7 +82,28 @@ def describe_step(
         args, kwargs = (), dict(sample_input)
     else:
         args, kwargs = tuple(sample_input) if type(sample_input) is tuple else (sample_input,), {}
-    return Workload(model, args, kwargs, loss_fn, target, grad_accumulation)
+    for module in filter(is_sharded, model.modules()):
+        module.reshard()  # type: ignore[operator]  # A forward alone leaves the root gathered.
+    engines = find_engines(model)
+    workload = Workload(model, args, kwargs, loss_fn, target, grad_accumulation, engines)
+    if not engines or (device := workload.device).type == "cpu":
+        return workload
+    args, kwargs = tree_map_only(Tensor, lambda t: t.to(device), (args, kwargs))  # As they do.
+    return dataclasses.replace(workload, args=args, kwargs=kwargs)
+
+
+def assuming_engines(
+    workload: Workload, ddp: bool, fsdp: int | None, fsdp_dtype: torch.dtype | None
+) -> Workload:
+    """The step of one rank, for a plain model that is to be wrapped later."""
+    assumed = assume_engines(unwrapped(workload.model), ddp, fsdp, fsdp_dtype)
+    if assumed and workload.engines:
+        raise PlannerError("The model is already under DDP or FSDP. Leave out ddp and fsdp.")
+    return dataclasses.replace(workload, engines=assumed) if assumed else workload
+
+
+def step_failure(error: Exception) -> PlannerError:
+    return PlannerError(f"The step fails on sample_input: {type(error).__name__}: {error}")
 
 
 def own_loss(output: Any) -> Tensor | None:
@@ -116,6 +135,10 @@ def find_tensors(value: Any) -> Iterator[Tensor]:
     elif dataclasses.is_dataclass(value):
         for member in dataclasses.fields(value):
             yield from find_tensors(getattr(value, member.name, None))
+
+
+def count_elements(batch: Any) -> int:
+    return sum(tensor.numel() for tensor in find_tensors(batch))
 
 
 @contextmanager

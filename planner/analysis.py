@@ -13,10 +13,11 @@ import torch
 from torch.optim import Optimizer
 
 from cost_models.hardware import Hardware
-from cost_models.optimizer import optimizer_memory
+from cost_models.optimizer import optimizer_memory, with_clipping
 from passes.annotate import annotate
 from passes.decisions import describe_layout, name_decisions, name_losses
 from passes.errors import PlannerError, PlanWarning
+from passes.frames import users_frame
 from passes.losses.sliced import default_rows
 from passes.pins import resolve_pins
 from passes.problem import How
@@ -75,14 +76,13 @@ class Analysis:
                 f"A budget of {format_bytes(nbytes)} leaves the device less than its headroom for "
                 f"the context and fragmentation. Use at most {format_bytes(room)}, or 'auto'.",
                 PlanWarning,
-                stacklevel=3,
+                stacklevel=users_frame()[1],
             )
         return solution, nbytes
 
     def plan_of(self, solution: Solution, budget_bytes: int, baseline: Solution) -> Plan:
         step, workload = self.setting.step, self.workload
         decisions = name_decisions(solution) + name_losses(step, solution.lowered.step.slices)
-        elements = sum(tensor.numel() for tensor in find_tensors((workload.args, workload.kwargs)))
         return Plan(
             budget_bytes=budget_bytes,
             predicted_peak_bytes=solution.peak,
@@ -93,12 +93,17 @@ class Analysis:
             assumptions=self.assumptions,
             notes=(*step.notes, *self._advice(solution, baseline)),
             decisions=tuple(decisions),
-            layout=describe_layout(workload.model, decisions, solution, elements),
+            layout=describe_layout(workload, decisions, solution),
             offload_dir=self.offload_dir,
         )
 
     def _advice(self, solution: Solution, baseline: Solution) -> list[str]:
         step, notes = self.setting.step, held_output_advice(solution)
+        if step.compiled:
+            notes.append(
+                f"{step.compiled[0]} is compiled, so what its kernels save is kept. To recompute "
+                "inside it, apply a plan first and compile afterwards."
+            )
         outside = [site for site in step.losses if not site.in_forward and not site.refusal]
         if outside:
             rows = {site.name: default_rows(site.shape[0]) for site in outside}
@@ -142,9 +147,9 @@ def analyze(workload: Workload, options: Options, progress: Progress = no_progre
     on_meta = any(parameter.is_meta for parameter in workload.model.parameters())
     annotate(step, machine, None if on_meta or machine.device != device.type else device)
     if isinstance(optimizer, str):
-        memory = optimizer_memory(optimizer, step.trained_sizes, machine.device)
+        memory = optimizer_memory(optimizer, step.trained, machine.device)
     else:
-        memory = trace_optimizer(optimizer, device, machine.device)
+        memory = trace_optimizer(optimizer, device, machine.device, workload.engines)
     allowed = {How.RECOMPUTE, How.PACK} if options.recompute else set()
     if (
         options.offload
@@ -157,7 +162,7 @@ def analyze(workload: Workload, options: Options, progress: Progress = no_progre
         Setting(
             step,
             machine,
-            memory,
+            with_clipping(memory, step.trained, machine.device),
             frozenset(allowed),
             host_budget,
             resolve_pins(options.pin, step, allowed),
@@ -181,7 +186,7 @@ def _host_budget(given: int | str | None, machine: Hardware) -> int | None:
 def _assumptions(
     workload: Workload, optimizer: str | Optimizer, machine: Hardware, host_budget: int | None
 ) -> Assumptions:
-    def short(dtype: torch.dtype) -> str:
+    def short(dtype: torch.dtype) -> Any:
         return str(dtype).removeprefix("torch.")
 
     named = {"input": workload.args, **workload.kwargs, "target": workload.target}
@@ -191,8 +196,8 @@ def _assumptions(
         for tensor in find_tensors(value)
     )
     dtypes = sorted({short(parameter.dtype) for parameter in workload.model.parameters()})
-    device = workload.device.type
-    autocast: Any = (
+    device, units = workload.device.type, workload.engines.units
+    autocast = (
         short(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
     )
     return Assumptions(
@@ -204,6 +209,10 @@ def _assumptions(
         hardware=machine.name,
         device=machine.device,
         host_budget_bytes=host_budget,
+        ddp=tuple(sorted(workload.engines.ddp_holds(workload.grad_accumulation))) or None,
+        fsdp=max((unit.ranks for unit in units), default=None),
+        fsdp_dtype=next((short(unit.param_dtype) for unit in units if unit.param_dtype), None),
+        fsdp_no_sync=any(not unit.syncs for unit in units) or None,
     )
 
 

@@ -64,7 +64,7 @@ def _plan_parser() -> argparse.ArgumentParser:
     add("model", help=_MODEL_HELP)
     add("--budget", help="such as 12GB, 12GiB, 60%%, min or auto")
     add("-o", "--output", metavar="PLAN", help="write the plan to this YAML file")
-    add("--optimizer", help="adamw (the default), adam, sgd, sgd_momentum or none")
+    add("--optimizer", help="adamw (the default), adam, adafactor, sgd, sgd_momentum or none")
     add("--grad-accumulation", action="store_true", help="gradients are resident in forward")
     add("--hardware", help="a preset's name or a hardware file (default: the model's device)")
     add("--no-offload", action="store_true", help="never offload")
@@ -73,6 +73,9 @@ def _plan_parser() -> argparse.ArgumentParser:
     add("--host-budget", metavar="SIZE", help="the most to offload")
     add("--time-limit", type=float, default=30, metavar="SECONDS", help="for the solver")
     add("--autocast", choices=["bfloat16", "float16"], help="the step runs under autocast")
+    add("--ddp", action="store_true", help="plan one rank of DDP")
+    add("--fsdp", type=int, metavar="RANKS", help="plan one rank of FSDP, with each block a unit")
+    add("--fsdp-dtype", choices=["bfloat16", "float16"], help="what FSDP gathers parameters in")
     add(
         "--pin",
         type=_pin,

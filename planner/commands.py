@@ -13,8 +13,9 @@ import torch
 
 from passes.errors import PlannerError
 from passes.rewrite import check_match
+from passes.schema import Assumptions
 from passes.units import format_bytes
-from passes.workload import Workload, describe_step
+from passes.workload import Workload, assuming_engines, describe_step
 
 from . import calibration, questions, report
 from .analysis import Options, analyze
@@ -58,6 +59,7 @@ def plan(arguments: Namespace) -> int:
     # Whatever the user's code prints must not end up in the middle of our output.
     with redirect_stdout(sys.stderr), ProgressLine() as progress:
         workload, optimizer = _load(arguments.model, arguments.grad_accumulation)
+        workload = _as_one_rank(workload, arguments)
         options = Options(
             optimizer=arguments.optimizer or optimizer or "adamw",
             hardware=arguments.hardware,
@@ -101,6 +103,7 @@ def check(arguments: Namespace) -> int:
         )
     with redirect_stdout(sys.stderr), ProgressLine() as progress:
         workload, optimizer = _load(arguments.model, assumed.grad_accumulation)
+        workload = _as_one_rank(workload, assumed)
         options = Options(
             optimizer=optimizer or assumed.optimizer,
             hardware=arguments.hardware
@@ -140,6 +143,11 @@ def _load(path: str, grad_accumulation: bool = False) -> tuple[Workload, Any]:
     defined = load_model_file(path)
     optimizer = defined.pop("optimizer", None)
     return describe_step(**defined, grad_accumulation=grad_accumulation), optimizer
+
+
+def _as_one_rank(workload: Workload, of: Namespace | Assumptions) -> Workload:
+    dtype = getattr(torch, of.fsdp_dtype) if of.fsdp_dtype else None
+    return assuming_engines(workload, bool(of.ddp), of.fsdp, dtype)
 
 
 def _autocast(workload: Workload, dtype: str | None) -> AbstractContextManager[Any]:

@@ -18,7 +18,7 @@ from passes.ops import storages_of
 from passes.torch_private import allocator_events, profiler_is_running
 from passes.trace.executors import RealExecutor
 from passes.trace.sandbox import autograd_nodes, gradients_restored, sandbox
-from passes.workload import Workload, describe_step, find_tensors, outside_autocast
+from passes.workload import Workload, describe_step, find_tensors, outside_autocast, step_failure
 
 from .optimizers import build_optimizer, checked_optimizer
 
@@ -119,6 +119,11 @@ def training(original: Workload, optimizer: str | Optimizer) -> Iterator[Loop]:
     """Train the model's own weights, with a copy on the host to put them back from."""
     if any(parameter.is_meta for parameter in original.model.parameters()):
         raise PlannerError("A model on `meta` can be planned but not run. Build it on a device.")
+    if original.engines:
+        raise PlannerError(
+            "A step under DDP or FSDP cannot be measured without changing the engine's state. "
+            "Read torch.cuda.max_memory_allocated() in your own loop."
+        )
     executor = RealExecutor(original.device)
     stand_ins: dict[int, Tensor] = {}
     parameters = list(original.model.parameters())
@@ -131,8 +136,6 @@ def training(original: Workload, optimizer: str | Optimizer) -> Iterator[Loop]:
     except (PlannerError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        raise PlannerError(
-            f"The step fails on sample_input: {type(error).__name__}: {error}"
-        ) from error
+        raise step_failure(error) from error
     finally:
         executor.restore()

@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Adafactor, Adam, AdamW, Optimizer
 
 from cost_models.optimizer import NAMES
 from passes.errors import PlannerError
 from passes.trace.optimizer import fresh_twin
 
 _BY_NAME: dict[str, Callable[[list[Tensor]], Optimizer]] = {
+    "adafactor": Adafactor,
     "adam": Adam,
     "adamw": AdamW,
     "sgd": SGD,
@@ -22,7 +23,9 @@ _BY_NAME: dict[str, Callable[[list[Tensor]], Optimizer]] = {
 
 def checked_optimizer(optimizer: str | Optimizer | None) -> str | Optimizer:
     if isinstance(optimizer, Optimizer):
-        return optimizer
+        # Accelerate and Lightning wrap the one that does the work.
+        inner = getattr(optimizer, "optimizer", None)
+        return checked_optimizer(inner) if isinstance(inner, Optimizer) else optimizer
     name = str(optimizer).strip().lower()
     if name not in NAMES:
         raise PlannerError(

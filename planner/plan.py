@@ -7,11 +7,12 @@ from typing import TypeVar
 from pydantic import Field
 from torch import nn
 
-from passes.rewrite import install, uninstall
+from passes.rewrite import install, prepare, uninstall
 from passes.schema import PlanData
 
 from .files import PathLike, write_text
 from .plan_file import from_yaml, to_yaml
+from .ranks import same_on_all_ranks
 from .summary import summarize
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -27,8 +28,12 @@ class Plan(PlanData):
         """Change the model in place, and return it. This replaces any plan that it has.
 
         A plan that offloads on the CPU needs `offload_dir`, unless `optimize` was given one.
+        For a model under DDP or FSDP, call it on every rank.
         """
-        install(self, model, offload_dir or self.offload_dir)
+        runner = same_on_all_ranks(
+            model, self, lambda: prepare(self, model, offload_dir or self.offload_dir)
+        )
+        install(runner, model)
         return model
 
     def remove(self, model: Model) -> Model:

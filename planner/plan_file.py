@@ -28,7 +28,8 @@ _PREDICTIONS = {
     "solver_gap": "solver_gap",
     "peak_breakdown": "peak_breakdown",
 }
-_NAME_LISTS = ("passing", "writers", "bystanders", "unhooked", "intercepted")
+_NAME_LISTS = ("passing", "writers", "bystanders", "unhooked", "intercepted", "compiled")
+_IF_ANY = ("units", "compiled")
 _COMMENTS = {
     "predicted": "Predictions for the plan as it was written. Any edit voids them; to price it\n"
     "# again, run `python -m planner check model.py plan.yaml`.",
@@ -57,10 +58,12 @@ def to_yaml(plan: PlanData) -> str:
     layout = plan.layout.model_dump(mode="json")
     layout["losses"] = {name: _OneLine(pair) for name, pair in layout["losses"].items()}
     layout["modules"] = fold(plan.layout.modules.items())
+    layout["units"] = fold(plan.layout.units.items())
     layout["fetch_order"] = _OneLine(layout["fetch_order"])
     for key in _NAME_LISTS:
         folded = fold((name, None) for name in layout[key])
         layout[key] = {label: _OneLine(names) for label, names in folded.items()}
+    layout = {key: value for key, value in layout.items() if value or key not in _IF_ANY}
     sections = {
         "format": FORMAT,
         "budget_bytes": plan.budget_bytes,
@@ -122,7 +125,8 @@ def _decision(node: str, entry: dict[str, Any]) -> Decision:
 
 def _layout(folded: dict[str, Any]) -> Any:
     try:
-        layout = {**folded, "modules": unfold(folded["modules"])}
+        folded = {key: {} for key in _IF_ANY} | folded
+        layout = folded | {key: unfold(folded[key]) for key in ("modules", "units")}
         for key in _NAME_LISTS:
             groups = {label: dict.fromkeys(names) for label, names in folded[key].items()}
             layout[key] = tuple(unfold(groups))

@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from passes.workload import describe_step
+from passes.workload import Workload, assuming_engines, describe_step
 
 from .analysis import Options, analyze
-from .budget import parse_budget
+from .budget import Budget, parse_budget
 from .files import PathLike
 from .plan import Plan
 from .progress import ProgressLine
+from .ranks import planned_together
 
 
 def optimize(
@@ -32,9 +34,14 @@ def optimize(
     offload_dir: PathLike | None = None,
     host_budget: int | str | None = None,
     pin: Mapping[str, str] | None = None,
+    ddp: bool = False,
+    fsdp: int | None = None,
+    fsdp_dtype: torch.dtype | None = None,
     time_limit: float = 30,
 ) -> Plan:
     """Find the fastest way to train `model` within `budget`. The model is left as it was.
+
+    For a model under DDP or FSDP, call it on every rank. All get one plan, or all raise.
 
     Args:
         sample_input: A tensor, a tuple of arguments or a mapping of keyword arguments. Give the
@@ -50,16 +57,28 @@ def optimize(
         offload_dir: Where a model that runs on the CPU offloads to.
         host_budget: The most to offload. By default, half of the hardware file's host RAM.
         pin: Actions by pattern over module paths, such as `{"*.mlp": "checkpoint"}`.
+        ddp: Plan a plain model as one rank of DDP, to wrap it later.
+        fsdp: Plan a plain model as one of this many ranks of FSDP, with each block a unit.
+        fsdp_dtype: With `fsdp`, the dtype that parameters are gathered in.
         time_limit: The solver's limit, in deterministic work units of about a second.
 
     Raises:
         BudgetError: No plan fits. Its `min_budget_bytes` does.
         PlannerError: An argument is bad, or the step cannot be traced.
     """
-    wanted = parse_budget(budget)
-    workload = describe_step(model, sample_input, loss_fn, target, grad_accumulation)
     options = Options(optimizer, hardware, offload, recompute, offload_dir, host_budget, pin or {})
+
+    def plan() -> Plan:
+        wanted = parse_budget(budget)
+        workload = describe_step(model, sample_input, loss_fn, target, grad_accumulation)
+        workload = assuming_engines(workload, ddp, fsdp, fsdp_dtype)
+        return plan_for(workload, wanted, options, time_limit)
+
+    return planned_together(model, plan)
+
+
+def plan_for(workload: Workload, budget: Budget, options: Options, time_limit: float) -> Plan:
     with ProgressLine() as progress:
         analysis = analyze(workload, options, progress)
         search = analysis.search(time_limit, progress)
-        return analysis.plan_of(*analysis.solve(wanted, search), search.baseline)
+        return analysis.plan_of(*analysis.solve(budget, search), search.baseline)

@@ -1,6 +1,7 @@
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -40,3 +41,13 @@ def run(tmp_path, monkeypatch, capsys):
         return status, "".join(capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def fresh_accelerate():
+    """It keeps its precision in the process and in the environment."""
+    state = pytest.importorskip("accelerate").state
+    with mock.patch.dict(os.environ):
+        yield
+    state.AcceleratorState._reset_state(reset_partial_state=True)
+    state.GradientState._reset_state()

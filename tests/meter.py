@@ -36,14 +36,22 @@ class Job:
         batch = self.batch.values() if isinstance(self.batch, Mapping) else self.batch
         inputs = [batch] if isinstance(batch, torch.Tensor) else list(batch)
         tensors = [*self.model.parameters(), *self.model.buffers(), *inputs]
-        storages = {t.untyped_storage() for t in tensors if isinstance(t, torch.Tensor)}
-        return sum(storage.nbytes() for storage in storages)
+        storages = {local(t).untyped_storage() for t in tensors if isinstance(t, torch.Tensor)}
+        # With this setting DDP keeps its first buckets. Otherwise it makes new ones in the loop.
+        keeps_buckets = getattr(self.model, "find_unused_parameters", False)
+        buckets = sum(p.nbytes for p in self.model.parameters()) if keeps_buckets else 0
+        return buckets + sum(storage.nbytes() for storage in storages)
 
 
 @dataclass
 class Run:
     peak: int
     results: dict = field(repr=False)
+
+
+def local(tensor):
+    """This rank's shard, if it is sharded."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def seed(number):
@@ -92,8 +100,8 @@ def train(job, make_optimizer=torch.optim.AdamW, steps=2, micro_batches=1, autoc
 
 def state_of(model):
     return {
-        "state": {name: value.clone() for name, value in model.state_dict().items()},
-        "grads": [None if p.grad is None else p.grad.clone() for p in model.parameters()],
+        "state": {name: local(value).clone() for name, value in model.state_dict().items()},
+        "grads": [None if p.grad is None else local(p.grad).clone() for p in model.parameters()],
         "torch": torch.get_rng_state(),
         "python": random.getstate()[1],
         "numpy": np.random.get_state()[1].tolist(),

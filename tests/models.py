@@ -113,3 +113,29 @@ def llama(layers=3, vocabulary=128, padded=False, use_cache=True):
     mask = torch.ones_like(tokens)
     mask[1, 40:] = int(not padded)
     return Job(model, {"input_ids": tokens, "attention_mask": mask, "labels": tokens}, own_loss)
+
+
+def wide():
+    """Its weights take as much as its activations, so that buffers of their size show."""
+    seed(0)
+
+    def block():
+        return nn.Sequential(nn.Linear(127, 509), nn.GELU(), nn.Linear(509, 127), nn.Tanh())
+
+    return Job(nn.Sequential(*(block() for _ in range(5))), torch.randn(1024, 127))
+
+
+class Router(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Sequential(nn.Linear(24, 96), nn.GELU(), nn.Linear(96, 24))
+
+    def forward(self, x):
+        update = self.inner(x)
+        return x + update if update.isfinite().all() else x
+
+
+def routed():
+    """It reads a computed value, so it is traced on real tensors."""
+    seed(0)
+    return Job(nn.Sequential(*(Router() for _ in range(5))), torch.randn(1024, 24))

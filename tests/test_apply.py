@@ -5,6 +5,7 @@ import functools
 import gc
 import inspect
 import io
+import types
 import weakref
 
 import pytest
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 
 from passes.runtime import region
-from planner import PlannerError, PlanWarning
+from planner import PlannerError
 
 from . import models
 from .meter import assert_same, seed, train
@@ -125,23 +126,12 @@ def test_another_model_is_refused_by_its_first_difference_and_left_alone():
     assert "forward" not in vars(other)
 
 
-def test_compiling_a_planned_model_keeps_the_plan_and_says_so():
+def test_a_library_that_wraps_the_forwards_function_keeps_the_plan():
     job = models.mlp()
-    job.model = torch.compile(mlp_plan().apply(job.model), backend="eager")
-    with pytest.warns(PlanWarning, match="runs eagerly"):
-        run = train(job)
-    assert run.peak <= mlp_plan().budget_bytes
-    assert run.results["losses"] == train(models.mlp()).results["losses"]
-
-
-def test_a_model_under_ddp_is_refused_and_the_named_order_works(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        job = models.mlp()
-        job.model = nn.parallel.DistributedDataParallel(mlp_plan().apply(job.model))
-        with pytest.raises(PlannerError, match="wrap it afterwards"):
-            job.plan("60%")
-        assert train(job).results["losses"] == train(models.mlp()).results["losses"]
-    finally:
-        torch.distributed.destroy_process_group()
+    function = mlp_plan().apply(job.model).forward.__func__
+    job.model.forward = types.MethodType(lambda self, x: function(self, x), job.model)
+    assert train(job).peak <= mlp_plan().budget_bytes
+    assert job.plan("60%") == mlp_plan()
+    assert train(job).peak <= mlp_plan().budget_bytes
+    mlp_plan().remove(job.model)
+    assert train(job).peak == train(models.mlp()).peak

@@ -1,9 +1,11 @@
 """Exactness against the unplanned model, and memory against the real allocator."""
 
 import functools
+import random
 import re
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -172,3 +174,66 @@ def test_measure_agrees_with_the_allocator_and_changes_nothing(planned):
     assert_same(state_of(job.model), before)
     assert measured.peak_bytes == pytest.approx(train(job).peak, rel=0.001)
     assert measured.step_seconds > 0
+
+
+class LayerDrop(nn.Module):
+    def __init__(self, skips):
+        super().__init__()
+        self.layers, self.skips = models.wide().model, skips
+
+    def forward(self, x):
+        x = self.layers[0](x)
+        for layer in self.layers[1:]:
+            x = x if self.skips() else layer(x)
+        return x.sin()
+
+
+@pytest.mark.parametrize(
+    "skips",
+    [
+        lambda: torch.rand([]) < 0.4,
+        lambda: random.uniform(0, 1) > 0.6,
+        lambda: np.random.rand() < 0.4,
+    ],
+    ids=["torch", "python", "numpy"],
+)
+def test_layers_that_are_skipped_at_random_all_count(skips):
+    def build():
+        return Job(LayerDrop(skips), torch.randn(1024, 127))
+
+    job, whole = build(), train(Job(LayerDrop(lambda: False), build().batch)).peak
+    plan = job.plan("min")
+    assert plan.baseline_peak_bytes == pytest.approx(whole, rel=0.01)
+    plan.apply(job.model)
+    run = train(job, steps=12)
+    assert_same(run.results, train(build(), steps=12).results)
+    assert run.peak <= plan.budget_bytes < 0.7 * whole
+
+
+def test_an_expert_that_the_sample_misses_still_counts():
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.calls = nn.Linear(200, 1), 0
+            self.experts = nn.ModuleList(nn.Linear(200, 200) for _ in range(3))
+
+        def forward(self, x):
+            self.calls += 1
+            return self.experts[int(self.gate(x).sum() * 0 + self.calls) % 3](x)
+
+    job = Job(Experts(), torch.randn(8, 200))
+    plan = job.plan("min")
+    assert train(job, steps=4).peak <= plan.budget_bytes
+
+
+def test_the_gradient_of_a_leaf_that_the_forward_makes_lives_as_long_as_the_output():
+    class Probed(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x[:].requires_grad_())
+            return y + torch.ones(4, *x.shape).sum()
+
+    def build():
+        return Job(Probed(256, 2), torch.ones(512, 256))
+
+    plan = build().plan("100%")
+    assert train(build()).peak == pytest.approx(plan.predicted_peak_bytes, rel=0.001)

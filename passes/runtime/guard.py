@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..errors import PlanWarning
 from ..ops import storages_of
 from ..torch_private import Unobserved, next_sequence_number, saved_by, sequence_number
 from ..units import format_bytes
 from ..workload import find_tensors
 from .tape import Tape
+from .warner import Warner
 
 _TOLERANCE = 1.01
 _MOST_PATHS = 4096
+_WAY_OUT = "Plan again with the largest, padded batch as sample_input."
+_LARGER = f"Its batch is larger than the sample. {_WAY_OUT}"
+_OTHER_PATH = f"Its batch takes another path or other sizes than the sample. {_WAY_OUT}"
+_COMPILED = "The compiled code saves more. Plan for a lower budget, or leave it uncompiled."
 
 
 class Guard:
@@ -26,12 +29,18 @@ class Guard:
         self._held_bytes, self._input_elements = held_bytes, input_elements
         self._sizes_vary = sizes_vary
         self._passed: set[Hashable] = set()
-        self._warned = self._compilation_noted = False
+        self._warner = Warner()
 
     def check(
-        self, model: nn.Module, inputs: Any, output: Any, first_node: int, tape: Tape | None
+        self,
+        model: nn.Module,
+        inputs: Any,
+        output: Any,
+        first_node: int,
+        tape: Tape | None,
+        is_compiled: bool,
     ) -> None:
-        if self._warned:
+        if self._warner.has_warned_of("memory"):
             return
         with Unobserved():
             shapes = tuple((t.shape, t.dtype) for t in find_tensors(inputs) if not t.is_nested)
@@ -41,46 +50,16 @@ class Guard:
             return
         if len(self._passed) < _MOST_PATHS:
             self._passed.add(path)
-        elements = sum(shape.numel() for shape, _ in shapes)
+        is_larger = sum(shape.numel() for shape, _ in shapes) > self._input_elements
         if (held := _held(model, output, first_node, tape)) > _TOLERANCE * self._held_bytes:
-            larger = elements > self._input_elements
-            cause = "is larger than" if larger else "takes another path or other sizes than"
-            self._warn(
+            cause = _LARGER if is_larger else _COMPILED if is_compiled else _OTHER_PATH
+            self._warner.warn(
+                "memory",
                 f"This step holds {format_bytes(held)} for backward, where the plan allowed for "
-                f"{format_bytes(self._held_bytes)}, so it may exceed the budget. Its batch {cause} "
-                "the sample. Plan again with the largest, padded batch as sample_input."
+                f"{format_bytes(self._held_bytes)}, so it may exceed the budget. {cause}",
             )
-        elif elements > self._input_elements:
-            self._warn(
-                "This batch is larger than the plan's sample, so the step may exceed the budget. "
-                "Plan again with the largest batch as sample_input."
-            )
-
-    def warn_of_bypass(self) -> None:
-        if not self._warned:
-            self._warn(
-                "The model runs inside torch.func, or inside saved-tensor hooks such as "
-                "checkpoint or save_on_cpu. These exclude the plan's own hooks, so this forward "
-                "is exact but saves no memory through the plan."
-            )
-
-    def warn_of_compilation(self) -> None:
-        if not self._compilation_noted:
-            self._compilation_noted = True
-            warnings.warn(
-                "A planned model runs eagerly inside torch.compile, so that its plan holds. To "
-                "use both, compile its blocks and then plan.",
-                PlanWarning,
-                stacklevel=2,
-            )
-
-    def _warn(self, message: str) -> None:
-        self._warned = True
-        warnings.warn(message, PlanWarning, stacklevel=_CALLER_OF_THE_MODEL)
-
-
-# Past `_warn`, `check`, the planned forward, and the two frames of `Module.__call__`.
-_CALLER_OF_THE_MODEL = 6
+        elif is_larger:
+            self._warner.warn("memory", f"The step may exceed the budget. {_LARGER}")
 
 
 def _held(model: nn.Module, output: Any, first_node: int, tape: Tape | None) -> int:

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from typing import Any
 
 from torch import nn
 
-from ..errors import PlanWarning
 from ..torch_private import Unobserved, backward_keeps_graph, version_of
 from ..workload import find_tensors
+from .warner import Warner
 
 # A loop holds one earlier step's graph, and may run a few forwards for each backward.
 _MOST_EARLIER_STEPS = 3
 _MOST_UNFREED = 16
-# Past `_warn`, the method, the planned forward, and the two frames of `Module.__call__`.
-_CALLER_OF_THE_MODEL = 6
 
 
 class _Graph:
@@ -35,7 +32,7 @@ class LeakWatch:
         self._probes: list[weakref.ref[nn.Parameter]] | None = None
         self._step, self._versions = 0, 0
         self._last: weakref.ref[_Graph] | None = None
-        self._warned = {"gradients": expects_gradients, "graphs": False}
+        self._expects_gradients, self._warner = expects_gradients, Warner()
 
     def before_forward(self, model: nn.Module) -> None:
         with Unobserved():
@@ -48,8 +45,8 @@ class LeakWatch:
             last and last.was_used and not has_gradients
         )
         self._versions = versions
-        if has_gradients:
-            self._warn(
+        if has_gradients and not self._expects_gradients:
+            self._warner.warn(
                 "gradients",
                 "Gradients are resident during this forward, and the plan assumed none, so the "
                 "step may exceed the budget. Call zero_grad() before the forward, or plan with "
@@ -57,7 +54,7 @@ class LeakWatch:
             )
 
     def after_forward(self, output: Any) -> None:
-        if self._warned["graphs"]:
+        if self._warner.has_warned_of("graphs"):
             return
         graph = _Graph(self._step)
         with Unobserved():
@@ -69,7 +66,7 @@ class LeakWatch:
         earlier = {other.step for other in self._graphs} - {self._step}
         unfreed = sum(not other.is_freed for other in self._graphs)
         if len(earlier) > _MOST_EARLIER_STEPS or unfreed > _MOST_UNFREED:
-            self._warn(
+            self._warner.warn(
                 "graphs",
                 f"The autograd graphs of {len(self._graphs)} forwards are still alive, so memory "
                 "will grow whatever the plan. The loop probably keeps a loss or an output, even "
@@ -84,8 +81,3 @@ class LeakWatch:
             probes = trainable[:: 1 + len(trainable) // 8]
             self._probes = list(map(weakref.ref, probes))
         return probes
-
-    def _warn(self, topic: str, message: str) -> None:
-        if not self._warned[topic]:
-            self._warned[topic] = True
-            warnings.warn(message, PlanWarning, stacklevel=_CALLER_OF_THE_MODEL)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -16,11 +15,11 @@ from ..problem import Choice, How
 from ..scopes import Scopes, module_of
 from ..sensitive import SPECTRAL_OPS
 from ..torch_private import DispatchMode, handles_dispatch, kernel_of
-from .interceptor import Interceptor, Slicing
+from .interceptor import Interceptor
+from .policy import Policy, ResultChoices
 from .saves import PlannedSaves
 from .tape import Tape
 
-ResultChoices = Mapping[int, Choice]
 _NOTHING: ResultChoices = {}
 # An op that the trace did not see is recomputed, so that another branch holds as little as it can.
 _UNSEEN: ResultChoices = {0: Choice(How.RECOMPUTE)}
@@ -34,27 +33,6 @@ def _look_up(op: Any) -> tuple[Any, OpInfo, Any]:
     return _KERNELS.setdefault(id(op), (kernel_of(op), OPS[op], op))
 
 
-@dataclass(frozen=True)
-class Policy:
-    """A plan, arranged for look-up."""
-
-    choices: Mapping[str, Mapping[str, ResultChoices]]
-    """By scope and op. An op that was traced and needs nothing done has an empty entry."""
-    idle: frozenset[str]
-    """Traced scopes that need no recording: only hooks, while a dropped tensor is about."""
-    bystanders: frozenset[str]
-    """Traced scopes that need no hooks."""
-    unhooked: frozenset[str]
-    intercepted: frozenset[str]
-    slicings: Mapping[str, Slicing]
-    window: int
-    drain_at: str | None
-    fetch_order: Mapping[str, int]
-    regions: int
-    """How many checkpoint regions the plan's replays are long enough to pay for."""
-    recomputes: bool
-
-
 class Recorder(DispatchMode):
     def __init__(self, policy: Policy, paths: Mapping[int, str], tape: Tape) -> None:
         super().__init__()
@@ -62,7 +40,7 @@ class Recorder(DispatchMode):
         self._scopes = Scopes(paths)
         self._saves = PlannedSaves(tape)
         self._hooks = HookSwitch(self._saves.pack_hook, self._saves.unpack_hook)
-        self._interceptor = Interceptor(policy.slicings, self._scopes, self._paused)
+        self._interceptor = Interceptor(policy.slicings, self._scopes, self.paused)
         self._on = self._is_paused = False
         self._strayed = False
         """The forward has left the traced path, so no module can be trusted to be idle."""
@@ -92,13 +70,13 @@ class Recorder(DispatchMode):
         self._saves.open_regions(self._policy.regions)
 
     @contextmanager
-    def _paused(self) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
         self._switch(False)
-        self._is_paused = True
+        was_paused, self._is_paused = self._is_paused, True
         try:
             yield
         finally:
-            self._is_paused = False
+            self._is_paused = was_paused
             self._follow()
 
     def _follow(self) -> None:

@@ -22,6 +22,7 @@ from ..torch_private import (
     has_dispatch_mode,
     has_function_mode,
     has_storage,
+    never_a_compiled_frame,
     version_of,
     without_dispatch_modes,
     without_function_modes,
@@ -81,6 +82,7 @@ def _weight(saved: Dropped) -> int:
     return entry.weight if entry else 0
 
 
+@never_a_compiled_frame
 def _pack(
     tape: Tape, last_saves: dict[int, weakref.ref[Dropped]], tensor: Tensor
 ) -> Kept | Dropped:
@@ -121,6 +123,7 @@ def _pack_strided(
     return saved
 
 
+@never_a_compiled_frame
 def _unpack(saved: Kept | Dropped) -> Tensor:
     if has_function_mode() or has_dispatch_mode():
         with Unobserved():

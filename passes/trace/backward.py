@@ -22,6 +22,8 @@ class BackwardWatch:
         """Sequence number, first tick and end of each node, in the order in which they ran."""
         self.accumulated: dict[int, int] = {}
         """The tick at which each leaf, by its id, got its gradient."""
+        self._outliving: list[Tensor | None] = []
+        """Gradients of other leaves. One that the forward made lives as long as its graph."""
 
     @contextmanager
     def around(self, loss: Tensor, stand_ins: list[Tensor]) -> Iterator[None]:
@@ -40,6 +42,7 @@ class BackwardWatch:
                     foreign.append(leaf)
             stack.enter_context(gradients_restored(foreign))
             yield
+            self._outliving = [leaf.grad for leaf in foreign]
 
     def _before(self, gradients: Any) -> None:
         self._observer.between_nodes, self._start = False, self._observer.tick

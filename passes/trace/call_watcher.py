@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..losses.forms import loss_call
 from ..sensitive import is_sensitive
+from .coins import Coins
 from .loss_sites import LossSites
 from .observer import Observer
 
@@ -16,9 +17,9 @@ _HANDS_OUT_MEMORY = {"data_ptr", "numpy", "__array__", "__dlpack__"}
 
 
 class CallWatcher(TorchFunctionMode):
-    def __init__(self, observer: Observer, losses: LossSites) -> None:
+    def __init__(self, observer: Observer, losses: LossSites, coins: Coins) -> None:
         super().__init__()
-        self._observer, self._losses = observer, losses
+        self._observer, self._losses, self._coins = observer, losses, coins
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -36,4 +37,5 @@ class CallWatcher(TorchFunctionMode):
                 return func(*args, **kwargs)
         result = func(*args, **kwargs)
         self._losses.origins.note(func, args, kwargs, result)
+        self._coins.note(func, args, result)
         return result

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import itertools
 import os
-import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -18,6 +16,7 @@ from cost_models.call import Call, TensorSpec
 from cost_models.memory import allocated_bytes
 
 from ..errors import PlannerError
+from ..frames import users_frame
 from ..ops import OPS, OpInfo, is_plain, refusal_for, storages_of, tensors_in
 from ..progress import Progress, no_progress
 from ..runtime.tape import is_copied
@@ -29,6 +28,7 @@ from ..torch_private import (
     address_of,
     base_of,
     handles_dispatch,
+    never_a_compiled_frame,
     without_function_modes,
 )
 from .executors import FakeExecutor, NeedsRealData, RealExecutor
@@ -36,7 +36,6 @@ from .raw_writes import RawWrites
 
 MAX_OPS = 400_000
 _SMALL_BYTES = 4096
-_NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 _RAW_WRITE = "code outside the dispatcher may write to it, through a raw pointer or NumPy"
 
 
@@ -44,9 +43,17 @@ def unpack(saved: Any) -> None:
     """The graph's marker for autograd asking for a saved tensor."""
 
 
+def communicate() -> None:
+    """The graph's marker for FSDP taking a buffer."""
+
+
 class Observer(DispatchMode):
     def __init__(
-        self, executor: RealExecutor, scopes: Scopes, progress: Progress = no_progress
+        self,
+        executor: RealExecutor,
+        scopes: Scopes,
+        progress: Progress = no_progress,
+        as_cuda: bool = False,
     ) -> None:
         super().__init__()
         self._progress, self._save_order = progress, itertools.count()
@@ -54,7 +61,7 @@ class Observer(DispatchMode):
         self.storages: list[Storage] = []
         self.ops: list[Op] = []
         self.phase: Literal["forward", "loss", "backward"] = "forward"
-        self.as_cuda = False
+        self.as_cuda = as_cuda
         """The step runs on the CPU, but is planned for a GPU."""
         self.stopped = False
         """The step is over: what is freed from now on outlived it."""
@@ -78,9 +85,9 @@ class Observer(DispatchMode):
         return len(self.ops)
 
     @contextmanager
-    def unrecorded(self, reason: str) -> Iterator[None]:
+    def unrecorded(self, reason: str, intercepted: bool = True) -> Iterator[None]:
         """The runtime will not see these ops, so they get no names and are never replayed."""
-        if self.phase == "forward":
+        if intercepted and self.phase == "forward":
             self.intercepted.add(module_of(self._scopes.current))
         self._unrecorded = reason
         try:
@@ -99,6 +106,17 @@ class Observer(DispatchMode):
         self._producers[index] = self.graph.placeholder(f"{kind}_{index}")
         self._producers[index].meta["storage"] = index
         return index
+
+    def hold(self, kind: Kind, sizes: Iterable[int], from_now: bool = False) -> list[Storage]:
+        """Count memory that no op of the trace allocates. From now, it takes a tick of its own."""
+        records = [Storage(n, kind, self.tick * from_now, made_by_step=from_now) for n in sizes]
+        self.storages += records
+        if from_now:
+            self._append(communicate, Op(None, self._scopes.current, ()))
+        return records
+
+    def record_of(self, tensor: Tensor) -> list[Storage]:
+        return [self.storages[index] for index in self._indices([tensor])]
 
     def _add(self, storage: UntypedStorage, record: Storage) -> int:
         on_device = storage.device.type in (self.executor.device.type, "meta")
@@ -271,6 +289,7 @@ class Observer(DispatchMode):
 
     # Saved tensors
 
+    @never_a_compiled_frame
     def pack(self, tensor: Tensor) -> Any:
         """Let go of the tensor, so that its storage shows how long Python alone would hold it."""
         with without_function_modes():
@@ -351,7 +370,5 @@ def _indexes_by_mask(record: Op) -> bool:
 
 
 def _users_line() -> str:
-    frame: Any = sys._getframe()  # noqa: SLF001
-    while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
-        frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+    frame, _ = users_frame()
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"

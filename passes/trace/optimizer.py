@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import Adafactor, Optimizer
 
 from cost_models.memory import allocated_bytes
 from cost_models.optimizer import OptimizerMemory
 
+from ..annotate import footprints
+from ..engines import Engines
 from ..errors import PlannerError
 from ..ops import OpInfo
 from ..scopes import Scopes
@@ -40,14 +42,17 @@ def fresh_twin(optimizer: Optimizer, stand_in: Callable[[Tensor], Tensor | None]
 
 
 def trace_optimizer(
-    optimizer: Optimizer, device: torch.device, planned_for: str
+    optimizer: Optimizer, device: torch.device, planned_for: str, engines: Engines
 ) -> OptimizerMemory:
     executor = _SizesOnly(device)
     observer = Observer(executor, Scopes({}))
     observer.phase = "backward"
 
     def stand_in(parameter: Tensor) -> Tensor:
-        fake = nn.Parameter(executor.stand_in(parameter), parameter.requires_grad)
+        own = parameter
+        if engines.unit_of(parameter):
+            own = torch.empty(engines.resident(parameter).shape, dtype=own.dtype, device="meta")
+        fake = nn.Parameter(executor.stand_in(own), parameter.requires_grad)
         if fake.requires_grad:
             fake.grad = torch.empty_like(fake)
         return fake
@@ -56,7 +61,8 @@ def trace_optimizer(
         twin = fresh_twin(optimizer, stand_in)
         for group in twin.param_groups:
             if group.get("foreach", False) is None and not group.get("fused"):
-                group["foreach"] = planned_for == "cuda"  # torch's default.
+                # torch's default.
+                group["foreach"] = planned_for == "cuda" and not isinstance(twin, Adafactor)
         with torch.random.fork_rng([]), observer:
             twin.step()
             twin.step()
@@ -77,7 +83,10 @@ def trace_optimizer(
         else:
             changes[storage.born] += nbytes
             changes[storage.freed] -= nbytes
-    return OptimizerMemory(state, int(np.cumsum(changes).max()) + _SCALARS)
+    found = footprints(observer.ops, planned_for, device if device.type == planned_for else None)
+    scratch = [found[op.call].scratch_bytes if op.call else 0 for op in observer.ops]
+    peak = np.max(np.cumsum(changes)[:-1] + scratch, initial=0)
+    return OptimizerMemory(state, int(peak) + _SCALARS)
 
 
 class _SizesOnly(FakeExecutor):

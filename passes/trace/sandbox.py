@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from ..torch_private import tree_map_only
 from ..workload import Workload, find_tensors
@@ -39,20 +40,28 @@ def sandbox(workload: Workload, stand_in: StandIn) -> Iterator[Workload]:
     model, batch = workload.model, (workload.args, workload.kwargs, workload.target)
     originals = (*model.parameters(), *model.buffers(), *find_tensors(batch))
     replacements = {id(t): _dressed(stand_in(t), t) for t in {id(t): t for t in originals}.values()}
-    device = workload.device
-    with ExitStack() as undo:
-        undo.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
-        undo.callback(torch.clear_autocast_cache)
-        for thing in list(_reachable((model, batch, workload.loss_fn))):
-            _restore_later(thing, undo)
+    with state_restored((model, batch, workload.loss_fn), workload.device) as things:
+        for thing in things:
             if isinstance(thing, (dict, list)):
                 for key, value in list(_entries(thing)):
                     if id(value) in replacements:
                         thing[key] = replacements[id(value)]
         args, kwargs, target = tree_map_only(Tensor, lambda t: replacements.get(id(t), t), batch)
         yield dataclasses.replace(workload, args=args, kwargs=kwargs, target=target)
+
+
+@contextmanager
+def state_restored(root: Any, device: torch.device) -> Iterator[list[Any]]:
+    """Put back the global generators and all that `root` leads to, which is also yielded."""
+    with ExitStack() as undo:
+        undo.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(torch.clear_autocast_cache)
+        things = list(_reachable(root))
+        for thing in things:
+            _restore_later(thing, undo)
+        yield things
 
 
 @contextmanager
@@ -125,7 +134,7 @@ def _parts(thing: Any) -> list[Any]:
     if isinstance(thing, types.CellType):
         with suppress(ValueError):  # The cell is empty.
             return [thing.cell_contents]
-    if isinstance(thing, (type, types.ModuleType)) or not hasattr(thing, "__dict__"):
+    if isinstance(thing, (type, types.ModuleType, Dataset)) or not hasattr(thing, "__dict__"):
         return []
     home = str(type(thing).__module__)
     if home.partition(".")[0] in _LIBRARIES:

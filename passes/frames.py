@@ -1,0 +1,23 @@
+"""Find the user's code on the call stack."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+_ROOT = Path(__file__).parents[1]
+_FOLDERS = (Path(torch.__file__).parent, _ROOT / "passes", _ROOT / "planner")
+_NOT_THE_USERS = tuple(f"{folder}{os.sep}" for folder in _FOLDERS)
+
+
+def users_frame() -> tuple[FrameType, int]:
+    """The innermost frame outside torch and this project, and its `stacklevel` for the caller."""
+    frame, level = inspect.currentframe(), 0
+    assert frame is not None
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        frame, level = frame.f_back, level + 1
+    return frame, level

@@ -1,0 +1,93 @@
+"""A plan, arranged for the recorder to look up."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..decisions import choice_of
+from ..problem import Choice, How
+from ..schema import PlanData
+from ..scopes import module_of, split_name
+from ..tag_recomputes import Drops
+from .interceptor import Slicing
+
+# About 30 ms on one CPU core, of which a region then takes under 2%.
+_FLOPS_PER_REGION = 2 * 10**9
+
+ResultChoices = Mapping[int, Choice]
+
+
+@dataclass(frozen=True)
+class Policy:
+    choices: Mapping[str, Mapping[str, ResultChoices]]
+    """By scope and op. An op that was traced and needs nothing done has an empty entry."""
+    idle: frozenset[str]
+    """Traced scopes that need no recording: only hooks, while a dropped tensor is about."""
+    bystanders: frozenset[str]
+    """Traced scopes that need no hooks."""
+    unhooked: frozenset[str]
+    intercepted: frozenset[str]
+    slicings: Mapping[str, Slicing]
+    window: int
+    drain_at: str | None
+    fetch_order: Mapping[str, int]
+    regions: int
+    """How many checkpoint regions the plan's replays are long enough to pay for."""
+    recomputes: bool
+
+
+def drops_of(plan: PlanData) -> Drops:
+    """For the compiler, which recomputes all results of an op or none. The first one decides."""
+    drops: dict[str, dict[str, bool]] = {}
+    actions = dict.fromkeys(plan.layout.passing, "keep") | {
+        d.node: d.action for d in plan.decisions
+    }
+    for name, action in actions.items():
+        scope, op, position = split_name(name)
+        known = drops.setdefault(scope, {})
+        known[op] = known.get(op, False) if position else action == "checkpoint"
+    return drops
+
+
+def policy_of(plan: PlanData) -> Policy | None:
+    """None if it keeps everything."""
+    choices: dict[str, dict[str, dict[int, Choice]]] = {}
+    for name in plan.layout.passing:
+        scope, op, _ = split_name(name)
+        choices.setdefault(scope, {})[op] = {}
+    busy, slicings = set(), {}
+    for decision in plan.decisions:
+        if decision.node in plan.layout.losses:
+            if decision.action == "checkpoint":
+                classes, links = plan.layout.losses[decision.node]
+                slicings[decision.node] = Slicing(decision.slice_rows, classes, links)
+            continue
+        scope, op, position = split_name(decision.node)
+        results = choices.setdefault(scope, {}).setdefault(op, {})
+        if (choice := choice_of(decision)).how is not How.KEEP:
+            results[position] = choice
+            busy.add(scope)
+    if not busy and not slicings:
+        return None
+    # A parent's own ops stay watched too: an untraced branch there may belong to a busy block.
+    parents = set()
+    for path in map(module_of, busy):
+        while path:
+            parents.add(path := path.rpartition(".")[0])
+    busy.update(plan.layout.writers)
+    return Policy(
+        choices=choices,
+        idle=frozenset(s for s in choices if s not in busy and module_of(s) not in parents),
+        bystanders=frozenset(plan.layout.bystanders),
+        unhooked=frozenset(plan.layout.unhooked),
+        intercepted=frozenset(plan.layout.intercepted),
+        slicings=slicings,
+        regions=1
+        + sum(d.recompute_flops for d in plan.decisions if d.action == "checkpoint")
+        // _FLOPS_PER_REGION,
+        drain_at=plan.layout.drain_at,
+        window=plan.layout.window_bytes,
+        fetch_order={node: rank for rank, node in enumerate(plan.layout.fetch_order)},
+        recomputes=any(d.action == "checkpoint" and d.node not in slicings for d in plan.decisions),
+    )

@@ -1,0 +1,126 @@
+"""Run one forward of a planned model, by whichever means its wrappers leave."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+from torch import nn
+
+from ..schema import PlanData
+from ..torch_private import (
+    Slot,
+    active_pack_hook,
+    fsdp_syncs,
+    in_functorch_transform,
+    next_sequence_number,
+)
+from ..wrappers import replaced
+from .carrier import Carrier, call_with
+from .guard import Guard
+from .leaks import LeakWatch
+from .policy import Policy, policy_of
+from .recorder import Recorder
+from .scheduler import Scheduler
+from .stores import Store
+from .survey import Survey
+from .tape import Tape
+from .warner import Warner
+
+Function = Callable[..., Any]
+
+
+class Runner:
+    def __init__(self, plan: PlanData, store: Store | None) -> None:
+        self.plan, self.store = plan, store
+        self._policy = policy_of(plan)
+        self._survey: Survey | None = None
+        self._tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
+        sizes_vary = any(decision.max_size_bytes for decision in plan.decisions)
+        self._guard = Guard(plan.layout.held_bytes, plan.layout.input_elements, sizes_vary)
+        self._leaks = LeakWatch(plan.assumptions.grad_accumulation)
+        self._warner = Warner()
+        self._running = False
+
+    @cached_property
+    def _carrier(self) -> Carrier:
+        return Carrier(self.plan)
+
+    def run(
+        self,
+        model: nn.Module,
+        forward: Function,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        compiled: Function | None,
+    ) -> Any:
+        """If the whole model is being compiled, `compiled` runs a function under that compiler."""
+        if self._running or self._is_bypassed():
+            return forward(*args, **kwargs)
+        survey, tape = self._surveyed(model), None
+        self._leaks.before_forward(model)
+        first_node, self._running = next_sequence_number(), True
+        try:
+            if compiled:
+                with self._carrier.carrying("", survey.paths):
+                    output = compiled(call_with, forward, args, kwargs)
+            elif policy := self._policy:
+                store = self.store
+                scheduler = Scheduler(store, policy.window, policy.fetch_order) if store else None
+                tape = Tape(scheduler, self._tapes)
+                output = self._record(
+                    model, partial(forward, *args, **kwargs), policy, survey, tape
+                )
+            else:
+                output = forward(*args, **kwargs)
+        finally:
+            self._running = False
+        is_compiled = bool(compiled or survey.compiled)
+        if is_compiled:
+            self._warner.warn("compiled", self._carrier.describe())
+        self._guard.check(model, (args, kwargs), output, first_node, tape, is_compiled)
+        self._leaks.after_forward(output)
+        return output
+
+    def _record(
+        self, model: nn.Module, call: Callable[[], Any], policy: Policy, survey: Survey, tape: Tape
+    ) -> Any:
+        recorder = Recorder(policy, survey.paths, tape)
+
+        def unrecorded(slot: Slot, /, *args: Any, **kwargs: Any) -> Any:
+            with recorder.paused():
+                return slot.function(*args, **kwargs)
+
+        def carried(path: str, slot: Slot, /, *args: Any, **kwargs: Any) -> Any:
+            with self._carrier.carrying(path, survey.paths):
+                return unrecorded(slot, *args, **kwargs)
+
+        changes = [(slot, partial(unrecorded, slot)) for slot in survey.engine_slots]
+        changes += [(slot, partial(carried, path, slot)) for path, slot in survey.compiled]
+        with replaced(changes), recorder.recording(model):
+            return call()
+
+    def _is_bypassed(self) -> bool:
+        is_bypassed = in_functorch_transform() or bool(self._policy and active_pack_hook())
+        if is_bypassed and self._policy:
+            self._warner.warn(
+                "bypass",
+                "The model runs inside torch.func, or inside saved-tensor hooks such as "
+                "checkpoint or save_on_cpu. These exclude the plan's own hooks, so this forward "
+                "is exact but saves no memory through the plan.",
+            )
+        return is_bypassed
+
+    def _surveyed(self, model: nn.Module) -> Survey:
+        if self._survey is None or not self._survey.is_current(model):
+            self._survey = Survey(model, self.plan)
+        sharded = self._survey.sharded_root()
+        if sharded is not None and not (self.plan.assumptions.fsdp_no_sync or fsdp_syncs(sharded)):
+            self._warner.warn(
+                "sync",
+                "FSDP's gradient sync is off, so whole gradients pile up, and the plan counted "
+                "only their shards. Leave it on, or plan while it is off.",
+            )
+        return self._survey
