@@ -18,20 +18,25 @@ if TYPE_CHECKING:
     from .measuring import measure
     from .plan import Plan
     from .planning import optimize
+    from .stacks import lightning_callback, plan_accelerate, plan_trainer
 
 __all__ = [
     "BudgetError",
     "Plan",
     "PlanWarning",
     "PlannerError",
+    "lightning_callback",
     "measure",
     "optimize",
+    "plan_accelerate",
+    "plan_trainer",
     "sliced_loss",
 ]
 
 # Loaded on first use, so that the command line can answer `--help` without importing torch.
 _HOMES = {
     **dict.fromkeys(["BudgetError", "PlannerError", "PlanWarning"], "passes.errors"),
+    **dict.fromkeys(["lightning_callback", "plan_accelerate", "plan_trainer"], ".stacks"),
     "Plan": ".plan",
     "measure": ".measuring",
     "optimize": ".planning",
