@@ -122,9 +122,10 @@ class _Rows(torch.autograd.Function):
         logits, labels, weight, shifts = ctx.saved_tensors
         gradient = logits.new_empty(logits.shape)
         never_cast = all(dtype == logits.dtype for _, dtype in ctx.steps)
+        needs_autograd = shifts is None and not never_cast  # To undo each cast as torch would.
         with torch.autocast(logits.device.type, enabled=False):
             for part in _slices(len(logits), ctx.rows):
-                leaf = logits[part].detach().requires_grad_(shifts is None and not never_cast)
+                leaf = logits[part].detach().requires_grad_(needs_autograd)
                 if shifts is not None:
                     scores = (leaf - shifts[part, :1]).add_(shifts[part, 1:]).contiguous()
                 else:
@@ -135,12 +136,12 @@ class _Rows(torch.autograd.Function):
                 if of_sums is not None:
                     of_row = of_sums[part].unsqueeze(1)
                     of_scores += of_row if weight is None else of_row * weight
-                if never_cast:
-                    log_softmax_backward(of_scores, scores, 1, scores.dtype, out=gradient[part])
-                elif shifts is not None:
-                    gradient[part] = log_softmax_backward(of_scores, scores, 1, scores.dtype)
-                else:
+                if needs_autograd:
                     gradient[part] = torch.autograd.grad(scores, leaf, of_scores)[0]
+                elif never_cast:
+                    log_softmax_backward(of_scores, scores, 1, scores.dtype, out=gradient[part])
+                else:
+                    gradient[part] = log_softmax_backward(of_scores, scores, 1, scores.dtype)
                 del scores, of_scores
         return gradient, None, None, None, None, None
 

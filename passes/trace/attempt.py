@@ -28,6 +28,7 @@ from .loss_sites import LossSites
 from .observer import Observer
 from .replicas import replicas_emulated
 from .sandbox import sandbox
+from .saves import TracedSaves
 from .shards import Shards, gathered
 
 
@@ -84,7 +85,8 @@ class Attempt:
 
         shards, compiled = Shards(workload, originals, observer), compiled_modules(model)
         opaque = [path for path, _, _ in compiled if path and not workload.traces_eagerly]
-        hooks = HookSwitch(observer.pack, observer.unpack)
+        saves = TracedSaves(observer, self._scopes)
+        hooks = HookSwitch(saves.pack, saves.unpack)
         with (
             replaced((slot, plain) for path, slot, plain in compiled if path not in opaque),
             replicas_emulated(workload, observer),

@@ -1,8 +1,7 @@
-"""The dispatch mode and saved-tensor hooks that write a step into a graph."""
+"""The dispatch mode that writes a step into a graph."""
 
 from __future__ import annotations
 
-import itertools
 import os
 import weakref
 from collections.abc import Iterable, Iterator
@@ -21,26 +20,19 @@ from ..ops import OPS, OpInfo, is_plain, refusal_for, storages_of, tensors_in
 from ..progress import Progress, no_progress
 from ..runtime.tape import is_copied
 from ..scopes import Scopes, module_of, node_name
-from ..step import Kind, Op, Save, Storage
+from ..step import Kind, Op, Storage
 from ..torch_private import (
     DispatchMode,
-    Unobserved,
     address_of,
     base_of,
     handles_dispatch,
-    never_a_compiled_frame,
     without_function_modes,
 )
 from .executors import FakeExecutor, NeedsRealData, RealExecutor
 from .raw_writes import RawWrites
 
 MAX_OPS = 400_000
-_SMALL_BYTES = 4096
 _RAW_WRITE = "code outside the dispatcher may write to it, through a raw pointer or NumPy"
-
-
-def unpack(saved: Any) -> None:
-    """The graph's marker for autograd asking for a saved tensor."""
 
 
 def communicate() -> None:
@@ -56,7 +48,7 @@ class Observer(DispatchMode):
         as_cuda: bool = False,
     ) -> None:
         super().__init__()
-        self._progress, self._save_order = progress, itertools.count()
+        self._progress = progress
         self.graph = fx.Graph()
         self.storages: list[Storage] = []
         self.ops: list[Op] = []
@@ -112,8 +104,12 @@ class Observer(DispatchMode):
         records = [Storage(n, kind, self.tick * from_now, made_by_step=from_now) for n in sizes]
         self.storages += records
         if from_now:
-            self._append(communicate, Op(None, self._scopes.current, ()))
+            self.mark(communicate)
         return records
+
+    def mark(self, marker: Any, reads: tuple[int, ...] = ()) -> None:
+        """Give a tick to an event that is no op."""
+        self._append(marker, Op(None, self._scopes.current, reads))
 
     def record_of(self, tensor: Tensor) -> list[Storage]:
         return [self.storages[index] for index in self._indices([tensor])]
@@ -122,10 +118,11 @@ class Observer(DispatchMode):
         on_device = storage.device.type in (self.executor.device.type, "meta")
         record.nbytes = storage.nbytes() if on_device else 0
         self.storages.append(record)
-        self._watch(storage, len(self.storages) - 1, record, "freed")
+        self.watch(storage, len(self.storages) - 1, record, "freed")
         return len(self.storages) - 1
 
-    def _watch(self, storage: UntypedStorage, index: int, record: Any, field: str) -> None:
+    def watch(self, storage: UntypedStorage, index: int, record: Any, field: str) -> None:
+        """Write the tick at which the storage dies to that field of the record."""
         address = address_of(storage)
 
         def died(_: object) -> None:
@@ -157,7 +154,7 @@ class Observer(DispatchMode):
                 "Python loop over the sequence: use the model's fused kernel, or a shorter sample."
             )
         tensors, written = tensors_in((*args, *kwargs.values())), info.written_tensors(args, kwargs)
-        self._look_for_raw_writes(tensors)
+        self.look_for_raw_writes(tensors)
         record = Op(None, self._scopes.current, self._indices(tensors), self._indices(written))
         for storage in (storage for tensor in written for storage in storages_of(tensor)):
             if not self.storages[self.index_of(storage)].made_by_step:
@@ -270,7 +267,7 @@ class Observer(DispatchMode):
                 self._raw_writes.exposed(storage)
                 self._distrust(index)
 
-    def _look_for_raw_writes(self, tensors: list[Tensor]) -> None:
+    def look_for_raw_writes(self, tensors: list[Tensor]) -> None:
         if self.phase == "forward":
             for storage in self._raw_writes.changed(s for t in tensors for s in storages_of(t)):
                 self._distrust(self.index_of(storage))
@@ -286,66 +283,6 @@ class Observer(DispatchMode):
     def note_unfilled(self) -> None:
         for index in self._unfilled:
             self.storages[index].no_recompute = "no op that the dispatcher sees fills it"
-
-    # Saved tensors
-
-    @never_a_compiled_frame
-    def pack(self, tensor: Tensor) -> Any:
-        """Let go of the tensor, so that its storage shows how long Python alone would hold it."""
-        with without_function_modes():
-            if not is_plain(tensor) or tensor.is_meta:
-                return tensor.detach()
-            self._look_for_raw_writes([tensor])
-            index = self.index_of(tensor.untyped_storage())
-            save = Save(
-                self.tick,
-                self.phase == "forward",
-                scope=self._scopes.current,
-                order=next(self._save_order),
-            )
-            self.storages[index].saves.append(save)
-            if not self.storages[index].made_by_step:
-                return _Packed(self, index, save, tensor, tensor.detach())
-            # Backward may index with integers, or read a scalar.
-            needs_values = not tensor.is_floating_point() or tensor.nbytes <= _SMALL_BYTES
-            copy = None
-            if needs_values and self.executor.has_values(tensor.data):
-                with Unobserved():
-                    copy = tensor.data.new_empty(0).set_(tensor.untyped_storage().clone())
-            return _Packed(self, index, save, tensor, copy)
-
-    def unpack(self, packed: Any) -> Tensor:
-        if isinstance(packed, Tensor):
-            return packed
-        index, save, spec, values = packed.index, packed.save, packed.spec, packed.values
-        if not self.storages[index].made_by_step:
-            return values
-        save.unpacked.append(self.tick)
-        self._append(unpack, Op(None, self._scopes.current, (index,)))
-        with without_function_modes():
-            if values is None:
-                tensor = self.executor.blank(spec, packed.offset, packed.device)
-            else:
-                with Unobserved():
-                    tensor = values.clone().as_strided(spec.shape, spec.stride, packed.offset).data
-            # Autograd's copy may outlive the save itself.
-            alias = Save(save.packed, save.in_forward, scope=save.scope, order=save.order)
-            self.storages[index].saves.append(alias)
-            self._watch(tensor.untyped_storage(), index, alias, "released")
-        return tensor
-
-
-class _Packed:
-    def __init__(
-        self, observer: Observer, index: int, save: Save, tensor: Tensor, values: Tensor | None
-    ) -> None:
-        self.observer, self.index, self.save, self.values = observer, index, save, values
-        self.spec, self.offset = TensorSpec.of(tensor), tensor.storage_offset()
-        self.device = tensor.device
-
-    def __del__(self) -> None:
-        if not self.observer.stopped:
-            self.save.released = self.observer.tick
 
 
 def _describe(value: Any) -> Any:
