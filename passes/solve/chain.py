@@ -11,8 +11,10 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 
+import networkx as nx
 import numpy as np
 
 from ..lower import Lowered, Profile
@@ -95,6 +97,7 @@ class Chain:
         self._values_of: list[list[int]] = [[] for _ in problem.nodes]
         for number, value in enumerate(problem.values):
             self._values_of[value.node].append(number)
+        self._needs = _rebuilding_graph(problem)
         self._saved_in: list[list[int]] = [[] for _ in range(self.cells)]
         for number, node in enumerate(problem.nodes):
             if node.releases:
@@ -140,6 +143,7 @@ class Chain:
                 return max(0, tick - start)
             return turn + round_up if tick < opens else min(turn + 1 + tick - opens, ticks)
 
+        @cache
         def allowed(number: int) -> tuple[How, ...]:
             if self._home[number] >= end:
                 return (How.KEEP,)
@@ -212,20 +216,20 @@ class Chain:
         self, first: int, end: int, allowed: Callable[[int], tuple[How, ...]]
     ) -> tuple[set[int], set[int]]:
         """The span's saved nodes, and the nodes and ops that could take part in rebuilding them."""
-        whole = self.problem
-        nodes = {number for cell in self._saved_in[first:end] for number in cell}
-        ops: set[int] = set()
-        waiting = list(nodes)
-        while waiting:
-            number = waiting.pop()
-            if How.RECOMPUTE in allowed(number):
-                for op in {whole.values[value].op for value in self._values_of[number]} - ops:
-                    ops.add(op)
-                    touched = (*whole.ops[op].reads, *whole.ops[op].results)
-                    new = {whole.values[value].node for value in touched} - nodes
-                    nodes |= new
-                    waiting += new
-        return nodes, ops
+        saved = [number for cell in self._saved_in[first:end] for number in cell]
+        usable = nx.subgraph_view(self._needs, filter_edge=lambda n, _: How.RECOMPUTE in allowed(n))
+        nodes = {number for layer in nx.bfs_layers(usable, saved) for number in layer}
+        rebuilt = (number for number in nodes if How.RECOMPUTE in allowed(number))
+        return nodes, {self.problem.values[v].op for n in rebuilt for v in self._values_of[n]}
+
+
+def _rebuilding_graph(problem: Problem) -> nx.DiGraph[int]:
+    """An edge leads from each node to those that its ops read or also make."""
+    graph: nx.DiGraph[int] = nx.empty_graph(len(problem.nodes), nx.DiGraph)
+    for op in problem.ops:
+        touched = [problem.values[value].node for value in (*op.reads, *op.results)]
+        graph.add_edges_from((problem.values[v].node, n) for v in op.results for n in touched)
+    return graph
 
 
 def _seconds(clock: Profile, start: int, end: int) -> float:
