@@ -19,6 +19,7 @@ COLORS = {
     "inputs": "#bbbbbb",
     "held output": "#228833",
     "gradients": "#ccbb44",
+    "communication": "#ee6677",
     "activations": "#ee7733",
     "temporaries": "#888888",
 }

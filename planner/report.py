@@ -45,7 +45,9 @@ def render(plan: Plan, solution: Solution, baseline: Solution, curve: Sequence[P
         for name, each in (("Without a plan", baseline), ("With this plan", solution))
     )
     legend = (
-        f'<span class="key"><i style="background:{c}"></i>{k}</span>' for k, c in COLORS.items()
+        f'<span class="key"><i style="background:{color}"></i>{kind}</span>'
+        for kind, color in COLORS.items()
+        if kind in _by_kind(solution)
     )
     facts = (f"<tr><th>{escape(k)}</th><td>{escape(text)}</td></tr>" for k, text in headline(plan))
     chosen = Point(solution.peak, solution.overhead)

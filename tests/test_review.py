@@ -187,3 +187,8 @@ def test_the_report_names_the_users_source_line(run):
     run("model.py", "--budget=80%", "--report=plan.html", source=source)
     line = 1 + next(n for n, text in enumerate(source.splitlines()) if "gelu" in text)
     assert f"<td>model.py:{line}</td>" in Path("plan.html").read_text()
+
+
+def test_the_report_draws_what_communication_holds(run):
+    run("model.py", "--budget=80%", "--ddp", "--report=plan.html")
+    assert Path("plan.html").read_text().count("<title>communication</title>") == 2
