@@ -8,8 +8,6 @@ from typing import NamedTuple
 from .call import TensorSpec
 from .memory import allocated_bytes
 
-NAMES = ("adafactor", "adam", "adamw", "sgd", "sgd_momentum", "none")
-
 _SCALAR = 4
 
 
@@ -23,8 +21,6 @@ def optimizer_memory(name: str, trained: Sequence[TensorSpec], device: str) -> O
     sizes = [allocated_bytes(spec.dense_bytes, device) for spec in trained]
     if name == "sgd_momentum":
         return OptimizerMemory(sum(sizes), 0)
-    if name == "adafactor":
-        return _adafactor(trained, device)
     if name not in ("adam", "adamw"):
         return OptimizerMemory(0, 0)
     if device == "cuda":
@@ -41,17 +37,3 @@ def with_clipping(
     """Leave room before the step for a norm of each gradient, and for their stack."""
     norms = len(trained) * (allocated_bytes(_SCALAR, device) + 2 * _SCALAR)
     return memory._replace(temporary_bytes=max(memory.temporary_bytes, norms))
-
-
-def _adafactor(trained: Sequence[TensorSpec], device: str) -> OptimizerMemory:
-    """It loops on every device, and holds the last update while it makes the next."""
-    state = last = peak = vectors = 0
-    for spec in trained:
-        size = allocated_bytes(spec.dense_bytes, device)
-        moments = size
-        if len(spec.shape) > 1:  # One for each row, and one for each column.
-            factors = (spec.dense_bytes // max(1, n) for n in spec.shape[-2:])
-            moments = sum(allocated_bytes(nbytes, device) for nbytes in factors)
-        state += moments + _SCALAR * (device == "cpu")
-        peak, last, vectors = max(peak, last + size), size, max(vectors, moments)
-    return OptimizerMemory(state, peak + 3 * vectors)

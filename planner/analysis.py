@@ -13,7 +13,6 @@ import torch
 from torch.optim import Optimizer
 
 from cost_models.hardware import Hardware
-from cost_models.optimizer import optimizer_memory, with_clipping
 from passes.annotate import annotate
 from passes.decisions import describe_layout, name_decisions, name_losses
 from passes.errors import PlannerError, PlanWarning
@@ -28,7 +27,6 @@ from passes.slice_losses import saved_bytes
 from passes.solve.search import Solution, evaluate
 from passes.solve.variants import Search, Setting
 from passes.trace.capture import trace
-from passes.trace.optimizer import trace_optimizer
 from passes.units import format_bytes
 from passes.workload import Workload, find_tensors
 
@@ -36,7 +34,7 @@ from .advice import breakdown, held_output_advice, refusal
 from .budget import Budget, parse_budget
 from .files import PathLike
 from .hardware import capacity_bytes, load_hardware
-from .optimizers import checked_optimizer
+from .optimizers import checked_optimizer, memory_of_update
 from .plan import Plan
 
 _WORTH_A_NOTE = 0.03
@@ -146,10 +144,6 @@ def analyze(workload: Workload, options: Options, progress: Progress = no_progre
     progress("Measuring kernels", 0, 1)
     on_meta = any(parameter.is_meta for parameter in workload.model.parameters())
     annotate(step, machine, None if on_meta or machine.device != device.type else device)
-    if isinstance(optimizer, str):
-        memory = optimizer_memory(optimizer, step.trained, machine.device)
-    else:
-        memory = trace_optimizer(optimizer, device, machine.device, workload.engines)
     allowed = {How.RECOMPUTE, How.PACK} if options.recompute else set()
     if (
         options.offload
@@ -162,7 +156,7 @@ def analyze(workload: Workload, options: Options, progress: Progress = no_progre
         Setting(
             step,
             machine,
-            with_clipping(memory, step.trained, machine.device),
+            memory_of_update(optimizer, step.trained, workload, machine.device),
             frozenset(allowed),
             host_budget,
             resolve_pins(options.pin, step, allowed),

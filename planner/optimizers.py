@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+import torch
 from torch import Tensor
 from torch.optim import SGD, Adafactor, Adam, AdamW, Optimizer
 
-from cost_models.optimizer import NAMES
+from cost_models.call import TensorSpec
+from cost_models.optimizer import OptimizerMemory, optimizer_memory, with_clipping
 from passes.errors import PlannerError
-from passes.trace.optimizer import fresh_twin
+from passes.trace.optimizer import fresh_twin, trace_optimizer
+from passes.workload import Workload
 
 _BY_NAME: dict[str, Callable[[list[Tensor]], Optimizer]] = {
     "adafactor": Adafactor,
@@ -27,11 +30,26 @@ def checked_optimizer(optimizer: str | Optimizer | None) -> str | Optimizer:
         inner = getattr(optimizer, "optimizer", None)
         return checked_optimizer(inner) if isinstance(inner, Optimizer) else optimizer
     name = str(optimizer).strip().lower()
-    if name not in NAMES:
+    if name not in (names := [*_BY_NAME, "none"]):
         raise PlannerError(
-            f"Unknown optimizer {optimizer!r}. Pass an instance, or one of {', '.join(NAMES)}."
+            f"Unknown optimizer {optimizer!r}. Pass an instance, or one of {', '.join(names)}."
         )
     return name
+
+
+def memory_of_update(
+    optimizer: str | Optimizer, trained: Sequence[TensorSpec], workload: Workload, planned_for: str
+) -> OptimizerMemory:
+    if optimizer == "adafactor" and trained:  # No formula knows the scratch of its matmuls.
+        optimizer = Adafactor(
+            torch.empty(spec.shape, dtype=spec.dtype, device="meta", requires_grad=True)
+            for spec in trained
+        )
+    if isinstance(optimizer, str):
+        memory = optimizer_memory(optimizer, trained, planned_for)
+    else:
+        memory = trace_optimizer(optimizer, workload.device, planned_for, workload.engines)
+    return with_clipping(memory, trained, planned_for)
 
 
 def build_optimizer(
