@@ -13,7 +13,9 @@ def pad(rows):
     return {"input_ids": ids, "attention_mask": ids.sign(), "labels": ids.where(ids > 0, -100)}
 
 
-config = hf.GPT2Config(n_layer=3, n_embd=64, n_head=4, vocab_size=256, eos_token_id=0, bos_token_id=0)
+config = hf.GPT2Config(
+    n_layer=3, n_embd=64, n_head=4, vocab_size=256, eos_token_id=0, bos_token_id=0
+)
 model = hf.GPT2LMHeadModel(config)
 loader = DataLoader([torch.randint(1, 256, (n,)) for n in range(8, 136, 8)], 4, collate_fn=pad)
 

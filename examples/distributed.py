@@ -1,7 +1,7 @@
 """DDP or FSDP2: wrap first, then plan and apply on every rank.
 
-    torchrun --standalone --nproc-per-node 2 examples/distributed.py ddp
-    torchrun --standalone --nproc-per-node 2 examples/distributed.py fsdp
+torchrun --standalone --nproc-per-node 2 examples/distributed.py ddp
+torchrun --standalone --nproc-per-node 2 examples/distributed.py fsdp
 """
 
 import os

@@ -1,6 +1,6 @@
 """Llama 3 on `meta`, to plan for a cluster from a laptop. Set LLAMA=70B for the larger one.
 
-    python -m planner examples/llama.py --budget auto --hardware h100 --fsdp 8 --fsdp-dtype bfloat16
+python -m planner examples/llama.py --budget auto --hardware h100 --fsdp 8 --fsdp-dtype bfloat16
 """
 
 import os

@@ -1,6 +1,6 @@
 """Fine-tune a pretrained model with transformers' Trainer, on padded batches of varying length.
 
-    python examples/trainer.py [--lora] [--model distilbert/distilgpt2]
+python examples/trainer.py [--lora] [--model distilbert/distilgpt2]
 """
 
 import argparse
@@ -22,7 +22,7 @@ def build_trainer(name, folder, lora=False):
 
         settings = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True)
         model = peft.get_peft_model(model, settings)
-    texts = [getattr(statistics, function).__doc__ for function in statistics.__all__[:16]]
+    texts = [getattr(statistics, each).__doc__ for each in statistics.__all__[-16:]]
     arguments = hf.TrainingArguments(
         folder, per_device_train_batch_size=4, max_steps=4, logging_steps=1, save_strategy="no"
     )

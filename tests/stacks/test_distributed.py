@@ -11,6 +11,7 @@ from planner import BudgetError, Plan, PlannerError, PlanWarning, measure
 
 from .. import models
 from ..meter import assert_same, train
+from .test_compile import UNFUSED, stack, warm_up
 
 BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 
@@ -117,6 +118,41 @@ def fsdp_holds(rank, name, budget, settings, micro_batches):
 def test_fsdp_is_exact_and_fits(on_two_ranks, name, budget, settings, micro_batches):
     first, second = on_two_ranks(fsdp_holds, name, budget, settings, micro_batches)
     assert first == second
+
+
+def on_a_mesh(rank, shape):
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicas", "shards"))
+    return assert_holds(lambda: shard(job_of(rank, "wide"), mesh=mesh), "min", 1.25)
+
+
+@pytest.mark.parametrize("shape", [(1, 2), (2, 1)], ids=str)
+def test_hybrid_sharding(on_two_ranks, shape):
+    first, second = on_two_ranks(on_a_mesh, shape)
+    assert first == second and first["assumptions"]["fsdp"] == shape[1]
+
+
+def compiled_on_each_rank(rank, wrap):
+    def run(budget):
+        job = stack()
+        job.batch, blocks = job.batch + rank, list(job.model)
+        wrap(job)
+        if budget:
+            job.plan(budget).apply(job.model)
+        for block in blocks:
+            block.compile(backend=UNFUSED)
+        return train(warm_up(job))
+
+    torch.compiler.reset()
+    with pytest.warns(PlanWarning, match="budget is not guaranteed"):
+        planned = run("45%")
+    plain = run(None)
+    assert_same(planned.results, plain.results)
+    assert planned.peak <= 0.7 * plain.peak, (planned.peak, plain.peak)
+
+
+@pytest.mark.parametrize("wrap", [replicate, shard])
+def test_blocks_compiled_under_an_engine_follow_the_plan(on_two_ranks, wrap):
+    on_two_ranks(compiled_on_each_rank, wrap)
 
 
 def offloads(rank, folder):

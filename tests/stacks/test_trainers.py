@@ -2,6 +2,8 @@
 
 import copy
 import os
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -9,11 +11,18 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, IterableDataset
 
-from planner import BudgetError, PlannerError, lightning_callback, plan_accelerate, plan_trainer
+from planner import (
+    BudgetError,
+    PlannerError,
+    PlanWarning,
+    lightning_callback,
+    plan_accelerate,
+    plan_trainer,
+)
 from planner.stacks.batches import largest_batch
 
 from .. import models
-from ..meter import Job, Run, allocator_peak, assert_same, seed, state_of
+from ..meter import Run, allocator_peak, assert_same, seed, state_of
 
 hf = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")
@@ -51,8 +60,15 @@ def gpt2(lora=False):
 
 
 def metered(model, work):
-    resident = Job(model, ()).resident_bytes()
-    return Run(resident + allocator_peak(work), state_of(model))
+    """The weights are made anew first: trainers may replace them, and older blocks go unseen."""
+    weights = [(tensor, tensor.data) for tensor in (*model.parameters(), *model.buffers())]
+
+    def on_copies():
+        for tensor, original in weights:
+            tensor.data = original.clone()
+        work()
+
+    return Run(allocator_peak(on_copies), state_of(model))
 
 
 def assert_holds(plan, run, plain, accuracy=1.1):
@@ -126,6 +142,27 @@ def test_trainer_evaluates_saves_resumes_and_generates_as_before(tmp_path):
     assert_same(story(tmp_path / "planned", "60%"), story(tmp_path / "plain", None))
 
 
+@pytest.mark.filterwarnings("ignore:Using `torch.compile")
+def test_trainer_that_compiles(tmp_path):
+    def run(budget):
+        torch.compiler.reset()
+        settings = {"torch_compile_backend": "aot_eager", "max_steps": 2}
+        trainer = trainer_for(tmp_path, data=examples()[-1:] * 8, **settings)
+        for module in trainer.model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0  # This backend cannot take it apart, and so holds its result.
+        if budget:
+            plan_trainer(trainer, budget)
+        return run_trainer(trainer)
+
+    with warnings.catch_warnings(record=True, action="always", category=PlanWarning) as caught:
+        planned = run("50%")
+    assert any("budget is not guaranteed" in str(warning.message) for warning in caught)
+    plain = run(None)
+    assert_same(planned.results, plain.results)
+    assert planned.peak <= 0.8 * plain.peak, (planned.peak, plain.peak)
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return iter(examples())
@@ -151,21 +188,21 @@ def test_trainer_refuses_before_it_changes_anything(tmp_path):
     assert_same(trainer.model.state_dict(), gpt2().state_dict())
 
 
+def as_launched(rank):
+    """The environment that torchrun gives a rank."""
+    names = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": 2}
+    names |= {"LOCAL_WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": 1}
+    names["TORCHELASTIC_RUN_ID"] = "test"
+    return mock.patch.dict(os.environ, {name: str(value) for name, value in names.items()})
+
+
 def trainer_under_ddp(rank, folder):
-    before = dict(os.environ)
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
-    try:
-        settings = {"gradient_accumulation_steps": 2, "num_train_epochs": 2}
-        plain, trainer = (
-            run_trainer(trainer_for(folder, **settings)),
-            trainer_for(folder, **settings),
-        )
+    settings = {"gradient_accumulation_steps": 2, "num_train_epochs": 2}
+    with as_launched(rank):
+        plain = run_trainer(trainer_for(folder, **settings))
+        trainer = trainer_for(folder, **settings)
         planner = plan_trainer(trainer, "60%")
         run = run_trainer(trainer)
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
     assert "buckets" in planner.plan.assumptions.ddp
     # Only the rank that gets the longest example comes near the peak.
     assert_same(run.results, plain.results)
@@ -271,6 +308,20 @@ def test_lightning(settings):
     assert_holds(callback.plan, run, fit([], **settings))
     assumed = callback.plan.assumptions
     assert assumed.optimizer == "SGD" and assumed.autocast == ("bfloat16" if settings else None)
+
+
+def lightning_under_ddp(rank):
+    callback, settings = lightning_callback("60%"), {"strategy": "ddp", "devices": 2}
+    with as_launched(rank):
+        run, plain = (fit(callbacks, **settings) for callbacks in ([callback], []))
+    assert "buckets" in callback.plan.assumptions.ddp
+    assert_same(run.results, plain.results)
+    return run.peak / callback.plan.budget_bytes
+
+
+def test_lightning_under_ddp(on_two_ranks):
+    pytest.importorskip("lightning")
+    assert 0.9 <= max(on_two_ranks(lightning_under_ddp)) <= 1
 
 
 def test_lightning_refuses_manual_optimization():
