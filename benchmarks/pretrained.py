@@ -1,6 +1,6 @@
 """Pretrained distilgpt2 under transformers' Trainer, with and without a plan. It downloads 350 MB.
 
-    python -m benchmarks.pretrained
+python -m benchmarks.pretrained
 """
 
 import os
@@ -31,7 +31,7 @@ def run(lora, budget):
 
 def main():
     rows = []
-    for lora, budget in (False, 2_400_000_000), (True, 1_400_000_000):
+    for lora, budget in (False, 2_000_000_000), (True, 1_200_000_000):
         (plain, lengths, losses, weights), (peak, _, ours, trained) = (
             run(lora, each) for each in (None, budget)
         )
