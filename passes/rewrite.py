@@ -21,7 +21,7 @@ from .runtime.runner import Runner
 from .runtime.stores import FileStore, PinnedStore, Store
 from .runtime.survey import check_engines
 from .schema import PlanData
-from .torch_private import compiler_is_on, outside_the_graph
+from .torch_private import compiler_is_on, is_exporting, outside_the_graph
 from .wrappers import check_is_module, describe_modules, unwrapped
 
 Directory = str | os.PathLike[str]
@@ -70,8 +70,10 @@ class PlannedForward:
         return forward
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.is_lifted or not torch.is_grad_enabled() or torch.compiler.is_exporting():
-            return self.__wrapped__(*args, **kwargs)
+        if self.is_lifted or not torch.is_grad_enabled() or is_exporting():
+            # The compiler of torch 2.11 cannot trace the binding in `__wrapped__`.
+            plain = self.own or functools.partial(type(self.model).forward, self.model)
+            return plain(*args, **kwargs)
         if torch.compiler.is_compiling() or compiler_is_on():
             return outside_the_graph(self._run, _WHY_THE_GRAPH_BREAKS, args, kwargs)
         return self._run(None, args, kwargs)

@@ -59,6 +59,11 @@ def compiler_is_on() -> bool:
     return bool(_frames.get_eval_frame_callback())
 
 
+def is_exporting() -> bool:
+    """In torch 2.11 the public function is also true under `torch.compile`."""
+    return torch.compiler._is_exporting_flag
+
+
 def outside_the_graph(work: Callable[..., Result], reason: str, *args: Any) -> Result:
     """Run `work(compiled, *args)` eagerly. `compiled(function, *args)` goes back to compiling."""
     torch._dynamo.graph_break(msg=reason)
