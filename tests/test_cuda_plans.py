@@ -57,6 +57,19 @@ def test_a_large_model_gets_all_three_actions_and_gains_from_the_link():
     assert mixed.predicted_overhead < without.predicted_overhead
 
 
+def test_a_short_host_budget_is_spent_on_what_is_dearest_to_recompute():
+    """Equal blocks tie, and each could offload everything for free."""
+    with torch.device("meta"):
+        layers = ((nn.Linear(8192, 8192), nn.GELU()) for _ in range(48))
+        model = nn.Sequential(*(nn.Sequential(*layer) for layer in layers))
+        batch = torch.empty(1 << 15, 8192)
+    options = {"hardware": "h100", "optimizer": "none", "host_budget": 30 * batch.nbytes}
+    plan = optimize(model, batch, 48 * batch.nbytes, **options)
+    assert sum(decision.action == "offload" for decision in plan.decisions) <= 30
+    # All activation functions together take 0.3% of the step, and a single matmul 0.7%.
+    assert plan.predicted_overhead < 0.007
+
+
 def test_a_plan_for_a_gpu_stays_exact_on_the_cpu(tmp_path):
     job = models.encoder()
     plan = job.plan("min", hardware="t4")

@@ -18,7 +18,7 @@ _WORK_PER_SOLVE = 0.05
 class NodeIlp:
     """One Boolean for each node and action. `turn` is a tick between forward and backward."""
 
-    def __init__(self, problem: Problem, turn: int) -> None:
+    def __init__(self, problem: Problem, turn: int, host_price: float = 0.0) -> None:
         self.model = model = cp_model.CpModel()
         self._actions = [
             {how: model.new_bool_var("") for how in node.allowed} for node in problem.nodes
@@ -70,6 +70,7 @@ class NodeIlp:
                 model.add_bool_or([~needed[number], *consumers[number]])
 
         time += [(2 * problem.record_seconds, chosen) for _, chosen in moved]
+        time += [(host_price * node.offload_seconds, chosen) for node, chosen in moved]
         link = [(n.offload_seconds, v) for n, v in moved], [(n.fetch_seconds, v) for n, v in moved]
         for copies, hidden in zip(link, problem.hidden_seconds, strict=True):
             busy = [(nanoseconds(seconds), chosen) for seconds, chosen in copies]
@@ -127,14 +128,17 @@ def _columns(terms: list[tuple[int, IntVar]]) -> tuple[list[IntVar], list[int]]:
     return [variable for _, variable in terms], [weight for weight, _ in terms]
 
 
-def menu(span: Span, points: int, work: Work) -> list[Choices]:
-    """Walk down the front of time against held bytes, in about `points` steps."""
+def menu(span: Span, points: int, work: Work, host_price: float = 0.0) -> list[Choices]:
+    """Walk down the front of time against held bytes, in about `points` steps.
+
+    `host_price` is the share of its time that a copy is charged for the host's memory.
+    """
     problem = span.problem
     if all(len(node.allowed) == 1 for node in problem.nodes):
         return []
     if work.remaining <= 0:
         return greedy_menu(problem) if len(span.cells) == 1 else []
-    ilp = NodeIlp(problem, span.turn)
+    ilp = NodeIlp(problem, span.turn, host_price)
     for crossing in span.crossings():
         ilp.require_recomputing_one_of(crossing)  # Otherwise shorter spans offer the same.
     least, solution = ilp.least_held(work), ilp.fastest(None, work)

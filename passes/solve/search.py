@@ -26,6 +26,9 @@ from .variations import variations
 # Steps in the menu of a span of one, two, ... cells. Longer ones serve only near the floor.
 _MENU_POINTS = (16, 6, 4, 3)
 _MOST_NODES_IN_A_MENU = 250
+# A hidden copy is free, so where the host's memory is short, more menus charge for it. The first
+# price is above recomputing an elementwise op, and the second above most matmuls.
+_HOST_PRICES = (0.15, 10.0)
 # The share of `time_limit` for the menus, and for each pick from them.
 _MENU_SHARE = 0.5
 _PICK_SHARE = 0.01
@@ -102,10 +105,9 @@ class Solver:
         if self.baseline.peak <= budget and not self._is_pinned:
             return self.baseline
         options = self._plain_options
-        floor = self._floor(options)
+        floor = self._plain_floor
         if budget < floor + _NEAR_THE_FLOOR * (self.baseline.peak - floor):
-            options = options + self._nested_options
-            floor = self._floor(options)
+            options, floor = options + self._nested_options, self._nested_floor
         # The chain's sums are close but not exact, so steer by the simulator's error.
         fitting: list[Solution] = []
         tried: set[int] = set()
@@ -127,11 +129,16 @@ class Solver:
 
     @cached_property
     def lowest(self) -> Solution:
-        options = self._plain_options + self._nested_options
-        solution, _ = self._pick(options, self._floor(options))
+        solution, _ = self._pick(self._plain_options + self._nested_options, self._nested_floor)
         return solution if solution.peak < self.baseline.peak or self._is_pinned else self.baseline
 
-    def _floor(self, options: list[Option]) -> int:
+    @cached_property
+    def _plain_floor(self) -> int:
+        return least_budget(self._plain_options, self._chain.turn_bytes, self._host_budget)
+
+    @cached_property
+    def _nested_floor(self) -> int:
+        options = self._plain_options + self._nested_options
         return least_budget(options, self._chain.turn_bytes, self._host_budget)
 
     def _pick(self, options: list[Option], target: int) -> tuple[Solution, int]:
@@ -183,6 +190,8 @@ class Solver:
             if len(problem.nodes) > _MOST_NODES_IN_A_MENU:
                 return found + (greedy_menu(problem) if length == 1 else [])
             found += menu(span, _MENU_POINTS[length - 1], self._menus.work)
+            for price in _HOST_PRICES if self._host_budget is not None else ():
+                found += menu(span, _MENU_POINTS[-1], self._menus.work, price)
             if length == 1 or length == self._chain.cells:
                 found += variations(span, found, trials // max(8, len(problem.nodes)))
             return found
@@ -201,7 +210,7 @@ class Solver:
         for done, spans in enumerate(kinds):
             self._progress(stage, done, len(kinds))
             problem, turn = spans[0].problem, spans[0].turn
-            key = stage, problem, spans[0].cells, spans[0].homes
+            key = stage, problem, spans[0].cells, spans[0].homes, self._host_budget
             if key not in self._menus.priced:
                 outcomes = {c: simulate(problem, c) for c in dict.fromkeys(candidates(spans[0]))}
                 self._menus.priced[key] = [(c, o.profile(), o) for c, o in outcomes.items()]

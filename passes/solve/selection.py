@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ _GOOD_ENOUGH = 0.005
 _HINT_STATES = 600
 # With more cells than this, the errors of the optimistic sweep add up to a useless bound.
 _SHALLOW = 40
+_NEVER = np.iinfo(np.int64).max // 2
 
 
 class Option(NamedTuple):
@@ -40,7 +42,7 @@ class Selection(NamedTuple):
 def least_peak(options: Sequence[Option], turn_bytes: int) -> list[int]:
     """For each cell, the least room in which everything from that cell on can run."""
     cells = max(option.end for option in options)
-    room = [np.iinfo(np.int64).max // 2] * cells + [turn_bytes]
+    room = [_NEVER] * cells + [turn_bytes]
     for option in sorted(options, key=lambda option: -option.first):
         room[option.first] = min(room[option.first], _room_for(option, room))
     return room
@@ -138,17 +140,23 @@ def _hint(
     hint, _ = _sweep(options, times, room, budget)
     if host is None or sum(options[number].host_bytes for number in hint) <= host:
         return hint
-    hint, _ = _sweep(options, [option.host_bytes for option in options], room, budget)
-    low, high = 1e-5, 1e2  # Nanoseconds per byte.
-    for _ in range(8):
-        price = (low * high) ** 0.5
-        costs = [time + int(price * o.host_bytes) for time, o in zip(times, options, strict=True)]
+    fitting = [_sweep(options, [option.host_bytes for option in options], room, budget)[0]]
+
+    def fits(early: float, late: float, border: int) -> bool:
+        prices = (early if option.first < border else late for option in options)
+        costs = [t + int(p * o.host_bytes) for t, p, o in zip(times, prices, options, strict=True)]
         found, _ = _sweep(options, costs, room, budget)
-        if sum(options[number].host_bytes for number in found) <= host:
-            hint, high = found, price
-        else:
-            low = price
-    return hint
+        if is_within := sum(options[number].host_bytes for number in found) <= host:
+            fitting.append(found)
+        return is_within
+
+    low, high = 1e-5, 1e2  # Nanoseconds per byte.
+    for _ in range(6):
+        price = (low * high) ** 0.5
+        low, high = (low, price) if fits(price, price, 0) else (price, high)
+    # Equal blocks all change sides at one price, so also find how many can have the lower one.
+    bisect_left(range(len(room)), True, key=lambda border: not fits(low, high, border))
+    return min(fitting, key=lambda found: sum(times[number] for number in found))
 
 
 def _sweep(
@@ -166,16 +174,20 @@ def _sweep(
     arriving: list[list[np.ndarray]] = [[] for _ in room]
     arriving[0].append(np.zeros((4, 1), np.int64))
     fronts: dict[int, np.ndarray] = {}
-    for number in sorted(range(len(options)), key=lambda number: options[number].first):
-        option = options[number]
-        if option.first not in fronts:
-            fronts[option.first] = _front(arriving[option.first], optimistic)
-            arriving[option.first].clear()
-        front = fronts[option.first]
-        fitting = int(np.searchsorted(front[0], budget - _room_for(option, room), side="right"))
-        step = np.array([[option.held], [costs[number]]])
-        origin = np.stack([np.full(fitting, number), np.arange(fitting)])
-        arriving[option.end].append(np.concatenate([front[:2, :fitting] + step, origin]))
+    table = np.array([(o.first, o.end, o.held, _room_for(o, room)) for o in options])
+    steps = np.stack([table[:, 2], costs])
+    order = np.lexsort((table[:, 1], table[:, 0]))
+    for numbers in np.split(order, 1 + np.flatnonzero(np.diff(table[order, :2], axis=0).any(1))):
+        first, end = table[numbers[0], :2]
+        if first not in fronts:
+            fronts[first] = _front(arriving[first], optimistic)
+            arriving[first].clear()
+        numbers = numbers[_unbeaten(np.stack([*steps[:, numbers], table[numbers, 3]]))]
+        rows, columns = np.nonzero(fronts[first][0] <= budget - table[numbers, 3:])
+        taken = numbers[rows]
+        arriving[end].append(
+            np.vstack([fronts[first][:2, columns] + steps[:, taken], taken, columns])
+        )
     state, chosen = _front(arriving[-1], optimistic)[:, -1], set()
     time = int(state[1])
     while True:
@@ -184,6 +196,12 @@ def _sweep(
         if not first:
             return chosen, time
         state = fronts[first][:, state[3]]
+
+
+def _unbeaten(scores: np.ndarray) -> np.ndarray:
+    """Which columns no other matches in every row. Of equal ones, the first."""
+    no_worse = (scores[:, :, None] <= scores[:, None, :]).all(0)
+    return ~(no_worse & (np.triu(no_worse, 1) | ~no_worse.T)).any(0)
 
 
 def _priced_bound(options: Sequence[Option], turn_bytes: int, budget: int) -> int:
@@ -200,10 +218,10 @@ def _priced_bound(options: Sequence[Option], turn_bytes: int, budget: int) -> in
 
 def _front(parts: list[np.ndarray], optimistic: bool) -> np.ndarray:
     states = np.concatenate([np.zeros((4, 0), np.int64), *parts], axis=1)
-    states = states[:, np.lexsort((states[1], states[0]))]
-    faster = np.ones(states.shape[1], bool)
-    faster[1:] = states[1, 1:] < np.minimum.accumulate(states[1])[:-1]
-    states = states[:, faster]
+    order = np.argsort(states[0], kind="stable")  # It merges the runs, which are sorted already.
+    fastest_so_far = np.minimum.accumulate(states[1, order])
+    states = states[:, order[np.diff(fastest_so_far, prepend=_NEVER) < 0]]
+    states = states[:, np.diff(states[0], append=_NEVER) > 0]
     if states.shape[1] > _HINT_STATES:
         kept = np.linspace(0, states.shape[1] - 1, _HINT_STATES).round().astype(int)
         if optimistic:
