@@ -47,6 +47,13 @@ def test_format_1_still_opens_and_holds():
     assert_same(run.results, train(models.mlp()).results)
 
 
+def test_format_1_still_opens_with_its_sharding():
+    old = Plan.load(SAMPLES / "plan-format-1-fsdp.yaml")
+    assert (old.assumptions.fsdp, old.assumptions.fsdp_dtype) == (2, "bfloat16")
+    assert old.layout.units["8"] == "2 ranks, reshards, gathers bfloat16, reduces float32"
+    assert old.predicted_peak_bytes == 36361028
+
+
 def test_hardware_format_1_still_opens():
     hardware = load_hardware(SAMPLES / "hardware-format-1.yaml", torch.device("cpu"))
     assert (hardware.flops["bfloat16"], hardware.memory_bytes) == (2e11, 16 * 10**9)

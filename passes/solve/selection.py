@@ -201,7 +201,7 @@ def _sweep(
 def _unbeaten(scores: np.ndarray) -> np.ndarray:
     """Which columns no other matches in every row. Of equal ones, the first."""
     no_worse = (scores[:, :, None] <= scores[:, None, :]).all(0)
-    return ~(no_worse & (np.triu(no_worse, 1) | ~no_worse.T)).any(0)
+    return np.logical_not((no_worse & (np.triu(no_worse, 1) | ~no_worse.T)).any(0))
 
 
 def _priced_bound(options: Sequence[Option], turn_bytes: int, budget: int) -> int:
