@@ -131,6 +131,7 @@ def describe_layout(
         unhooked=tuple(step.unhooked),
         intercepted=tuple(step.intercepted),
         compiled=tuple(step.compiled),
+        compiled_calls=step.compiled_calls,
         losses={
             s.name: (s.shape[1], len(s.redone))
             for s in step.losses

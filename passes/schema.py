@@ -75,6 +75,7 @@ class Layout(Frozen):
     """FSDP's settings by path."""
     compiled: tuple[str, ...] = ()
     """Modules that were traced in their compiled form."""
+    compiled_calls: Count = 0
     passing: tuple[str, ...]
     """Traced ops whose results backward does not need. Any other op is on a new branch."""
     writers: tuple[str, ...] = ()

@@ -107,6 +107,8 @@ class Step:
     """Modules that make a call which the runtime must see before it is decomposed."""
     compiled: list[str]
     """Modules that ran in their compiled form."""
+    compiled_calls: int
+    """Of those, and of compiled functions."""
     notes: list[str]
     losses: list[LossSite]
     slices: dict[str, int] = field(default_factory=dict)

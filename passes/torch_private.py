@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, TypeVar
 
@@ -126,6 +126,10 @@ def origin_of(node: fx.Node) -> Origin | None:
     module, _, repeats = [*(meta.get("nn_module_stack") or [""])][-1].partition("@")
     identity = int(module) if module.isdecimal() else 0
     return Origin(identity, 1 + int(repeats or 0), meta["original_aten"], meta.get("seq_nr", 0))
+
+
+def count_compiled(autograd_nodes: Iterable[Any]) -> int:
+    return sum(type(node).__name__ == "CompiledFunctionBackward" for node in autograd_nodes)
 
 
 def recompute_in_backward(node: fx.Node) -> None:
@@ -424,9 +428,16 @@ def compiled_slot(module: nn.Module) -> tuple[Slot, Callable[..., Any]] | None:
     if is_a(module, "OptimizedModule"):
         return Slot(vars(module), "forward", module.forward), module._modules["_orig_mod"]  # type: ignore[return-value]
     call = module._compiled_call_impl
-    if call is None or all(type(m).__module__.startswith("torch.nn.") for m in module.modules()):
-        return None  # Compiling in place finds no frame to start from in torch's own layers.
+    if call is None or _stays_eager(module):
+        return None
     return Slot(vars(module), "_compiled_call_impl", call), module._call_impl
+
+
+def _stays_eager(module: nn.Module) -> bool:
+    """Before 2.14, compiling in place finds no frame to start from in torch's own layers."""
+    if hasattr(torch._dynamo.eval_frame.OptimizedModule, "_should_wrap_module_call_impl"):
+        return False
+    return all(type(m).__module__.startswith("torch.nn.") for m in module.modules())
 
 
 compiled_in_place: Callable[[nn.Module], Any] = operator.attrgetter("_compiled_call_impl")

@@ -39,7 +39,7 @@ class Runner:
         self._survey: Survey | None = None
         self._tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
         sizes_vary = any(decision.max_size_bytes for decision in plan.decisions)
-        self._guard = Guard(plan.layout.held_bytes, plan.layout.input_elements, sizes_vary)
+        self._guard = Guard(plan.layout, sizes_vary)
         self._leaks = LeakWatch(plan.assumptions.grad_accumulation)
         self._warner = Warner()
         self._running = False

@@ -16,6 +16,7 @@ from ..ops import storages_of
 from ..progress import Progress
 from ..scopes import Scopes, module_of
 from ..step import Kind, Step
+from ..torch_private import count_compiled
 from ..workload import Workload, find_tensors, outside_autocast, own_loss
 from ..wrappers import compiled_modules, module_paths, replaced, unwrapped
 from .backward import BackwardWatch, sum_gradients_in_place
@@ -128,6 +129,7 @@ class Attempt:
             unhooked=sorted(unhooked),
             intercepted=sorted(observer.intercepted),
             compiled=opaque,
+            compiled_calls=count_compiled(self._watch.nodes),
             notes=list(self._notes(workload, output)),
         )
         bound_data_sizes(step)

@@ -143,13 +143,28 @@ def test_one_whole_graph_is_refused_for_training_but_not_for_evaluation():
         model.train()(job.batch)
 
 
-def test_torchs_own_layers_stay_eager_when_compiled_in_place_and_so_keep_the_budget():
+def test_torchs_own_layers_compiled_in_place():
+    """torch 2.14 compiles them. Before, they stay eager, and so keep the budget."""
     job = models.mlp()
     plan = job.plan("50%")
     plan.apply(job.model)
     for block in job.model:
         block.compile(backend=UNFUSED)
-    assert train(job).peak <= plan.budget_bytes
+    before = graphs()
+    with warnings.catch_warnings(record=True, action="always", category=PlanWarning) as caught:
+        peak = train(warm_up(job)).peak
+    is_compiled = graphs() > before
+    assert any("budget is not guaranteed" in str(each.message) for each in caught) == is_compiled
+    assert peak <= (0.7 * plan.baseline_peak_bytes if is_compiled else plan.budget_bytes)
+
+
+def test_a_function_that_is_compiled_after_planning_is_not_silent():
+    job = stack()
+    job.plan("45%").apply(job.model)
+    job.forward()
+    job.model[2].forward = torch.compile(job.model[2].forward, backend=UNFUSED)
+    with pytest.warns(PlanWarning, match="A function was compiled after the plan"):
+        job.forward()
 
 
 @pytest.mark.parametrize("backend", [INDUCTOR])
