@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .engines import describe_units
@@ -13,7 +13,7 @@ from .ops import OPS
 from .overlap import fetch_order
 from .problem import Choice, How
 from .schema import Decision, Layout
-from .scopes import module_of, node_name, split_name
+from .scopes import enclosing, module_of, node_name, split_name
 from .slice_losses import saved_bytes
 from .solve.search import Solution
 from .step import NEVER, LossSite, Step
@@ -114,7 +114,7 @@ def _reason(choice: Choice, is_saved: bool, runs: int, why_kept: str | None) -> 
 
 
 def describe_layout(
-    workload: Workload, decisions: Iterable[Decision], solution: Solution
+    workload: Workload, decisions: Sequence[Decision], solution: Solution
 ) -> Layout:
     lowered, step = solution.lowered, solution.lowered.step
     order = fetch_order(lowered.problem, solution.outcome) if lowered.window else []
@@ -122,12 +122,16 @@ def describe_layout(
     def op_of(name: str) -> str:
         return node_name(*split_name(name)[:2])
 
+    modules, writers = describe_modules(workload.model), _writers(step)
+    saving, dropping = _saving_scopes(solution)
+    busy = {split_name(d.node)[0] for d in decisions if d.action != "keep"}
+    watched = {*busy, *writers, *dropping, *step.intercepted, solution.outcome.drain_at or ""}
     traced = {op_of(s.name) for s in step.storages if s.made_by_step and s.name}
     return Layout(
-        modules=describe_modules(workload.model),
+        modules=modules,
         units=describe_units(workload.engines, workload.model),
         passing=tuple(traced - {op_of(decision.node) for decision in decisions}),
-        writers=tuple(_writers(step)),
+        writers=tuple(writers),
         unhooked=tuple(step.unhooked),
         intercepted=tuple(step.intercepted),
         compiled=tuple(step.compiled),
@@ -139,7 +143,8 @@ def describe_layout(
         },
         window_bytes=lowered.window,
         fetch_order=tuple(step.storages[lowered.storage_of[node]].name for node in order),
-        bystanders=tuple(_bystanders(solution)),
+        bystanders=tuple(saving - dropping),
+        quiet=tuple(_quiet_blocks(step, modules, watched)),
         drain_at=solution.outcome.drain_at,
         held_bytes=_held_after_forward(step, solution),
         input_elements=count_elements((workload.args, workload.kwargs)),
@@ -159,13 +164,24 @@ def _held_after_forward(step: Step, solution: Solution) -> int:
     )
 
 
-def _bystanders(solution: Solution) -> set[str]:
+def _saving_scopes(solution: Solution) -> tuple[set[str], set[str]]:
+    """Those that save anything, and those that save a node which is not kept."""
     step, nodes = solution.lowered.step, solution.lowered.storage_of
     dropped = {
         index for index, c in zip(nodes, solution.choices, strict=True) if c.how is not How.KEEP
     }
     saves = [(i, save) for i, s in enumerate(step.storages) for save in s.saves if save.in_forward]
-    return {save.scope for _, save in saves} - {save.scope for i, save in saves if i in dropped}
+    return {save.scope for _, save in saves}, {save.scope for i, save in saves if i in dropped}
+
+
+def _quiet_blocks(step: Step, modules: dict[str, str], watched: set[str]) -> set[str]:
+    """The outermost ones. Parameters that the trace did not reach mean a branch to watch for."""
+    ran = {module_of(op.scope) for op in step.ops[: step.forward_end]}
+    unreached = {path for path, kind in modules.items() if " " in kind and path not in ran}
+    loud = {*map(module_of, watched), *unreached}
+    loud |= {outer for path in loud for outer in enclosing(path)}
+    blocks = {outer for path in ran for outer in enclosing(path)} - loud
+    return {path for path in blocks if next(enclosing(path)) in loud}
 
 
 def _writers(step: Step) -> set[str]:

@@ -82,6 +82,8 @@ class Layout(Frozen):
     """Module calls that overwrite what another op reads, or what another module made."""
     bystanders: tuple[str, ...] = ()
     """Module calls that save only what is kept, and so need no hooks unless the plan is edited."""
+    quiet: tuple[str, ...] = ()
+    """Blocks in which nothing needs recording or hooks, unless the plan is edited."""
     unhooked: tuple[str, ...] = ()
     intercepted: tuple[str, ...] = ()
     losses: dict[str, tuple[Count, Count]] = {}
@@ -94,7 +96,9 @@ class Layout(Frozen):
     held_bytes: Count
     input_elements: Count
 
-    @field_validator("passing", "writers", "bystanders", "unhooked", "intercepted", "compiled")
+    @field_validator(
+        "passing", "writers", "bystanders", "quiet", "unhooked", "intercepted", "compiled"
+    )
     @classmethod
     def _in_order(cls, names: Iterable[str]) -> tuple[str, ...]:
         return tuple(sorted(names, key=natural_order))

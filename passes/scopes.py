@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -41,14 +41,21 @@ def module_of(scope: str) -> str:
     return path if mark and call.isdecimal() else scope
 
 
+def enclosing(path: str) -> Iterator[str]:
+    """The paths of the modules around this one, out to the root."""
+    while path:
+        yield (path := path.rpartition(".")[0])
+
+
 class Scopes:
     """Follows one forward of the root. `on_change` runs whenever `current` has changed."""
 
     def __init__(self, paths: Mapping[int, str]) -> None:
         self.current = ""
-        self.calls: dict[str, int] = {"": 1}
         self.innermost = ""
         """The same, except that it stays put while an error unwinds the modules."""
+        self.skipped: Container[str] = ()
+        """Modules that are not followed for now, so that their ops fall to their caller."""
         self._paths = paths
         self._op_counts: dict[str, int] = {}
         self._callers: list[tuple[nn.Module, str, dict[str, int]]] = []
@@ -62,7 +69,7 @@ class Scopes:
         """Use global hooks, so that nothing is ever stored on the user's submodules."""
         thread, outer_error = threading.get_ident(), sys.exception()
 
-        paths, callers, calls = self._paths, self._callers, self.calls
+        paths, callers, calls = self._paths, self._callers, {"": 1}
         is_compiling, this_thread = torch.compiler.is_compiling, threading.get_ident
 
         @never_a_compiled_frame
@@ -70,7 +77,7 @@ class Scopes:
             if is_compiling() or this_thread() != thread:
                 return
             path = paths.get(id(module))
-            if path is not None and module is not root:
+            if path is not None and path not in self.skipped and module is not root:
                 callers.append((module, self.current, self._op_counts))
                 call = calls[path] = calls.get(path, 0) + 1
                 self.innermost = self.current = numbered(path, call, "@")

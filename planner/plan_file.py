@@ -28,8 +28,8 @@ _PREDICTIONS = {
     "solver_gap": "solver_gap",
     "peak_breakdown": "peak_breakdown",
 }
-_NAME_LISTS = ("passing", "writers", "bystanders", "unhooked", "intercepted", "compiled")
-_IF_ANY = ("units", "compiled", "compiled_calls")
+_NAME_LISTS = ("passing", "writers", "bystanders", "quiet", "unhooked", "intercepted", "compiled")
+_IF_ANY = {"quiet": {}, "units": {}, "compiled": {}, "compiled_calls": 0}
 _COMMENTS = {
     "predicted": "Predictions for the plan as it was written. Any edit voids them; to price it\n"
     "# again, run `python -m planner check model.py plan.yaml`.",
@@ -105,7 +105,7 @@ def from_yaml(kind: type[PlanType], path: PathLike) -> PlanType:
     except ValueError as error:
         raise PlannerError(f"{path} is not a valid plan: {error}.") from error
     if predicted.get("priced_for") != _digest(plan):
-        layout = plan.layout.model_copy(update={"bystanders": ()})
+        layout = plan.layout.model_copy(update={"bystanders": (), "quiet": ()})
         return plan.model_copy(update={**dict.fromkeys(_PREDICTIONS.values()), "layout": layout})
     return plan
 
@@ -125,7 +125,7 @@ def _decision(node: str, entry: dict[str, Any]) -> Decision:
 
 def _layout(folded: dict[str, Any]) -> Any:
     try:
-        folded = {key: {} for key in _IF_ANY} | folded
+        folded = _IF_ANY | folded
         layout = folded | {key: unfold(folded[key]) for key in ("modules", "units")}
         for key in _NAME_LISTS:
             groups = {label: dict.fromkeys(names) for label, names in folded[key].items()}

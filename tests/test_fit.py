@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from planner import BudgetError, measure, optimize
 
 from . import models
-from .meter import Job, allocator_peak, assert_holds, assert_same, state_of, train
+from .meter import Job, allocator_peak, assert_holds, assert_same, state_of, seed, train
 from .models import JOBS
 
 
@@ -237,3 +237,35 @@ def test_the_gradient_of_a_leaf_that_the_forward_makes_lives_as_long_as_the_outp
 
     plan = build().plan("100%")
     assert train(build()).peak == pytest.approx(plan.predicted_peak_bytes, rel=0.001)
+
+
+def test_a_quiet_block_may_call_a_module_that_is_not():
+    class Caller(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.Sequential(nn.Linear(32, 32))
+
+        def forward(self, x, other):
+            return other(self.inner(x))
+
+    class Network(nn.Module):
+        def __init__(self):
+            super().__init__()
+            wide = ((nn.Linear(32, 256), nn.GELU(), nn.Linear(256, 32)) for _ in range(4))
+            self.wide = nn.ModuleList(nn.Sequential(*layers) for layers in wide)
+            self.caller = Caller()
+
+        def forward(self, x):
+            for block in self.wide:
+                x = self.caller(x, block)
+            return x
+
+    def build():
+        seed(0)
+        return Job(Network(), torch.randn(1024, 32))
+
+    job = build()
+    plan = job.plan("75%", pin={"caller": "keep"})
+    assert "caller" in plan.layout.quiet
+    plan.apply(job.model)
+    assert_holds(plan, train(job), train(build()))

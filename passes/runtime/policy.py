@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..decisions import choice_of
 from ..problem import Choice, How
 from ..schema import PlanData
-from ..scopes import module_of, split_name
+from ..scopes import enclosing, module_of, split_name
 from ..tag_recomputes import Drops
 from .interceptor import Slicing
 
@@ -26,6 +26,8 @@ class Policy:
     """Traced scopes that need no recording: only hooks, while a dropped tensor is about."""
     bystanders: frozenset[str]
     """Traced scopes that need no hooks."""
+    quiet: frozenset[str]
+    """Modules that need neither, nor to be followed when they call each other."""
     unhooked: frozenset[str]
     intercepted: frozenset[str]
     slicings: Mapping[str, Slicing]
@@ -71,15 +73,14 @@ def policy_of(plan: PlanData) -> Policy | None:
     if not busy and not slicings:
         return None
     # A parent's own ops stay watched too: an untraced branch there may belong to a busy block.
-    parents = set()
-    for path in map(module_of, busy):
-        while path:
-            parents.add(path := path.rpartition(".")[0])
+    parents = {outer for scope in busy for outer in enclosing(module_of(scope))}
+    quiet = set(plan.layout.quiet)
     busy.update(plan.layout.writers)
     return Policy(
         choices=choices,
         idle=frozenset(s for s in choices if s not in busy and module_of(s) not in parents),
         bystanders=frozenset(plan.layout.bystanders),
+        quiet=frozenset(p for p in plan.layout.modules if quiet & {p, *enclosing(p)}),
         unhooked=frozenset(plan.layout.unhooked),
         intercepted=frozenset(plan.layout.intercepted),
         slicings=slicings,

@@ -85,12 +85,14 @@ class Recorder(DispatchMode):
         scope, policy = self._scopes.current, self._policy
         if scope == policy.drain_at and self._tape.scheduler:
             self._tape.scheduler.drain_if_all_parked()
-        idle = scope in policy.idle and not self._strayed
+        is_quiet = module_of(scope) in policy.quiet and not self._strayed
+        self._scopes.skipped = policy.quiet if is_quiet else ()
+        idle = is_quiet or (scope in policy.idle and not self._strayed)
         self._here = None if idle else policy.choices.get(scope, {})
         if idle is self._on:
             self._switch(not idle)
         hooked = not idle or bool(self._tape.cells)
-        is_bystander = scope in policy.bystanders and not self._strayed
+        is_bystander = is_quiet or (scope in policy.bystanders and not self._strayed)
         if is_bystander or (policy.unhooked and module_of(scope) in policy.unhooked):
             hooked = False
         if hooked is not self._hooks.is_on:

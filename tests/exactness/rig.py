@@ -65,7 +65,7 @@ def with_actions(plan, actions):
     """The plan as a reviewer might edit it. Its guard is told to expect anything."""
     assert actions.keys() <= {decision.node for decision in plan.decisions}
     edits = (d.model_copy(update={"action": actions.get(d.node, d.action)}) for d in plan.decisions)
-    layout = plan.layout.model_copy(update={"held_bytes": 10**9, "bystanders": ()})
+    layout = plan.layout.model_copy(update={"held_bytes": 10**9, "bystanders": (), "quiet": ()})
     return plan.model_copy(update={"decisions": tuple(edits), "layout": layout})
 
 
