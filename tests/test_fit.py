@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from planner import BudgetError, measure, optimize
 
 from . import models
-from .meter import Job, allocator_peak, assert_holds, assert_same, state_of, seed, train
+from .meter import Job, allocator_peak, assert_holds, assert_same, seed, state_of, train
 from .models import JOBS
 
 
