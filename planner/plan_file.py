@@ -29,7 +29,7 @@ _PREDICTIONS = {
     "peak_breakdown": "peak_breakdown",
 }
 _NAME_LISTS = ("passing", "writers", "bystanders", "quiet", "unhooked", "intercepted", "compiled")
-_IF_ANY = {"quiet": {}, "units": {}, "compiled": {}, "compiled_calls": 0}
+_IF_ANY: dict[str, Any] = {"quiet": {}, "units": {}, "compiled": {}, "compiled_calls": 0}
 _COMMENTS = {
     "predicted": "Predictions for the plan as it was written. Any edit voids them; to price it\n"
     "# again, run `python -m planner check model.py plan.yaml`.",
