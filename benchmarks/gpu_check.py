@@ -232,6 +232,40 @@ def tf32(bench):
         yield bench.planned(precision, model, batch, "40%", plain, offload=False)
 
 
+def full_fine_tune(bench):
+    """Weights, gradients and AdamW's state leave the device, with clipping and accumulation."""
+    deterministically()
+
+    def trained(budget):
+        torch.manual_seed(0)
+        model, batch = bench.decoder(layers=12, rows=1)
+        optimizer, row = torch.optim.AdamW(model.parameters()), {"setting": "no plan"}
+        step = {"optimizer": optimizer, "grad_accumulation": True}
+        if budget:
+            plan = optimize(model, batch, budget, offload_states=True, **step, **bench.options)
+            plan.apply(model)
+            row = {"setting": f"states at {budget}", "budget_bytes": plan.budget_bytes}
+        for _ in range(3):
+            for _ in range(2):
+                model(batch).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        weights = [parameter.detach().cpu() for parameter in model.parameters()]
+        optimizer.state.clear()
+        found = measure(model, batch, **step)
+        row |= {"step_seconds": found.step_seconds} if bench.computes else {}
+        return row | {"peak_bytes": found.peak_bytes}, weights
+
+    plain, expected = trained(None)
+    yield plain
+    row, weights = trained("35%")
+    if bench.computes:
+        row["exact"] = all(map(torch.equal, weights, expected))
+        row["extra_time"] = row["step_seconds"] / plain["step_seconds"] - 1
+    yield row | {"fits": row["peak_bytes"] <= row["budget_bytes"]}
+
+
 def auto(bench):
     """More rows than fit unplanned, of varying length, beside something else on the card."""
     total = torch.cuda.get_device_properties(0).total_memory
@@ -268,6 +302,7 @@ PARTS = {
     "cudnn": cudnn_algorithms,
     "asserts": device_asserts,
     "tf32": tf32,
+    "full-fine-tune": full_fine_tune,
     "auto": auto,
 }
 

@@ -31,6 +31,15 @@ def llama(layers, width, mlp_width):
     return model, {"input_ids": ids, "labels": ids, "use_cache": False}
 
 
+def in_full(*sizes):
+    """All weights, with AdamW, on one 24 GB card."""
+    model, batch = llama(*sizes)
+    ids = batch["input_ids"][:1, :2048]
+    options = {"budget": "auto", "hardware": "rtx4090", "host_budget": "66GB"}
+    options |= {"optimizer": torch.optim.AdamW(model.parameters()), "offload_states": True}
+    return model, batch | {"input_ids": ids, "labels": ids}, options | {"grad_accumulation": True}
+
+
 def unequal(layers):
     with torch.device("meta"):
         blocks = (
@@ -42,6 +51,7 @@ def unequal(layers):
 
 CASES = {
     "Llama-3-8B, 32 layers": (llama, 32, 4096, 14336),
+    "Llama-3-8B in full, states offloaded": (in_full, 32, 4096, 14336),
     "Llama-3-70B, 80 layers": (llama, 80, 8192, 28672),
     "Llama-3-8B at 320 layers": (llama, 320, 4096, 14336),
     "24 blocks that all differ": (unequal, 24),
@@ -51,9 +61,11 @@ CASES = {
 
 def plan_once(name):
     build, *sizes = CASES[name]
-    model, batch = build(*sizes)
+    model, batch, *options = build(*sizes)
     start = time.perf_counter()
-    plan = optimize(model, batch, "60%", optimizer="none")
+    plan = optimize(
+        model, batch, **options[0] if options else {"budget": "60%", "optimizer": "none"}
+    )
     seconds = time.perf_counter() - start
     gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     return f"| {name} | {seconds:.0f} s | {gigabytes:.2f} GB | {plan.solver_gap:.1%} |"

@@ -132,7 +132,7 @@ class CompiledPlan:
         return zlib.crc32(repr(sorted(inside)).encode())
 
     def describe(self) -> str:
-        decisions = self._plan.decisions
+        decisions = self._plan.activations
         lost = {
             **{
                 a.feature: any(d.choice.action is a for d in decisions)
@@ -160,7 +160,7 @@ def drops_of(plan: PlanData) -> Drops:
     """For the compiler, which recomputes all results of an op or none. The first one decides."""
     drops: dict[str, dict[str, bool]] = {}
     actions = dict.fromkeys(plan.layout.unneeded, "keep") | {
-        d.node: d.action for d in plan.decisions
+        d.node: d.action for d in plan.activations
     }
     for name, action in actions.items():
         scope, op, position = split_name(name)

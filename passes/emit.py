@@ -8,14 +8,16 @@ from typing import Any
 
 from .cross_entropy.cost import saved_bytes
 from .cross_entropy.kernel import default_rows
-from .ir.actions import KEEP, KEPT, RECOMPUTE, Action
+from .ir.actions import KEEP, KEPT, OFFLOAD, RECOMPUTE, Action
 from .ir.errors import PlannerError
 from .ir.graph import NEVER, LossSite, Op, Storage, Trace, op_nodes, ops_of, storages_in
 from .ir.names import module_of, op_of, split_name
 from .ir.plan import Decision, Layout, PlanData
+from .ir.states import OUTPUT
 from .lower import Setting
 from .lower.fixed import freed_without_our_saves
 from .lower.problem import why_immovable
+from .lower.states import state_nodes
 from .simulate import Solution, evaluate
 from .simulate.copies import fetch_order
 from .torch.distributed import describe_units
@@ -70,6 +72,30 @@ def _reason(action: Action, is_saved: bool, runs: int, why_kept: str | None) -> 
     return action.reason if is_saved else on_the_way.get(action, action.reason)
 
 
+def name_states(solution: Solution, setting: Setting) -> list[Decision]:
+    """An output is listed only if it leaves."""
+    states = solution.lowered.states
+    away = {states.nodes[number].name for number in solution.away} if states else set()
+    nodes = state_nodes(
+        solution.lowered.trace, setting.hardware, setting.update, setting.movable, {}
+    )
+    decisions = []
+    for node in (node for node in nodes if node.kind != OUTPUT or node.name in away):
+        action, can_leave = OFFLOAD if node.name in away else KEEP, True in node.allowed
+        decisions.append(
+            Decision(
+                node=node.name,
+                module=split_name(node.name)[0],
+                action=action.word,
+                size_bytes=node.nbytes,
+                recompute_flops=0,
+                reason=action.reason if can_leave else "the step writes to them",
+                only=("keep", "offload") if can_leave else ("keep",),
+            )
+        )
+    return decisions
+
+
 def name_losses(trace: Trace, slices: Mapping[str, int]) -> list[Decision]:
     """`trace` has no loss sliced."""
 
@@ -99,6 +125,7 @@ def describe_layout(
 ) -> Layout:
     lowered, trace = solution.lowered, solution.lowered.trace
     order = fetch_order(lowered.problem, solution.outcome) if lowered.window else []
+    update = lowered.states and lowered.states.update
     traced = {op_of(s.name) for s in storages_in(trace.graph) if s.made_by_step and s.name}
     return Layout(
         modules=describe_modules(workload.model),
@@ -117,6 +144,9 @@ def describe_layout(
         window_bytes=lowered.window,
         fetch_order=tuple(lowered.storages[node].name for node in order),
         drain_at=solution.outcome.drain_at,
+        upcasts={s.name: s.upcast for s in trace.losses if s.upcast and s.name in trace.slices},
+        steps_in_pieces=bool(update and update.in_pieces),
+        fetches_states=bool(update and lowered.states and lowered.states.fetches),
         held_bytes=_held_after_forward(trace, solution),
         input_elements=count_elements((workload.args, workload.kwargs)),
     )
@@ -151,9 +181,16 @@ def _writers(forward: list[Op]) -> set[str]:
 
 def solution_of(plan: PlanData, setting: Setting) -> Solution:
     """Simulate a saved plan, as it stands after any edits."""
-    decisions = {decision.node: decision for decision in plan.decisions}
+    decisions = {decision.node: decision for decision in plan.activations}
     known = {op_of(name) for name in (*decisions, *plan.layout.unneeded)}
     slices = {}
+    losses = [
+        replace(s, upcast=s.upcast * (s.name in plan.layout.upcasts)) for s in setting.trace.losses
+    ]
+    setting = replace(setting, trace=replace(setting.trace, losses=losses))
+    sent = {d.node for d in (*plan.states, *plan.outputs) if d.action == "offload"}
+    if setting.update and not plan.layout.steps_in_pieces:
+        setting = replace(setting, update=setting.update._replace(in_pieces=None))
     for site in setting.trace.losses:
         decision = decisions.pop(site.name, None)
         if decision and decision.action == "checkpoint":
@@ -174,9 +211,12 @@ def solution_of(plan: PlanData, setting: Setting) -> Solution:
         if decision and choices[-1].action not in node.allowed:
             cause = why or "it is not a mask, or there is nowhere to offload to"
             raise PlannerError(f"{name} cannot take the action {decision.action}: {cause}.")
+    states = {n.name: at for at, n in enumerate(lowered.states.nodes if lowered.states else ())}
+    if unknown := sorted(sent - states.keys()):
+        raise _mismatch(f"The plan offloads {unknown[0]}, which this step cannot")
     if decisions:
         raise _mismatch(f"The plan decides {next(iter(decisions))}, which the step does not make")
-    return evaluate(lowered, tuple(choices))
+    return evaluate(lowered, tuple(choices), tuple(sorted(states[name] for name in sent)))
 
 
 def _mismatch(what: str) -> PlannerError:

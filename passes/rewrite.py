@@ -1,28 +1,33 @@
 """Install a plan on a model, and take it off again.
 
-Only the root's `forward` attribute changes. Submodules, hooks and parameters are never touched.
+Only the root's `forward` attribute changes, unless the plan offloads states.
 """
 
 from __future__ import annotations
 
 import copy
 import functools
+import os
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from .ir import PathLike
 from .ir.errors import PlannerError
 from .ir.plan import PlanData
 from .runtime.runner import Runner
+from .runtime.states import States
 from .runtime.wrappers import check_parallelism
 from .torch.compiler import compiler_is_on, is_exporting, outside_the_graph
 from .torch.devices import device_of
+from .torch.homes import Homes
 from .torch.modules import check_is_module, describe_modules, unwrapped
+from .torch.tensors import HOMES, is_away, storages_of
 
 _WHY_THE_GRAPH_BREAKS = (
     "A planned model hands its plan to the compiler outside the graph. Use fullgraph=True on its "
@@ -71,7 +76,10 @@ class PlannedForward:
         if self.is_lifted or not torch.is_grad_enabled() or is_exporting():
             # The compiler of torch 2.11 cannot trace the binding in `__wrapped__`.
             plain = self.own or functools.partial(type(self.model).forward, self.model)
-            return plain(*args, **kwargs)
+            if self.is_lifted or torch.compiler.is_compiling() or is_exporting():
+                return plain(*args, **kwargs)
+            with self.runner.with_states(self.model):
+                return plain(*args, **kwargs)
         if torch.compiler.is_compiling() or compiler_is_on():
             return outside_the_graph(self._run, _WHY_THE_GRAPH_BREAKS, args, kwargs)
         return self._run(None, args, kwargs)
@@ -106,14 +114,51 @@ def prepare(plan: PlanData, model: nn.Module, offload_dir: PathLike | None) -> R
     return runner
 
 
-def install(runner: Runner, model: nn.Module) -> None:
+def install(runner: Runner, model: nn.Module, optimizers: Iterable[Optimizer] = ()) -> None:
     """Replaces any plan that the model already has."""
-    uninstall(model := unwrapped(model))
+    earlier = _states_of(model := unwrapped(model))
+    if runner.states:  # States go straight from the old plan's places to the new one's.
+        runner.states.place(model, [*optimizers, *(earlier.optimizers if earlier else ())])
+    elif not runner.plan.assumptions.offload_states:
+        _bring_back(model)
+    if earlier:
+        earlier.close()
+    _lift(model)
     vars(model)["forward"] = PlannedForward(model, vars(model).get("forward"), runner)
 
 
 def uninstall(model: nn.Module) -> None:
-    forward = _planned_forward(model := unwrapped(model))
+    if states := _states_of(model := unwrapped(model)):
+        states.restore(model)
+        states.close()
+    _lift(model)
+
+
+def _states_of(model: nn.Module) -> States | None:
+    forward = _planned_forward(model)
+    return forward.runner.states if forward else None
+
+
+def _bring_back(model: nn.Module) -> None:
+    """For a plan that counts all states as on the device."""
+    if states := _states_of(model):
+        states.restore(model)
+    elif away := [s for p in model.parameters() if HOMES for s in storages_of(p) if is_away(s)]:
+        homes = Homes(device_of(model.parameters()), os.curdir)
+        for storage in away:
+            homes.bring_back(storage)
+
+
+@contextmanager
+def states_prefetched(model: nn.Module) -> Iterator[None]:
+    """For calls of a planned model's parts."""
+    forward = _planned_forward(model)
+    with forward.runner.with_states(model) if forward else nullcontext():
+        yield
+
+
+def _lift(model: nn.Module) -> None:
+    forward = _planned_forward(model)
     if forward is None:
         return
     del _INSTALLED[model]
@@ -132,7 +177,7 @@ def plans_lifted(model: nn.Module) -> Iterator[None]:
         (m, f, vars(m).get("forward")) for m in model.modules() if (f := _planned_forward(m))
     ]
     for module, _, _ in planned:
-        uninstall(module)
+        _lift(module)
     try:
         yield
     finally:

@@ -12,7 +12,7 @@ from .shadowing import check_not_shadowed
 if TYPE_CHECKING:
     from passes.ir.errors import BudgetError, PlannerError, PlanWarning
 
-    from .api import analyze, optimize, sliced_loss
+    from .api import analyze, optimize, sliced_loss, to_device
     from .integrations.accelerate import plan_accelerate
     from .integrations.lightning import lightning_callback
     from .integrations.transformers import plan_trainer
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 # Loaded on first use, so that the command line can answer `--help` without importing torch.
 _HOMES = {
     **dict.fromkeys(["BudgetError", "PlannerError", "PlanWarning"], "passes.ir.errors"),
-    **dict.fromkeys(["analyze", "optimize", "sliced_loss"], ".api"),
+    **dict.fromkeys(["analyze", "optimize", "sliced_loss", "to_device"], ".api"),
     "Plan": ".plan",
     "lightning_callback": ".integrations.lightning",
     "measure": ".measurement",

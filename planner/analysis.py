@@ -11,6 +11,7 @@ from passes.ir.units import format_bytes
 from passes.rewrite import check_match
 from passes.simulate import Solution
 from passes.solve.search import Search
+from passes.torch.devices.host_memory import why_no_host_memory
 from passes.torch.optimizers import checked_optimizer
 from passes.torch.user_code import warn
 from passes.torch.workload import Workload
@@ -20,8 +21,8 @@ from .budget import Budget, parse_budget
 from .files.yaml_io import write_text
 from .hardware import is_guessed, room_for
 from .options import Options
-from .pipeline import capture, emit, solve
-from .plan import Plan
+from .pipeline import capture, emit, solve, with_states
+from .plan import Plan, Remembered
 from .ranks import planned_together
 from .report.charts import Point
 from .report.page import render
@@ -90,7 +91,9 @@ class Analysis:
         scale = self.search.baseline.peak if budget.kind == "share" else 1
         nbytes = room if budget.kind == "auto" else math.floor(budget.amount * scale)
         with self._progress:
-            solution = solve(self.search, None if budget.kind == "min" else nbytes)
+            solution = solve(
+                self.search, None if budget.kind == "min" else nbytes, self._with_states
+            )
         nbytes = nbytes or solution.peak
         if nbytes > room and not self.search.setting.hardware.kind.is_host:
             warn(
@@ -98,6 +101,12 @@ class Analysis:
                 f"the context and fragmentation. Use at most {format_bytes(room)}, or 'auto'."
             )
         return self.plan_of(solution, nbytes)
+
+    def _with_states(self) -> int | None:
+        if self._options.offload_states or self.workload.parallelism or why_no_host_memory():
+            return None
+        setting = with_states(self.search.setting, self.workload, self._options)
+        return self.search.varied(setting).lowest.peak
 
     def repriced(self, plan: Plan) -> Plan:
         """The same actions and budget, with predictions that may be over that budget."""
@@ -109,14 +118,17 @@ class Analysis:
     def plan_of(self, solution: Solution, budget_bytes: int) -> Plan:
         folder = self._options.offload_dir
         expands = min(budget_bytes, self.room.auto_bytes) > self.room.fragmented_bytes
+        moves = bool(solution.lowered.states and solution.lowered.states.update)
+        optimizer = checked_optimizer(self._options.optimizer)
         return emit(
             self.workload,
             self.search,
             solution,
             budget_bytes=budget_bytes,
             assumptions=self._assumptions.model_copy(
-                update={"expandable_segments": expands or None}
+                update={"expandable_segments": expands or None, "offload_states": moves or None}
             ),
             notes=[_EXPANDS] * expands,
+            optimizer=Remembered(optimizer) if moves and not isinstance(optimizer, str) else None,
             offload_dir=None if folder is None else os.path.abspath(folder),
         )

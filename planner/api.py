@@ -3,16 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from passes.cross_entropy import SlicedLoss
 from passes.ir.errors import PlannerError
+from passes.torch.devices import device_at
+from passes.torch.devices.host_memory import why_no_host_memory
+from passes.torch.homes import adopt_parameters
+from passes.torch.modules import check_is_module
 
 from .analysis import Analysis
 from .assumptions import workload_of
 from .budget import parse_budget
 from .options import Options, takes_options
-from .plan import Plan
+from .plan import Model, Plan
 from .ranks import planned_together
 
 
@@ -52,6 +57,25 @@ def analyze(model: nn.Module, sample_input: Any, **options: Any) -> Analysis:
     """
     chosen = Options.of(options)
     return Analysis(workload_of(model, sample_input, chosen), chosen)
+
+
+def to_device(model: Model, device: torch.device | str) -> Model:
+    """`model.to(device)` for weights that exceed the card. They stay in pinned host memory.
+
+    They work there, slowly, until a plan with `offload_states=True` is applied.
+
+    Args:
+        model: It is changed in place, and returned.
+        device: A CUDA device. For any other, this is `model.to(device)`.
+    """
+    check_is_module(model)
+    if torch.device(device).type == "cuda":
+        if refusal := why_no_host_memory():
+            raise PlannerError(f"to_device cannot be used, since {refusal}.")
+        if not torch.cuda.is_available():
+            raise PlannerError("to_device needs a CUDA device, and torch sees none.")
+        adopt_parameters(model, device_at(torch.empty(0, device=device).device))
+    return model.to(device)
 
 
 def sliced_loss(loss_fn: Callable[..., Any]) -> Callable[..., Any]:

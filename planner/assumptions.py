@@ -14,6 +14,7 @@ from passes.ir.errors import PlannerError
 from passes.ir.plan import Assumptions
 from passes.torch.devices import device_at
 from passes.torch.devices.base import Device
+from passes.torch.devices.host_memory import why_no_host_memory
 from passes.torch.optimizers import checked_optimizer
 from passes.torch.tensors import find_tensors
 from passes.torch.workload import Workload, assuming_parallelism, describe_step
@@ -46,12 +47,21 @@ def permissions(
     return frozenset(action for action in ACTIONS if allowed.get(action.word)), host_budget
 
 
+def check_states_can_leave(workload: Workload, options: Options, hardware: Hardware) -> None:
+    workload.parallelism.refuse_offloaded_states()
+    if hardware.kind.is_host and options.offload_dir is None:
+        raise PlannerError("On the CPU, offload_states needs offload_dir, a folder on a disk.")
+    if hardware.kind is workload.device.kind and (refusal := why_no_host_memory()):
+        raise PlannerError(f"offload_states cannot be used, since {refusal}.")
+
+
 def options_assumed(assumed: Assumptions, own_optimizer: Any) -> dict[str, Any]:
     """Those that a plan was made with. It knows an optimizer instance only by its class."""
     is_the_one = type(checked_optimizer(own_optimizer)).__name__ == assumed.optimizer
     return {
         "optimizer": own_optimizer if is_the_one else assumed.optimizer,
         "grad_accumulation": assumed.grad_accumulation,
+        "offload_states": bool(assumed.offload_states),
         "hardware": assumed.hardware if assumed.hardware in presets() else None,
         "host_budget": assumed.host_budget_bytes,
         "ddp": bool(assumed.ddp),

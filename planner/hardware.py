@@ -17,6 +17,7 @@ from cost_models.hardware import Hardware
 from passes.ir import PathLike
 from passes.ir.errors import PlannerError
 from passes.torch.devices.base import Device
+from passes.torch.homes import bytes_on
 from passes.torch.tensors import find_tensors, storages_of
 from passes.torch.workload import Workload
 
@@ -133,5 +134,4 @@ def _resident_bytes(workload: Workload, optimizer: str | Optimizer) -> int:
     state = optimizer.state if isinstance(optimizer, Optimizer) else None
     tensors: list[Tensor] = [*model.parameters(), *model.buffers()]
     tensors += find_tensors((batch, gradients, state))
-    storages = {storage for tensor in tensors for storage in storages_of(tensor)}
-    return sum(storage.nbytes() for storage in storages if workload.device.holds(storage))
+    return bytes_on(workload.device, (s for tensor in tensors for s in storages_of(tensor)))

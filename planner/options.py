@@ -47,8 +47,13 @@ class Options:
     hardware: PathLike | None = _option(
         None, "A preset's name or a hardware file. By default, the model's device.", metavar="NAME"
     )
-    offload: bool = _option(True, "Activations may leave the device.", action="store_false")
     recompute: bool = _option(True, "Activations may be dropped and rebuilt.", action="store_false")
+    offload: bool = _option(
+        True, "Activations and outputs may leave the device.", action="store_false"
+    )
+    offload_states: bool = _option(
+        False, "Weights, gradients and optimizer state may leave it too.", action="store_true"
+    )
     offload_dir: PathLike | None = _option(None, "Where the CPU offloads to.", metavar="DIR")
     host_budget: int | str | None = _option(
         None, "The most to offload. By default, half of the host's RAM.", metavar="SIZE"

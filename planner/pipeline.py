@@ -1,24 +1,30 @@
 """The stages of planning, in their order. `Plan.apply` is the last: it rewrites the model."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from passes.annotate import annotate
-from passes.emit import describe_layout, name_decisions, name_losses
+from passes.emit import describe_layout, name_decisions, name_losses, name_states
 from passes.ir import Progress
+from passes.ir.actions import OFFLOAD
 from passes.ir.errors import PlannerError
+from passes.ir.states import GRADIENTS, OPTIMIZER_STATE, OUTPUT, WEIGHTS
 from passes.lower import Setting
 from passes.lower.pins import resolve_pins
+from passes.lower.states import state_nodes
 from passes.rewrite import plans_lifted
 from passes.simulate import Solution
 from passes.solve.search import Search
+from passes.torch.devices.host_memory import why_no_host_memory
 from passes.torch.optimizers import checked_optimizer
 from passes.torch.probe import cost_model_for
 from passes.torch.workload import Workload
 from passes.trace import trace_step
-from passes.trace.optimizer import memory_of_update
+from passes.trace.optimizer import describe_update, memory_of_update
 
-from .assumptions import permissions
+from .assumptions import check_states_can_leave, permissions
 from .hardware import load_hardware
 from .options import Options
 from .plan import Plan
@@ -30,6 +36,8 @@ def capture(workload: Workload, options: Options, progress: Progress) -> Setting
     device, optimizer = workload.device, checked_optimizer(options.optimizer)
     hardware = load_hardware(options.hardware, device)
     allowed, host_budget = permissions(options, hardware, device)
+    if options.offload_states:
+        check_states_can_leave(workload, options, hardware)
     with plans_lifted(workload.model):
         trace = trace_step(workload, progress, None if hardware.kind is device.kind else hardware)
     progress("Measuring kernels", 0, 1)
@@ -37,16 +45,34 @@ def capture(workload: Workload, options: Options, progress: Progress) -> Setting
     model = cost_model_for(trace.graph, hardware, None if on_meta else device)
     annotate(trace.graph, model, hardware.kind)
     update = memory_of_update(optimizer, trace.trained, workload, hardware)
-    pins = resolve_pins(options.pin or {}, trace, allowed)
-    return Setting(trace, hardware, update, allowed, host_budget, pins)
+    outputs = frozenset([OUTPUT] if OFFLOAD in allowed and not why_no_host_memory() else [])
+    setting = Setting(trace, hardware, update, allowed, host_budget, {}, outputs)
+    if options.offload_states:
+        setting = with_states(setting, workload, options)
+    states = [s.name for s in state_nodes(trace, hardware, setting.update, setting.movable, {})]
+    return replace(setting, pins=resolve_pins(options.pin or {}, trace, allowed, states))
 
 
-def solve(search: Search, budget_bytes: int | None) -> Solution:
-    """Lower the graph, solve, and simulate the answer. With no budget, for the least peak."""
+def with_states(setting: Setting, workload: Workload, options: Options) -> Setting:
+    optimizer = checked_optimizer(options.optimizer)
+    return replace(
+        setting,
+        movable=setting.movable | {WEIGHTS, GRADIENTS, OPTIMIZER_STATE},
+        update=describe_update(optimizer, setting.optimizer, workload, setting.hardware),
+        accumulates=workload.grad_accumulation,
+    )
+
+
+def solve(search: Search, budget_bytes: int | None, cure: Callable[[], int | None]) -> Solution:
+    """Lower the graph, solve, and simulate the answer. With no budget, for the least peak.
+
+    `cure` gives the least budget with `offload_states`, for a refusal to name.
+    """
     solution = search.lowest if budget_bytes is None else search.fastest(budget_bytes)
     if budget_bytes is not None and solution.peak > budget_bytes:
-        raise refusal(budget_bytes, solution, advice(search.setting, solution, search.baseline))
-    if solution.outcome.host_bytes > (search.setting.host_budget or math.inf):
+        notes = advice(search.setting, solution, search.baseline)
+        raise refusal(budget_bytes, solution, search.setting, notes, cure())
+    if solution.host_bytes > (search.setting.host_budget or math.inf):
         raise PlannerError("The nodes pinned to offload exceed host_budget. Pin fewer.")
     return solution
 
@@ -55,6 +81,7 @@ def emit(workload: Workload, search: Search, solution: Solution, **fields: Any) 
     """Name the solver's choices."""
     trace, baseline = search.setting.trace, search.baseline
     decisions = name_decisions(solution) + name_losses(trace, solution.lowered.trace.slices)
+    decisions += name_states(solution, search.setting) if solution.lowered.states else []
     notes = (*trace.notes, *advice(search.setting, solution, baseline), *fields.pop("notes"))
     return Plan(
         predicted_peak_bytes=solution.peak,

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
+import weakref
+from typing import Any, TypeVar
 
 from pydantic import Field
 from torch import nn
+from torch.optim import Optimizer
 
 from passes.ir import PathLike
+from passes.ir.errors import PlannerError
 from passes.ir.plan import PlanData
 from passes.rewrite import install, prepare, uninstall
+from passes.torch.optimizers import checked_optimizer
 
 from .files.plan_file import from_yaml, to_yaml
 from .files.yaml_io import write_text
@@ -19,29 +23,48 @@ from .report.summary import summarize
 Model = TypeVar("Model", bound=nn.Module)
 
 
+class Remembered(weakref.ref[Optimizer]):
+    """A plan neither keeps its optimizer alive nor pickles it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
 class Plan(PlanData):
     """A decision for each node of a training step, and what is predicted to come of them."""
 
     offload_dir: str | None = Field(default=None, exclude=True, repr=False)
     """As given to `optimize`. It belongs to one machine, so it is not saved."""
+    optimizer: Any = Field(default=None, exclude=True, repr=False)
+    """The same, if the plan offloads states."""
 
-    def apply(self, model: Model, *, offload_dir: PathLike | None = None) -> Model:
+    def apply(
+        self,
+        model: Model,
+        *,
+        optimizer: Optimizer | None = None,
+        offload_dir: PathLike | None = None,
+    ) -> Model:
         """Change the model in place, and return it. This replaces any plan that it has.
 
         For a model under DDP or FSDP, call it on every rank.
 
         Args:
             model: The one that was planned, or another with the same modules and shapes.
+            optimizer: Its state is offloaded from now on, and not only from its next step.
             offload_dir: Where the CPU offloads to, unless `optimize` was told.
         """
+        if not isinstance(optimizer, (Optimizer, type(None))):
+            raise PlannerError(f"optimizer must be a torch.optim.Optimizer, not {optimizer!r}.")
+        given = checked_optimizer(optimizer) if optimizer else self.optimizer and self.optimizer()
         runner = same_on_all_ranks(
             model, self, lambda: prepare(self, model, offload_dir or self.offload_dir)
         )
-        install(runner, model)
+        install(runner, model, [given] if isinstance(given, Optimizer) else [])
         return model
 
     def remove(self, model: Model) -> Model:
-        """Undo `apply`. A model without a plan is left as it is."""
+        """Undo `apply`, and bring offloaded states back. Without a plan, nothing happens."""
         uninstall(model)
         return model
 

@@ -66,6 +66,8 @@ def _slice(
     for storage in redone:  # The nodes that saved these are bypassed, and go with them.
         storage.saves = [save for save in storage.saves if not first <= save.released <= last + 1]
     logits.freed = max(logits.freed, site.forward.stop)
+    if site.upcast:  # What stands for it holds the logits instead.
+        redone[0].nbytes, logits.freed = 0, max(logits.freed, redone[0].freed)
     logits.saves = [*logits.saves, Save(start, site.in_forward, last + 1, [first])]
     share, widest = min(1.0, (rows + 1) / site.shape[0]), math.prod(site.shape) * site.itemsize
     casts = logits.nbytes < widest

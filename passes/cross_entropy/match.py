@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..torch.deferred import Deferred
 from ..torch.devices import planned_device
 from ..torch.tensors import base_of, is_plain, version_of
 
@@ -43,7 +44,7 @@ class LossCall:
         scores, target, weight = self.scores, self.target, self.weight
         if not (scores.requires_grad and torch.is_grad_enabled()):
             return "it needs no gradient"
-        if not all(is_plain(t) for t in (scores, target, weight) if t is not None):
+        if not all(_is_usable(t) for t in (scores, target, weight) if t is not None):
             return "it works on a sparse or subclassed tensor"
         if target.dtype is not torch.int64 or target.shape != scores.shape[:1] + scores.shape[2:]:
             return "its target is not one class index for each row"
@@ -60,6 +61,10 @@ class LossCall:
     @property
     def aligned_rows(self) -> int:
         return planned_device(self.scores).aligned_rows(self.scores.shape[1:].numel())
+
+
+def _is_usable(tensor: Tensor) -> bool:
+    return is_plain(tensor) or isinstance(tensor, Deferred)
 
 
 def loss_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LossCall | None:
@@ -118,7 +123,7 @@ class Origins(Generic[Held]):
         if (
             result is source
             or not result.requires_grad
-            or not (is_plain(source) and is_plain(result))
+            or not (is_plain(source) and _is_usable(result))
         ):
             return
         if source.device != result.device or (

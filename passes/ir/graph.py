@@ -48,6 +48,10 @@ class Storage:
     no_recompute: str | None = None
     max_bytes: int | None = None
     """Set where the size depends on the data: its bound, or `NEVER` if there is none."""
+    state: str = ""
+    """The state that it is part of, if it could live on the host."""
+    settled: int = 0
+    """The tick from which it could."""
 
 
 @dataclass(slots=True)
@@ -96,6 +100,8 @@ class LossSite:
     redone: list[Storage] = field(default_factory=list)
     """The results of the upcast and `log_softmax` between those logits and the call."""
     backward: list[int] = field(default_factory=list)
+    upcast: str = ""
+    """The node of an upcast that nothing but the loss reads, so that slicing spares it."""
 
 
 @dataclass

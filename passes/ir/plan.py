@@ -17,6 +17,7 @@ from pydantic import (
 
 from .actions import ACTIONS, Choice
 from .names import natural_order, split_block
+from .states import OUTPUT, state_kind
 
 Count = Annotated[int, Field(ge=0, strict=True)]
 Word = Annotated[
@@ -32,7 +33,7 @@ class Frozen(BaseModel):
 
 
 class Decision(Frozen):
-    """What happens to one storage that backward needs, itself or as the input of a replay."""
+    """What happens to a state, or to a storage that backward or a replay needs."""
 
     node: str
     module: str
@@ -88,6 +89,7 @@ class Assumptions(Frozen):
     """torch's switches that were on, of those that change what kernels take."""
     expandable_segments: bool | None = None
     """The budget needs CUDA's allocator not to fragment, so the first forward sets that."""
+    offload_states: bool | None = None
 
 
 class Layout(Frozen):
@@ -113,6 +115,12 @@ class Layout(Frozen):
     drain_at: str | None = None
     """The module call at which the last copies to the host are waited for."""
     fetch_order: tuple[str, ...] = ()
+    upcasts: dict[str, str] = {}
+    """By loss, the float32 copy of its logits that is never made while the loss is sliced."""
+    steps_in_pieces: bool = False
+    """The optimizer steps a few parameters at a time."""
+    fetches_states: bool = False
+    """Offloaded states are copied to the device for their use."""
     held_bytes: Count
     input_elements: Count
 
@@ -134,6 +142,19 @@ class PlanData(Frozen):
     notes: tuple[str, ...] = ()
     decisions: tuple[Decision, ...] = Field(repr=False)
     layout: Layout = Field(repr=False)
+
+    @property
+    def activations(self) -> list[Decision]:
+        return [d for d in self.decisions if state_kind(d.node) is None]
+
+    @property
+    def states(self) -> list[Decision]:
+        """The decisions on weights, gradients and optimizer state."""
+        return [d for d in self.decisions if state_kind(d.node) not in (None, OUTPUT)]
+
+    @property
+    def outputs(self) -> list[Decision]:
+        return [d for d in self.decisions if state_kind(d.node) == OUTPUT]
 
     @field_validator("decisions")
     @classmethod

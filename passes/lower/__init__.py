@@ -4,13 +4,14 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from cost_models.hardware import Hardware
-from cost_models.optimizer import OptimizerMemory
+from cost_models.optimizer import OptimizerMemory, Update
 
 from ..cross_entropy.cost import with_sliced_losses
 from ..ir.actions import Action
 from ..ir.graph import Trace
 from .pins import with_pins
 from .problem import Lowered, lower
+from .states import States, state_nodes
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,23 @@ class Setting:
     host_budget: int | None
     pins: Mapping[str, str]
     """The user's actions, by node."""
+    movable: frozenset[str] = frozenset()
+    """The kinds of state that may leave the device."""
+    update: Update | None = None
+    """Set if the user lets states leave."""
+    accumulates: bool = False
 
     def lowered(
-        self, slices: dict[str, int] | None = None, without: Collection[Action] = ()
+        self, slices: dict[str, int] | None = None, without: Collection[Action | str] = ()
     ) -> Lowered:
-        trace = with_sliced_losses(self.trace, slices, self.hardware) if slices else self.trace
-        lowered = lower(trace, self.hardware, self.optimizer, self.allowed.difference(without))
+        """`without` has the actions to leave out, and the kinds of state to keep."""
+        hardware, update = self.hardware, self.update
+        trace = with_sliced_losses(self.trace, slices, hardware) if slices else self.trace
+        optimizer = (update and update.in_pieces) or self.optimizer
+        lowered = lower(trace, hardware, optimizer, self.allowed.difference(without))
+        nodes = state_nodes(trace, hardware, update, self.movable.difference(without), self.pins)
+        if nodes or update:
+            forward = int(lowered.clock[trace.backward_start]) / 1e9
+            compute = forward, lowered.step_seconds - forward
+            lowered.states = States(nodes, hardware, update, self.accumulates, compute)
         return with_pins(lowered, self.pins) if self.pins else lowered

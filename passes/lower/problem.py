@@ -17,6 +17,7 @@ from ..ir.graph import NEVER, Cost, Op, Storage, Trace, costs_of, ops_of, storag
 from ..ir.problem import Node, Problem, Profile, Replayable, Value
 from .fixed import fixed_memory, freed_without_our_saves, is_ours
 from .parking import offloading, packing
+from .states import States
 
 # An assumption: the host takes this many launch times to issue one op from Python.
 _LAUNCHES_PER_DISPATCH = 4
@@ -41,6 +42,7 @@ class Lowered:
     """By the tick of the forward at which each begins."""
     window: int = 0
     """The bytes that may be in flight to or from the host. With 0, copies are synchronous."""
+    states: States | None = None
 
     @property
     def step_seconds(self) -> float:
@@ -49,6 +51,13 @@ class Lowered:
     @property
     def fixed_total(self) -> Profile:
         return np.sum(list(self.fixed.values()), axis=0)
+
+    @property
+    def floor(self) -> Profile:
+        """`fixed_total` without the states that have a node."""
+        total, states = self.fixed_total, self.states
+        reliefs = states.relief(range(len(states.nodes)), len(total)) if states else {}
+        return total - sum(reliefs.values())
 
 
 def lower(

@@ -3,8 +3,9 @@
 It cannot be on everywhere: torch's attention layers leave their fast path under any such mode.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from ..cross_entropy.kernel import default_rows, sliced, why_not_sliced
 from ..cross_entropy.match import LABEL, LossCall, Origins, loss_call
 from ..ir.names import node_name
+from ..torch.deferred import DeferredUpcast, is_upcast
 from ..torch.modes import changes_under_a_mode, set_function_mode
 from ..torch.scopes import Scopes
 
@@ -28,13 +30,14 @@ class Interceptor(TorchFunctionMode):
     def __init__(
         self,
         slicings: Mapping[str, Slicing],
+        deferred: Container[str],
         scopes: Scopes,
         pause_recorder: Callable[[], AbstractContextManager[None]],
         fallbacks: list[str],
     ) -> None:
         super().__init__()
         self._slicings, self._scopes, self._pause_recorder = slicings, scopes, pause_recorder
-        self._fallbacks = fallbacks
+        self._deferred, self._fallbacks = deferred, fallbacks
         classes = {slicing.classes for slicing in slicings.values() if slicing.links}
         self._origins = Origins(lambda source: source, classes)
         self._on = self._in_a_call = False
@@ -55,11 +58,22 @@ class Interceptor(TorchFunctionMode):
                 with self._pause_recorder():
                     loss = self._sliced(call) if call else None
                     return func(*args, **kwargs) if loss is None else loss
-            result = func(*args, **kwargs)
+            is_spared = self._deferred and is_upcast(func, args, kwargs)
+            result = self._deferred_upcast(args[0]) if is_spared else None
+            result = func(*args, **kwargs) if result is None else result
             self._origins.note(func, args, kwargs, result)
             return result
         finally:
             self._in_a_call = False
+
+    def _deferred_upcast(self, logits: torch.Tensor) -> torch.Tensor | None:
+        name = node_name(self._scopes.current, self._scopes.next_op("to_copy"))
+        if name not in self._deferred:
+            return None
+        self._scopes.name_op("to_copy")
+        on_read = partial(self._fallbacks.append, f"{name} is read by more than the loss")
+        with self._pause_recorder():
+            return DeferredUpcast.apply(logits, on_read)
 
     def _sliced(self, call: LossCall) -> Any:
         links, scopes = self._origins.take(call), self._scopes

@@ -22,7 +22,7 @@ class Policy:
         for scope, op, _ in map(split_name, layout.unneeded):
             self.choices.setdefault(scope, {})[op] = {}
         busy = set()
-        for decision in plan.decisions:
+        for decision in plan.activations:
             if decision.node not in layout.losses:
                 scope, op, position = split_name(decision.node)
                 results = self.choices.setdefault(scope, {}).setdefault(op, {})
@@ -33,6 +33,8 @@ class Policy:
                 self.slicings[decision.node] = Slicing(
                     decision.slice_rows, *layout.losses[decision.node]
                 )
+        self.deferred = {node for loss, node in layout.upcasts.items() if loss in self.slicings}
+        busy.update(split_name(node)[0] for node in self.deferred)  # Their ops must be counted.
         self.keeps_all = not (busy or self.slicings)
         # A parent's own ops stay watched too: an untraced branch there may belong to a busy block.
         parents = {outer for scope in busy for outer in enclosing(module_of(scope))}

@@ -38,7 +38,9 @@ class Recorder(DispatchMode):
         self._policy, self._tape = policy, tape
         self._scopes = Scopes(paths)
         self._hooks = Hooks(tape)
-        self._interceptor = Interceptor(policy.slicings, self._scopes, self.paused, tape.fallbacks)
+        self._interceptor = Interceptor(
+            policy.slicings, policy.deferred, self._scopes, self.paused, tape.fallbacks
+        )
         self._on = self._is_paused = False
         self._strayed = False
         """The forward has left the traced path, so no module can be trusted to be idle."""

@@ -82,6 +82,8 @@ class _Replay:
             raise self._cannot(value, "has been modified by an inplace operation since the forward")
         if value.witness is not None and not value.storage.nbytes() and value.witness.numel():
             raise self._cannot(value, "has had its storage freed since the forward")
+        if value.witness is not None and value.tape.before_reading:
+            value.tape.before_reading(value.storage)
         return value.storage
 
     def _used_up(self, value: Value) -> bool:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,10 +10,12 @@ from torch import nn
 
 from ..compile import CompiledPlan, call_with
 from ..ir import PathLike
+from ..ir.errors import PlannerError
 from ..ir.plan import PlanData
 from ..torch.autograd import active_pack_hook, in_functorch_transform, next_sequence_number
 from ..torch.devices import device_of
 from ..torch.devices.base import Device, Store
+from ..torch.devices.host_memory import why_no_host_memory
 from ..torch.fsdp import fsdp_syncs
 from ..torch.modes import Unobserved
 from ..torch.modules import Slot, replaced
@@ -20,8 +23,10 @@ from ..torch.tensors import find_tensors
 from ..torch.user_code import Warner
 from .diagnostics import ExcessWatch, LeakWatch, explain_out_of_memory
 from .offload import Scheduler
+from .outputs import Outputs
 from .policy import Policy
 from .recorder import Recorder
+from .states import States
 from .tape import Tape
 from .wrappers import Wrapping
 
@@ -36,6 +41,8 @@ class Runner:
     def __init__(self, plan: PlanData, offload_dir: PathLike | None) -> None:
         self.plan, self.offload_dir = plan, offload_dir
         self.store: Store | None = None
+        self.states: States | None = None
+        self._outputs: Outputs | None = None
         self._device: Device | None = None
         self._policy = None if (policy := Policy(plan)).keeps_all else policy
         self._wrapping: Wrapping | None = None
@@ -52,9 +59,29 @@ class Runner:
 
     def move_to(self, device: Device) -> None:
         """A model may be moved at any time after `apply`."""
-        if device is not self._device and any(d.action == "offload" for d in self.plan.decisions):
-            self.store = device.new_store(self.offload_dir, bool(self.plan.layout.window_bytes))
+        if device is self._device:
+            return
+        plan, folder = self.plan, self.offload_dir
+        if any(d.action == "offload" for d in plan.activations):
+            self.store = device.new_store(folder, bool(plan.layout.window_bytes))
+        moves = any(d.action == "offload" for d in (*plan.states, *plan.outputs))
+        if moves and (refusal := why_no_host_memory()):
+            raise PlannerError(f"This plan offloads states or outputs, but {refusal}.")
+        self._outputs = Outputs(plan, device, folder)
+        if plan.assumptions.offload_states:
+            earlier, self.states = self.states, States(plan, device, folder)
+            if earlier:
+                earlier.close()
         self._device = device
+
+    def with_states(self, model: nn.Module) -> AbstractContextManager[None]:
+        """Around any forward, recorded or not."""
+        if self._running or not self.plan.assumptions.offload_states:
+            return nullcontext()
+        with Unobserved():
+            self.move_to(device_of(model.parameters()))
+        assert self.states
+        return self.states.forward(model)
 
     def _prepare(self, device: Device) -> None:
         self.move_to(device)
@@ -80,8 +107,22 @@ class Runner:
         compiled: Function | None,
     ) -> Any:
         """If the whole model is being compiled, `compiled` runs a function under that compiler."""
-        if self._running or self._is_bypassed():
-            return forward(*args, **kwargs)
+        with self.with_states(model):
+            if self._running or self._is_bypassed():
+                return forward(*args, **kwargs)
+            output = self._run(model, forward, args, kwargs, compiled)
+        if self._outputs:
+            self._outputs.send(output)
+        return output
+
+    def _run(
+        self,
+        model: nn.Module,
+        forward: Function,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        compiled: Function | None,
+    ) -> Any:
         wrapping, tape = self._wrapping_of(model), None
         with Unobserved():
             device = device_of(wrapping.witnesses() or find_tensors((args, kwargs)))
@@ -100,6 +141,8 @@ class Runner:
                     else None
                 )
                 tape = Tape(device, scheduler, self._tapes)
+                if self.states and policy.layout.fetches_states:
+                    tape.before_reading = self.states.prefetcher.before_reading
                 output = self._record(
                     model, partial(forward, *args, **kwargs), policy, wrapping, tape
                 )

@@ -1,9 +1,9 @@
-"""The record of one forward: action to get each dropped storage's content back."""
+"""The record of one forward: how to get each dropped storage's content back."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -35,6 +35,9 @@ from .values import Argument, Entry, Tracked, Value
 
 
 class Tape:
+    before_reading: Callable[[UntypedStorage], None] | None = None
+    """A replay calls it with each storage that it holds."""
+
     def __init__(
         self, device: Device, scheduler: Scheduler | None, earlier: weakref.WeakSet[Tape]
     ) -> None:

@@ -65,6 +65,8 @@ class Wrapping:
 
 def check_parallelism(plan: PlanData, model: nn.Module, may_be_wrapped_later: bool = False) -> None:
     parallelism, assumed = find_parallelism(model), plan.assumptions
+    if assumed.offload_states:
+        parallelism.refuse_offloaded_states()
     if uncounted := parallelism.ddp_holds(assumed.grad_accumulation).difference(assumed.ddp or ()):
         raise PlannerError(
             f"The plan leaves no room for DDP's {' and '.join(sorted(uncounted))}. Wrap the model "

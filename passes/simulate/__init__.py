@@ -3,11 +3,14 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from cost_models.masks import BIT_TABLE_BYTES
 
 from ..ir.actions import PACK, Choices
 from ..ir.problem import Profile
 from ..lower.problem import Lowered
+from ..lower.states import NO_COST, Away, Cost
 from .copies import add_overlap
 from .references import Outcome, Stay, simulate
 
@@ -20,26 +23,32 @@ class Solution:
     profile: Profile
     gap: float = 0.0
     """The share of the added time by which a better pick from the menus might be faster."""
+    away: Away = ()
+    states: Cost = NO_COST
 
     @property
     def peak(self) -> int:
         return int(self.profile.max())
 
     def by_kind(self) -> dict[str, Profile]:
-        kinds = self.lowered.fixed
+        kinds = _with_states_away(self.lowered, self.away, self.states)
         return kinds | {"activations": kinds.get("activations", 0) + self.outcome.profile()}
 
     @property
     def seconds(self) -> float:
         """Added to the step."""
-        return self.outcome.seconds + self.lowered.trace.added_seconds
+        return self.outcome.seconds + self.lowered.trace.added_seconds + self.states.seconds
+
+    @property
+    def host_bytes(self) -> int:
+        return self.outcome.host_bytes + self.states.host_bytes
 
     @property
     def overhead(self) -> float:
         return self.seconds / max(1e-9, self.lowered.step_seconds)
 
 
-def evaluate(lowered: Lowered, choices: Choices) -> Solution:
+def evaluate(lowered: Lowered, choices: Choices, away: Away = ()) -> Solution:
     if not lowered.window:
         outcome = simulate(lowered.problem, choices)
     else:
@@ -47,4 +56,17 @@ def evaluate(lowered: Lowered, choices: Choices) -> Solution:
         add_overlap(lowered, choices, outcome)
     if any(choice.action is PACK for choice in choices):
         outcome.stays.append(Stay(BIT_TABLE_BYTES, 0, lowered.problem.ticks))
-    return Solution(lowered, choices, outcome, lowered.fixed_total + outcome.profile())
+    problem, cost = lowered.problem, NO_COST
+    if lowered.states and away:
+        fetched = (problem.nodes[problem.values[value].node] for _, value in outcome.fetches)
+        cost = lowered.states.cost(away, sum(node.offloading.link_seconds[1] for node in fetched))
+    profile = sum(_with_states_away(lowered, away, cost).values(), outcome.profile())
+    return Solution(lowered, choices, outcome, profile, away=away, states=cost)
+
+
+def _with_states_away(lowered: Lowered, away: Away, cost: Cost) -> dict[str, Profile]:
+    if not (lowered.states and away):
+        return lowered.fixed
+    ticks = lowered.problem.ticks
+    left = {k: lowered.fixed[k] - n for k, n in lowered.states.relief(away, ticks).items()}
+    return lowered.fixed | left | {"states in transit": np.repeat(cost.transit, (ticks - 1, 1))}

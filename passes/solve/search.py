@@ -1,18 +1,21 @@
 """Solve the step in each form that it can take, and choose the fastest.
 
-Its losses are sliced or not. Its copies to the host are forbidden, overlapped or synchronous.
+Its losses are sliced or not. Its activations' copies to the host are forbidden, overlapped or
+synchronous. Gradients that do not accumulate are all kept, or are nodes.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 from ..cross_entropy.cost import saved_bytes, slice_sizes
 from ..ir import Progress
-from ..ir.actions import OFFLOAD, RECOMPUTE
+from ..ir.actions import OFFLOAD, RECOMPUTE, Action
+from ..ir.states import GRADIENTS, OUTPUT, state_kind
 from ..lower import Setting
 from ..lower.problem import Lowered
-from ..simulate import Solution
+from ..simulate import Solution, evaluate
 from .solver import MenuCache, Solver
 
 # A loss that saves less than this share of the unplanned peak is not worth a second solve.
@@ -20,25 +23,37 @@ _WORTH_SLICING = 0.005
 _LARGEST_WINDOW = 0.04
 
 
+class _Way(NamedTuple):
+    copies: str
+    keeps_gradients: bool
+
+
 class Search:
     def __init__(self, setting: Setting, time_limit: float, progress: Progress) -> None:
         self.setting, self._progress, self._menus = setting, progress, MenuCache(time_limit)
         self._solvers: dict[tuple[object, ...], Solver] = {}
 
+    def varied(self, setting: Setting) -> "Search":
+        """For the same step under other options. It reuses the menus."""
+        search = Search(setting, 0, self._progress)
+        search._menus = self._menus
+        return search
+
     @cached_property
     def baseline(self) -> Solution:
-        return self._solver({}, "forbidden").baseline
+        lowered = replace(self.setting, update=None, movable=frozenset()).lowered({}, [OFFLOAD])
+        return evaluate(lowered, lowered.problem.keep_all())
 
     def fastest(self, budget: int) -> Solution:
         """The best within the budget, or else the lowest: check its peak."""
         if self.baseline.peak <= budget and set(self.setting.pins.values()) <= {"keep"}:
             return self.baseline
-        found = [self._fastest_with(copies, budget) for copies in self._ways_to_copy()]
+        found = [self._fastest_with(way, budget) for way in self._ways()]
         return min(filter(None, found), key=lambda each: each.seconds, default=None) or self.lowest
 
-    def _fastest_with(self, copies: str, budget: int) -> Solution | None:
+    def _fastest_with(self, way: _Way, budget: int) -> Solution | None:
         best = None
-        for solver in (self._solver(slices, copies) for slices in self._slicings()):
+        for solver in (self._solver(slices, way) for slices in self._slicings()):
             if best and best.seconds <= solver.baseline.seconds:
                 break
             if solver.fixed_peak <= budget:
@@ -55,25 +70,29 @@ class Search:
     def lowest(self) -> Solution:
         best = None
         for slices in reversed(list(self._slicings())):
-            for copies in self._ways_to_copy():
-                solver = self._solver(slices, copies)
-                if copies != "overlapped" and (not best or solver.fixed_peak <= best.peak):
+            for way in (way for way in self._ways() if way.copies != "overlapped"):
+                solver = self._solver(slices, way)
+                if not best or solver.fixed_peak <= best.peak:
                     best = min(
                         best or solver.lowest, solver.lowest, key=lambda s: (s.peak, s.seconds)
                     )
         return best or self.baseline
 
-    def _ways_to_copy(self) -> list[str]:
-        if "offload" in self.setting.pins.values():
-            return ["overlapped", "synchronous"]
-        offloads = OFFLOAD in self.setting.allowed
-        return ["forbidden", "overlapped", "synchronous"] if offloads else ["forbidden"]
+    def _ways(self) -> list[_Way]:
+        setting = self.setting
+        pinned = {state_kind(node) for node, word in setting.pins.items() if word == "offload"}
+        copies = [] if pinned & {None, OUTPUT} else ["forbidden"]
+        copies += ["overlapped", "synchronous"] if OFFLOAD in setting.allowed else []
+        # As nodes they are charged for the whole step, though kept ones come only in backward.
+        may_keep = GRADIENTS in setting.movable - pinned and not setting.accumulates
+        return [_Way(each, keeps) for keeps in (False, True)[: 1 + may_keep] for each in copies]
 
-    def _solver(self, slices: dict[str, int], copies: str) -> Solver:
-        key = (copies, *slices.items())
+    def _solver(self, slices: dict[str, int], way: _Way) -> Solver:
+        key = (way, *slices.items())
         if key not in self._solvers:
-            lowered = self.setting.lowered(slices, [OFFLOAD] if copies == "forbidden" else [])
-            if copies == "overlapped":
+            without: list[Action | str] = [OFFLOAD, OUTPUT] if way.copies == "forbidden" else []
+            lowered = self.setting.lowered(slices, without + [GRADIENTS] * way.keeps_gradients)
+            if way.copies == "overlapped":
                 lowered = replace(lowered, window=self._window(lowered))
             host_budget = self.setting.host_budget
             self._solvers[key] = Solver(lowered, self._menus, host_budget, self._progress)

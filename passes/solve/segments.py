@@ -87,7 +87,8 @@ class Segments:
         self.backward = list(accumulate(opens, min))
         """The span from a to b is differentiated from `backward[b]` to `backward[a]`."""
 
-        self._fixed = lowered.fixed_total
+        self._fixed = lowered.floor
+        self._fixed[-1] = 0  # The optimizer's step is priced with the states.
         # A span's copies hide behind its own compute. The window absorbs what runs over.
         self._clock = lowered.clock if lowered.window else np.zeros_like(lowered.clock)
         # The last copies are freed at a change of module, so nothing hides after the last one.

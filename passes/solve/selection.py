@@ -29,6 +29,7 @@ class Candidate(NamedTuple):
     nodes: Sequence[int] = ()
     choices: Choices = ()
     host_bytes: int = 0
+    away: tuple[int, ...] = ()
 
 
 class Selection(NamedTuple):

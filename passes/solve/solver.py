@@ -20,6 +20,7 @@ from .menus import menu
 from .nesting import nested_choices
 from .segments import Segments, Span
 from .selection import Candidate, least_budget, least_peak, select, unbeaten
+from .states import state_candidates
 
 # Steps in the menu of a span of one, two, ... segments. Longer ones serve only near the floor.
 _MENU_POINTS = (16, 6, 4, 3)
@@ -50,15 +51,19 @@ class Solver:
     def __init__(
         self, lowered: Lowered, menus: MenuCache, host_budget: int | None, progress: Progress
     ) -> None:
-        offloadable = (
-            n.offloading.host_bytes for n in lowered.problem.nodes if OFFLOAD in n.allowed
-        )
-        self._host_budget = (
-            host_budget if host_budget is not None and host_budget < sum(offloadable) else None
-        )
+        self._states = _undominated(state_candidates(lowered))
+        most = sum(n.offloading.host_bytes for n in lowered.problem.nodes if OFFLOAD in n.allowed)
+        self._prices_the_host = host_budget is not None and bool(most)
+        most += max(candidate.host_bytes for candidate in self._states)
+        self._host_budget = host_budget if host_budget is not None and host_budget < most else None
+        self._prices_the_host &= self._host_budget is not None
         self._lowered, self._menus, self._progress = lowered, menus, progress
         self._is_pinned = lowered.problem.keep_unless_pinned() != lowered.problem.keep_all()
-        self.fixed_peak = int(lowered.fixed_total.max())
+        pinned = min((candidate.away for candidate in self._states), key=len)
+        self._is_pinned |= bool(pinned)
+        floor = int(lowered.floor[:-1].max(initial=0))
+        # Gradients that are kept may come only late in backward.
+        self.fixed_peak = min(max(floor, candidate.peak) for candidate in self._states)
         """No choices give a lower peak."""
         self.baseline = evaluate(lowered, lowered.problem.keep_all())
 
@@ -116,9 +121,10 @@ class Solver:
             for node, choice in zip(candidate.nodes, candidate.choices, strict=True):
                 if choice != KEPT:
                     choices[node] = choice
-        solution = evaluate(self._lowered, tuple(choices))
+        away = next(candidate.away for candidate in picked if not candidate.first)
+        solution = evaluate(self._lowered, tuple(choices), away)
         seconds = sum(candidate.seconds for candidate in picked)
-        if self._menus.work.remaining <= 0:
+        if self._menus.work.remaining <= 0 and not away:
             tick, excess = int(self.baseline.profile.argmax()), self.baseline.peak - target
             bound = least_seconds(self._lowered.problem, tick, excess)
         solution.gap = max(0.0, 1 - bound / seconds) if seconds else 0.0
@@ -156,13 +162,13 @@ class Solver:
             if len(problem.nodes) > _MOST_NODES_IN_A_MENU:
                 return found + (greedy_menu(problem) if length == 1 else [])
             found += menu(span, _MENU_POINTS[length - 1], self._menus.work)
-            if self._host_budget is not None:
+            if self._prices_the_host:
                 found += menu(span, _MENU_POINTS[-1], self._menus.work, _HOST_PRICE)
             if length == 1 or length == self._segments.count:
                 found += local_search(span, found, trials // max(8, len(problem.nodes)))
             return found
 
-        return self._candidates("Solving blocks", self._short_kinds, choices_for)
+        return self._states + self._candidates("Solving blocks", self._short_kinds, choices_for)
 
     @cached_property
     def _nested_candidates(self) -> list[Candidate]:
@@ -176,7 +182,7 @@ class Solver:
         for done, spans in enumerate(kinds):
             self._progress(task, done, len(kinds))
             problem, turn = spans[0].problem, spans[0].turn
-            key = task, problem, spans[0].segments, spans[0].homes, self._host_budget
+            key = task, problem, spans[0].segments, spans[0].homes, self._prices_the_host
             if key not in self._menus.priced:
                 outcomes = {c: simulate(problem, c) for c in dict.fromkeys(choices_for(spans[0]))}
                 self._menus.priced[key] = [(c, o.profile(), o) for c, o in outcomes.items()]
@@ -185,8 +191,8 @@ class Solver:
                 candidates += _undominated(
                     [
                         Candidate(
-                            span.first,
-                            span.end,
+                            1 + span.first,
+                            1 + span.end,
                             int(profile[turn]),
                             int((span.fixed + profile).max()),
                             outcome.seconds,

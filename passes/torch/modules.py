@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..ir.errors import PlannerError
+from ..ir.names import enclosing
 
 
 def check_is_module(model: object) -> None:
@@ -41,6 +43,28 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 def module_paths(model: nn.Module) -> dict[int, str]:
     return {id(module): path for path, module in named_modules(model).items()}
+
+
+def blocks_of(model: nn.Module) -> dict[str, list[nn.Parameter]]:
+    """Parameters by the block that they travel with: the outermost numbered module that holds at
+    most a quarter of them, or else their own. A shared one goes with its first holder.
+    """
+    seen: set[int] = set()
+    own: dict[str, list[nn.Parameter]] = {}
+    sizes: Counter[str] = Counter()
+    for path, module in named_modules(model).items():
+        for parameter in module._parameters.values():
+            if parameter is not None and id(parameter) not in seen:
+                seen.add(id(parameter))
+                own.setdefault(path, []).append(parameter)
+    for path, parameters in own.items():
+        sizes.update(dict.fromkeys({path, *enclosing(path)}, sum(p.numel() for p in parameters)))
+    blocks: dict[str, list[nn.Parameter]] = {}
+    for path, parameters in own.items():
+        numbered = (p for p in [*enclosing(path)][::-1] if p.rpartition(".")[2].isdecimal())
+        block = next((outer for outer in numbered if 4 * sizes[outer] <= sizes[""]), path)
+        blocks.setdefault(block, []).extend(parameters)
+    return blocks
 
 
 def describe_modules(model: nn.Module) -> dict[str, str]:

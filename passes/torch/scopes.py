@@ -34,6 +34,10 @@ class Scopes:
         count = self._op_counts[label] = self._op_counts.get(label, 0) + 1
         return numbered(label, count, "#")
 
+    def next_op(self, label: str) -> str:
+        """What `name_op` would say."""
+        return numbered(label, self._op_counts.get(label, 0) + 1, "#")
+
     @contextmanager
     def following(self, on_change: Callable[[], None], root: nn.Module) -> Iterator[None]:
         """Use global hooks, so that nothing is ever stored on the user's submodules."""

@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -96,6 +97,25 @@ def memory_of(storage: UntypedStorage) -> memoryview:
     return memoryview(_AnyLength.from_address(storage.data_ptr())).cast("B")[: storage.nbytes()]
 
 
+HOMES: weakref.WeakKeyDictionary[UntypedStorage, Any] = weakref.WeakKeyDictionary()
+"""The host memory of each offloaded state, as an array. See `homes.py`."""
+
+CAN_SWAP_MEMORY = hasattr(UntypedStorage, "_swap_data_ptr_")
+
+
+def swap_memory(first: UntypedStorage, second: UntypedStorage) -> None:
+    first._swap_data_ptr_(second)  # type: ignore[attr-defined]
+
+
+def is_away(storage: UntypedStorage) -> bool:
+    return storage in HOMES and HOMES[storage].ctypes.data == storage.data_ptr()
+
+
+def has_aliases(storage: UntypedStorage) -> bool:
+    """Whether several tensors use it. The Python object counts as a user too."""
+    return C._storage_Use_Count(address_of(storage)) > 2
+
+
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     """The tensors among an op's arguments or results, which nest only in lists and tuples."""
     found: list[Tensor] = []
@@ -121,6 +141,11 @@ def map_items(kind: type, change: Callable[[Any], Any], values: Iterable[Any]) -
 
 def as_bytes(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def viewing(storage: UntypedStorage, like: Tensor) -> Tensor:
+    empty = torch.empty(0, dtype=like.dtype, device=storage.device)
+    return empty.set_(storage, like.storage_offset(), like.shape, like.stride())
 
 
 def find_tensors(value: Any) -> Iterator[Tensor]:
@@ -152,7 +177,7 @@ def is_copied(tensor: Tensor) -> bool:
     if tensor.requires_grad:
         return False
     storage = tensor.untyped_storage()
-    limit = _SMALL_BYTES if storage.resizable() else _SMALL_NUMPY_BYTES
+    limit = _SMALL_BYTES if storage.resizable() or storage in HOMES else _SMALL_NUMPY_BYTES
     return storage.nbytes() <= limit
 
 

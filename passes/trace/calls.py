@@ -34,6 +34,6 @@ class CallWatcher(TorchFunctionMode):
             with self._losses.around(call):
                 return func(*args, **kwargs)
         result = func(*args, **kwargs)
-        self._losses.origins.note(func, args, kwargs, result)
+        self._losses.note(func, args, kwargs, result)
         self._draws.note(func, args, result)
         return result

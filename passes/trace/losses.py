@@ -10,6 +10,7 @@ from ..cross_entropy.match import LABEL, Link, LossCall, Origins
 from ..ir.graph import LossSite, Storage, ops_of
 from ..ir.names import module_of, node_name
 from ..torch.autograd import next_sequence_number, sequence_number
+from ..torch.deferred import is_upcast
 from ..torch.modes import without_function_modes
 from .observer import Observer
 
@@ -21,7 +22,13 @@ class LossSites:
         self.origins = Origins(
             lambda source: (observer.ledger.record_of(source), observer.ledger.tick)
         )
+        self._upcasts: set[Storage] = set()
         self._found: list[tuple[LossSite, range, list[Link[tuple[Storage, int]]]]] = []
+
+    def note(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        self.origins.note(func, args, kwargs, result)
+        if is_upcast(func, args, kwargs):
+            self._upcasts.add(self._observer.ledger.record_of(result))
 
     def _outside_name(self) -> str:
         return f"loss_fn's {self._scopes.name_op(LABEL)}"
@@ -70,6 +77,8 @@ class LossSites:
                     runs[at][1], runs[at][2] if at == mine[-1] else runs[at + 1][1]
                 )
             site.refusal = site.refusal or self._refusal(site)
+            if site.in_forward and not site.refusal and self._only_the_loss_reads(site):
+                site.upcast = site.redone[0].name
         return [site for site, _, _ in self._found]
 
     def _follow(
@@ -96,6 +105,13 @@ class LossSites:
                 )
             site.logits, bypassed = link.source[0], list(path)
         return bypassed
+
+    def _only_the_loss_reads(self, site: LossSite) -> bool:
+        if len(site.redone) != 1 or (upcast := site.redone[0]) not in self._upcasts:
+            return False
+        ops = enumerate(ops_of(self._observer.ledger.graph))
+        is_shared = any(upcast in op.reads and tick not in site.forward for tick, op in ops)
+        return upcast.freed <= site.backward[0] and not (is_shared or upcast.no_recompute)
 
     def _is_written(self, storage: Storage | None, since: int) -> bool:
         return any(storage in op.writes for op in ops_of(self._observer.ledger.graph)[since:])

@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -13,15 +13,16 @@ from cost_models.hardware import Hardware
 
 from ..ir import Progress
 from ..ir.graph import Trace
-from ..ir.names import module_of
+from ..ir.names import module_of, node_name, numbered
+from ..ir.states import GRADIENTS, OUTPUT, WEIGHTS
 from ..torch.autocast import outside_autocast
 from ..torch.autograd import HookSwitch, rejects_hooks
 from ..torch.compiler import count_compiled
 from ..torch.devices import device_at, emulating
-from ..torch.modules import compiled_modules, module_paths, replaced, unwrapped
+from ..torch.modules import blocks_of, compiled_modules, module_paths, replaced, unwrapped
 from ..torch.sandbox import sandbox
 from ..torch.scopes import Scopes
-from ..torch.tensors import find_tensors
+from ..torch.tensors import find_tensors, is_plain
 from ..torch.workload import Workload, own_loss
 from .autograd import BackwardWatch, TracedSaves, sum_gradients_in_place
 from .calls import CallWatcher
@@ -110,7 +111,9 @@ class Tracer:
             shards.finish(forward_end)
         observer.ledger.stopped = True
 
-        self._note_gradients([*trainable, *inputs], workload.grad_accumulation)
+        blocks = {p: block for block, members in blocks_of(model).items() for p in members}
+        self._note_gradients([*trainable, *inputs], workload.grad_accumulation, blocks)
+        self._note_states(blocks, output)
         self._draws.keep_what_crosses_a_toss(forward_end)
         sum_gradients_in_place(observer)
         shapes = {p: workload.parallelism.resident(originals[p]) for p in trainable}
@@ -119,10 +122,11 @@ class Tracer:
         branches = self._draws.tosses or (self._is_real and observer.value_readers)
         if branches or workload.parallelism.replicas:  # Another step or rank may reach them.
             born = 0 if workload.grad_accumulation else backward_start
-            for record in observer.ledger.hold(
-                "gradients", (shapes[p].dense_bytes for p in unreached)
-            ):
+            held = observer.ledger.hold("gradients", (shapes[p].dense_bytes for p in unreached))
+            for record, parameter in zip(held, unreached, strict=True):
                 record.born, record.made_by_step = born, True
+                if is_plain(parameter) and parameter in blocks:
+                    record.state = node_name(blocks[parameter], GRADIENTS)
         else:
             shapes = {p: shape for p, shape in shapes.items() if id(p) in self._watch.accumulated}
         trace = Trace(
@@ -176,16 +180,33 @@ class Tracer:
             self._observer.ledger.hold("buffers", [(stashed + 2) * torch.get_rng_state().numel()])
         return output
 
-    def _note_gradients(self, leaves: list[Tensor], accumulates: bool) -> None:
+    def _note_gradients(
+        self, leaves: list[Tensor], accumulates: bool, blocks: Mapping[Any, str]
+    ) -> None:
         observer, accumulated = self._observer, self._watch.accumulated
         for leaf in leaves:
             gradient = leaf.grad if leaf.is_leaf else None
+            is_state = leaf in blocks and gradient is not None and is_plain(gradient)
+            state = node_name(blocks[leaf], GRADIENTS) if is_state else ""
             for record in observer.ledger.records_of(find_tensors(gradient)):
-                record.kind = "gradients"
-                if accumulates and id(leaf) in accumulated:
+                record.kind, done = "gradients", accumulated.get(id(leaf))
+                if done is not None and accumulates:
                     # It is added to a gradient that has been there since the last micro-batch.
-                    observer.ledger.hold("gradients", [record.nbytes])
-                    record.kind, record.freed = "temporaries", accumulated[id(leaf)] + 1
+                    observer.ledger.hold("gradients", [record.nbytes])[0].state = state
+                    record.kind, record.freed = "temporaries", done + 1
+                elif done is not None:
+                    record.state, record.settled = state, done + 1
+
+    def _note_states(self, blocks: Mapping[Any, str], output: Any) -> None:
+        ledger = self._observer.ledger
+        for parameter in filter(is_plain, blocks):
+            record = ledger.record_of(parameter)
+            record.state = record.state or node_name(blocks[parameter], WEIGHTS)
+        for count, tensor in enumerate(find_tensors(output), 1):
+            if is_plain(tensor) and tensor.grad_fn:
+                record = ledger.record_of(tensor)
+                if record.made_by_step and record.name and not record.no_recompute:
+                    record.state = record.state or node_name("", numbered(OUTPUT, count, "#"))
 
     def _notes(self, workload: Workload, output: Any) -> Iterator[str]:
         if workload.loss_fn is None and own_loss(output) is None:

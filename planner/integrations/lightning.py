@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from passes.ir.errors import PlannerError
+from passes.runtime.states import before_step
 from passes.torch.modules import Slot, replaced
 
 from ..plan import Plan
@@ -92,10 +93,16 @@ class _Hooks:
         slot = Slot(vars(module), "training_step", training_step)
         self._undo.enter_context(replaced([(slot, planned)]))
 
+    def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
+        before_step(optimizer)
+
+    def on_validation_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        self._undo.enter_context(self._planner.evaluating())
+
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
         self._undo.close()
 
-    on_exception = on_train_epoch_end = on_train_batch_end
+    on_exception = on_train_epoch_end = on_validation_batch_end = on_train_batch_end
 
 
 def _no_log(*args: Any, **kwargs: Any) -> None:

@@ -4,11 +4,13 @@ So whatever that function does is in the budget, and evaluation, generation and 
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
+from passes.rewrite import states_prefetched
 from passes.torch.devices import device_of
 from passes.torch.distributed import process_groups
 from passes.torch.sandbox import state_restored
@@ -54,6 +56,10 @@ class StepPlanner:
             return Analysis(workload, options).plan_alone(self._budget)
 
         return planned_together(model, plan)
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Offloaded weights are fetched ahead for the model's other calls too."""
+        return states_prefetched(self._step) if self._step else nullcontext()
 
     def planned(
         self,

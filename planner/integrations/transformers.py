@@ -38,7 +38,8 @@ def plan_trainer(trainer: Any, budget: int | str, **options: Any) -> StepPlanner
     @functools.wraps(compute_loss)
     def planned(model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not (trainer.is_in_train and model.training and torch.is_grad_enabled()):
-            return compute_loss(model, inputs, *args, **kwargs)
+            with planner.evaluating():
+                return compute_loss(model, inputs, *args, **kwargs)
         # It loads a whole update's batches at once, and its loader is one more ahead.
         micro_batches = trainer.args.gradient_accumulation_steps
         loop = {"optimizer": trainer.optimizer, "grad_accumulation": micro_batches > 1}

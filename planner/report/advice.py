@@ -1,5 +1,7 @@
 """What fills the memory, and what the user can do about it."""
 
+import math
+
 from passes.cross_entropy.cost import saved_bytes
 from passes.cross_entropy.kernel import default_rows
 from passes.ir.errors import BudgetError
@@ -53,11 +55,24 @@ def advice(setting: Setting, solution: Solution, baseline: Solution) -> list[str
     return notes
 
 
-def refusal(budget: int, lowest: Solution, notes: list[str]) -> BudgetError:
-    fixed = lowest.lowered.fixed
+def refusal(
+    budget: int, lowest: Solution, setting: Setting, notes: list[str], with_states: int | None
+) -> BudgetError:
+    fixed = lowest.by_kind()
     kinds = ("parameters", "gradients", "optimizer state")
     state = sum(int(fixed[kind][-1]) for kind in kinds if kind in fixed)
-    if state > budget:
+    if with_states is not None and with_states <= budget:
+        folder = " and an offload_dir" if setting.hardware.kind.is_host else ""
+        advice = (
+            f"With offload_states=True{folder} (--offload-states), weights, gradients and "
+            f"optimizer state leave the device too, and {format_rounded_up(with_states)} works."
+        )
+    elif setting.update and lowest.host_bytes + state > (setting.host_budget or math.inf):
+        advice = (
+            f"More states could leave the device, but host_budget allows only "
+            f"{format_bytes(setting.host_budget or 0)}. Raise it if the host has the memory."
+        )
+    elif state > budget:
         advice = (
             f"Parameters, gradients and optimizer state alone take {format_bytes(state)}, so no "
             "activation plan can help. Shard them with FSDP, train adapters on a frozen base, or "

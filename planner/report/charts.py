@@ -16,6 +16,7 @@ COLORS = {
     "held output": "#228833",
     "gradients": "#ccbb44",
     "communication": "#ee6677",
+    "states in transit": "#882255",
     "activations": "#ee7733",
     "temporaries": "#888888",
 }

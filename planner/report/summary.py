@@ -28,6 +28,7 @@ def headline(plan: PlanData) -> list[tuple[str, str]]:
     step = [f"optimizer {assumed.optimizer}", assumed.precision, f"hardware {assumed.hardware}"]
     step += [f"{assumed.autocast} autocast"] if assumed.autocast else []
     step += ["gradient accumulation"] if assumed.grad_accumulation else []
+    step += ["a step in pieces"] if plan.layout.steps_in_pieces else []
     step += assumed.settings
     step += ["DDP"] if assumed.ddp else []
     step += [f"FSDP over {assumed.fsdp} ranks"] if assumed.fsdp else []

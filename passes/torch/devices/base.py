@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, UntypedStorage
 
 from cost_models.call import Call
@@ -26,6 +28,23 @@ class Store(Protocol):
 
     def copy_in(self, buffer: Any) -> tuple[UntypedStorage, Wait]:
         """Into a new storage. The buffer's `copy_out` has been waited for."""
+
+
+Bytes = NDArray[np.uint8]
+
+
+class HostMemory(Protocol):
+    """Where offloaded states live."""
+
+    def reserve(self, nbytes: int) -> Bytes:
+        """It starts at a page, and is given back when no view of it is left."""
+
+    def mapped(self, home: Bytes) -> UntypedStorage:
+        """The same bytes as a storage of the device."""
+
+    def copy_out(self, target: Tensor, source: Tensor) -> Wait: ...
+
+    def copy_in(self, target: Tensor, source: Tensor) -> Wait: ...
 
 
 class Device(ABC):
@@ -94,6 +113,9 @@ class Device(ABC):
 
     @abstractmethod
     def new_store(self, directory: PathLike | None, overlaps: bool) -> Store: ...
+
+    @abstractmethod
+    def host_memory(self, directory: PathLike | None) -> HostMemory: ...
 
     def card(self) -> dict[str, Any]:
         """What an accelerator says of itself, as fields of a hardware file."""

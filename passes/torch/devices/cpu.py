@@ -15,9 +15,10 @@ from cost_models.devices import CPU
 from ...ir import PathLike
 from ...ir.errors import PlannerError
 from .. import AUTOGRAD
-from ..tensors import memory_of
-from .base import Device, Store
+from ..tensors import is_away, memory_of
+from .base import Device, HostMemory, Store
 from .file_store import FileStore
+from .host_memory import MappedFile
 
 
 class Cpu(Device):
@@ -31,7 +32,7 @@ class Cpu(Device):
             raise PlannerError(
                 "measure reads the allocator through the profiler. Stop yours first."
             )
-        return sum(storage.nbytes() for storage in resident) + self.taken_bytes(work)
+        return sum(s.nbytes() for s in resident if not is_away(s)) + self.taken_bytes(work)
 
     def taken_bytes(self, work: Callable[[], object]) -> int:
         return max(accumulate(allocator_changes(work), initial=0))
@@ -40,14 +41,21 @@ class Cpu(Device):
         return zlib.crc32(memory_of(storage))
 
     def new_store(self, directory: PathLike | None, overlaps: bool) -> Store:
-        if directory is None:
-            raise PlannerError(
-                "This plan offloads, and the model is not on a GPU. Move it to one, or say where "
-                "to offload to: plan.apply(model, offload_dir=...)."
-            )
-        if not os.path.isdir(directory):
-            raise PlannerError(f"offload_dir {directory} is not a directory. Create it first.")
-        return FileStore(directory)
+        return FileStore(_checked(directory))
+
+    def host_memory(self, directory: PathLike | None) -> HostMemory:
+        return MappedFile(_checked(directory))
+
+
+def _checked(directory: PathLike | None) -> PathLike:
+    if directory is None:
+        raise PlannerError(
+            "This plan offloads, and the model is not on a GPU. Move it to one, or say where "
+            "to offload to: plan.apply(model, offload_dir=...)."
+        )
+    if not os.path.isdir(directory):
+        raise PlannerError(f"offload_dir {directory} is not a directory. Create it first.")
+    return directory
 
 
 def allocator_changes(work: Callable[[], object]) -> list[int]:

@@ -18,7 +18,8 @@ from ...ir import PathLike
 from .. import C
 from ..ops import OpInfo
 from ..tensors import as_bytes
-from .base import Device, Store
+from .base import Device, HostMemory, Store
+from .host_memory import PinnedMemory
 from .pinned_stores import PinnedStore, StockStore
 
 _CHECKSUM_COLUMNS = 1021
@@ -107,6 +108,9 @@ class Cuda(Device):
         # In deterministic mode, stock `save_on_cpu` would first fill each buffer on the host.
         is_stock = not (overlaps or _is_deterministic())
         return StockStore() if is_stock else PinnedStore(self.place)
+
+    def host_memory(self, directory: PathLike | None) -> HostMemory:
+        return PinnedMemory(self.place)
 
     def card(self) -> dict[str, Any]:
         own = torch.cuda.get_device_properties(self.place)

@@ -31,27 +31,38 @@ class StockStore:
         return self._stock.unpack_hook(buffer).untyped_storage(), lambda: None
 
 
-class PinnedStore:
-    """Copies run on side streams. Events order them, since `record_stream` would delay frees."""
+class SideStreams:
+    """Copies beside the compute stream. Events order them: `record_stream` would delay frees."""
 
     def __init__(self, place: torch.device) -> None:
-        self._place, self._out, self._in = place, torch.cuda.Stream(place), torch.cuda.Stream(place)
+        self.place, self._out, self._in = place, torch.cuda.Stream(place), torch.cuda.Stream(place)
 
-    def copy_out(self, storage: UntypedStorage) -> tuple[Tensor, Wait]:
-        buffer = pinned_buffer(storage.nbytes())
-        return buffer, self._copy(buffer, as_bytes(storage), self._out)
+    def copy_out(self, target: Tensor, source: Tensor) -> Wait:
+        return self._copy(target, source, self._out)
 
-    def copy_in(self, buffer: Tensor) -> tuple[UntypedStorage, Wait]:
-        storage = UntypedStorage(len(buffer), device=self._place)
-        return storage, self._copy(as_bytes(storage), buffer, self._in)
+    def copy_in(self, target: Tensor, source: Tensor) -> Wait:
+        return self._copy(target, source, self._in)
 
     def _copy(self, target: Tensor, source: Tensor, side: torch.cuda.Stream) -> Wait:
-        compute = torch.cuda.current_stream(self._place)
+        compute = torch.cuda.current_stream(self.place)
         # Going out, the producer must be done. Coming in, so must the block's last user.
         side.wait_stream(compute)
         with torch.cuda.stream(side):
             target.copy_(source, non_blocking=True)
         return partial(compute.wait_event, side.record_event())
+
+
+class PinnedStore:
+    def __init__(self, place: torch.device) -> None:
+        self._streams = SideStreams(place)
+
+    def copy_out(self, storage: UntypedStorage) -> tuple[Tensor, Wait]:
+        buffer = pinned_buffer(storage.nbytes())
+        return buffer, self._streams.copy_out(buffer, as_bytes(storage))
+
+    def copy_in(self, buffer: Tensor) -> tuple[UntypedStorage, Wait]:
+        storage = UntypedStorage(len(buffer), device=self._streams.place)
+        return storage, self._streams.copy_in(as_bytes(storage), buffer)
 
 
 def pinned_buffer(nbytes: int) -> Tensor:

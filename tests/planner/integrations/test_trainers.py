@@ -309,6 +309,22 @@ def test_lightning(settings):
     assert assumed.optimizer == "SGD" and assumed.autocast == ("bfloat16" if settings else None)
 
 
+def test_lightning_with_offloaded_states(tmp_path):
+    pytest.importorskip("lightning")
+    callback = lightning_callback("min", offload_states=True, offload_dir=tmp_path, time_limit=1)
+    run = fit([callback])
+    assert_holds(callback.plan, run, fit([]), 1.2)
+    assert {d.action for d in callback.plan.states} == {"offload"}
+
+
+def test_trainer_with_offloaded_states(tmp_path):
+    plain, trainer = run_trainer(trainer_for(tmp_path)), trainer_for(tmp_path)
+    planner = plan_trainer(trainer, "min", offload_states=True, offload_dir=tmp_path, time_limit=1)
+    run = run_trainer(trainer)
+    assert_holds(planner.plan, run, plain, 1.2)
+    assert sum(d.action == "offload" for d in planner.plan.states) > len(planner.plan.states) / 2
+
+
 def lightning_under_ddp(rank):
     callback, settings = lightning_callback("60%"), {"strategy": "ddp", "devices": 2}
     with as_launched(rank):

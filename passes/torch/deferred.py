@@ -1,0 +1,87 @@
+"""A float32 copy of a tensor that is made only if something reads it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ir.errors import PlannerError
+from . import C
+from .ops import OPS
+from .tensors import is_plain, map_items, version_of
+
+
+def is_upcast(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether this call does nothing but make a contiguous float32 copy, to be differentiated."""
+    name, rest = getattr(func, "__name__", ""), [*args[1:], *kwargs.values()]
+    is_cast = not rest if name == "float" else name in ("to", "type") and len(rest) == 1
+    if not (is_cast and all(each is torch.float32 for each in rest) and is_plain(args[0])):
+        return False
+    source = args[0]
+    is_trained = source.requires_grad and torch.is_grad_enabled()
+    return is_trained and source.element_size() < 4 and source.is_contiguous()
+
+
+class _Copy:
+    def __init__(self, source: Tensor, on_read: Callable[[], None]) -> None:
+        self._source, self._version, self._on_read = source, version_of(source), on_read
+        self._made: Tensor | None = None
+
+    def seen_as(self, view: Tensor) -> Tensor:
+        if self._made is None:
+            if version_of(self._source) != self._version:
+                raise PlannerError(
+                    "The logits were changed in place before their float32 copy was read, on a "
+                    "path that the sample did not take. Plan again with a sample that takes it."
+                )
+            self._on_read()
+            self._made = self._source.detach().float()
+        return self._made.as_strided(view.shape, view.stride(), view.storage_offset())
+
+
+class Deferred(Tensor):
+    """It can be reshaped for free. Any other op gets the real copy."""
+
+    __torch_function__ = C._disabled_torch_function_impl
+    copy: _Copy
+
+    @staticmethod
+    def of(copy: _Copy, like: Tensor, device: torch.device) -> Deferred:
+        tensor = Tensor._make_wrapper_subclass(
+            Deferred,
+            like.shape,
+            like.stride(),
+            like.storage_offset(),
+            dtype=torch.float32,
+            device=device,
+        )
+        tensor.copy = copy
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, first = kwargs or {}, args[0]
+        if OPS[op].is_view and isinstance(first, Deferred):
+            meta = torch.empty(0, device="meta")
+            meta = meta.set_(
+                meta.untyped_storage(), first.storage_offset(), first.shape, first.stride()
+            )
+            views = op(meta, *args[1:], **kwargs)
+            if getattr(views, "dtype", torch.float32) is torch.float32:
+                return map_items(Tensor, lambda t: cls.of(first.copy, t, first.device), [views])[0]
+        real = map_items(Deferred, lambda t: t.copy.seen_as(t), [*args, *kwargs.values()])
+        return op(*real[: len(args)], **dict(zip(kwargs, real[len(args) :], strict=True)))
+
+
+class DeferredUpcast(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, on_read: Callable[[], None]) -> Tensor:
+        ctx.dtype, like = source.dtype, torch.empty_like(source, device="meta")
+        return Deferred.of(_Copy(source, on_read), like, source.device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return gradient.to(ctx.dtype), None
