@@ -3,6 +3,7 @@
 python -m benchmarks.pretrained
 """
 
+import gc
 import os
 import tempfile
 import time
@@ -26,14 +27,16 @@ def run(lora, budget, offload_states=False):
             plan_trainer(trainer, budget, **options)
         ends = []
         trainer.add_callback(Clock(ends))
-        peak = allocator_peak(lambda: train(trainer))
+        originals = [(t, t.data) for t in (*trainer.model.parameters(), *trainer.model.buffers())]
+        gc.collect()
+        peak = allocator_peak(lambda: train(trainer, originals))
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     return peak, ends[-1] - ends[0], losses, list(trainer.model.parameters())
 
 
-def train(trainer):
-    for tensor in (*trainer.model.parameters(), *trainer.model.buffers()):
-        tensor.data = tensor.data.clone()  # So that the meter sees them come, and go.
+def train(trainer, originals):
+    for tensor, original in originals:
+        tensor.data = original.clone()  # So that the meter sees them come, and go.
     trainer.train()
 
 

@@ -36,6 +36,8 @@ SELECTIONS = Ops("nonzero masked_select unique2 unique_consecutive unique_dim")
 
 # What their schemas leave out
 UNDECLARED_VIEWS = Ops("unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk")
+SPARSE_COPIES = Ops("t transpose permute unsqueeze select")
+"""Views of a dense tensor, and copies of a sparse one."""
 RESIZES = Ops("resize_ resize_as_ set_ _resize_output_")
 OPAQUE_WORKSPACES = Ops("mkldnn_rnn_layer _cudnn_rnn miopen_rnn")
 """They save a workspace that is empty when fake."""

@@ -31,7 +31,7 @@ def annotate(graph: fx.Graph, model: CostModel, kind: DeviceKind) -> None:
                 storage.nbytes, unexplained = max(storage.nbytes, nbytes), 0
         made = sum(kind.allocated_bytes(storage.nbytes) for storage in op.makes)
         node.meta["cost"] = cost._replace(
-            bytes=made, scratch_bytes=cost.scratch_bytes + unexplained
+            bytes=made, scratch_bytes=max(cost.scratch_bytes + unexplained, op.scratch_bytes)
         )
     for storage in storages_in(graph):
         storage.nbytes = kind.allocated_bytes(storage.nbytes)

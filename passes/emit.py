@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from .cross_entropy.cost import saved_bytes
 from .cross_entropy.kernel import default_rows
 from .ir.actions import KEEP, KEPT, OFFLOAD, RECOMPUTE, Action
@@ -21,10 +23,12 @@ from .lower.states import state_nodes
 from .simulate import Solution, evaluate
 from .simulate.copies import fetch_order
 from .torch.distributed import describe_units
-from .torch.modules import describe_modules
+from .torch.modules import buffer_bytes, describe_modules
 from .torch.ops import OPS
 from .torch.tensors import count_elements
 from .torch.workload import Workload
+
+_VARYING = ("inputs", "activations", "temporaries", "held output")
 
 
 def name_decisions(solution: Solution) -> list[Decision]:
@@ -147,6 +151,11 @@ def describe_layout(
         upcasts={s.name: s.upcast for s in trace.losses if s.upcast and s.name in trace.slices},
         steps_in_pieces=bool(update and update.in_pieces),
         fetches_states=bool(update and lowered.states and lowered.states.fetches),
+        no_grad_apart=workload.no_grad_apart,
+        buffer_bytes=buffer_bytes(workload.model),
+        varying_bytes=int(np.max(sum(p for k, p in solution.by_kind().items() if k in _VARYING))),
+        widths=trace.extent.widths,
+        unfolded_bytes=trace.extent.unfolded_bytes,
         held_bytes=_held_after_forward(trace, solution),
         input_elements=count_elements((workload.args, workload.kwargs)),
     )

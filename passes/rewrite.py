@@ -1,12 +1,13 @@
 """Install a plan on a model, and take it off again.
 
-Only the root's `forward` attribute changes, unless the plan offloads states.
+The root's `forward` attribute changes, and a few weights get a hook. Submodules are not touched.
 """
 
 from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -42,7 +43,10 @@ class PlannedForward:
         """`own` is the `forward` that was set on the instance before, if any."""
         self.own, self.runner, self.is_lifted = own, runner, False
         self._model = weakref.ref(model)
-        self.__name__, self.__doc__ = "forward", type(model).forward.__doc__
+        self.__name__, self.__doc__ = (
+            "forward",
+            inspect.getattr_static(type(model), "forward").__doc__,
+        )
         _INSTALLED[model] = weakref.ref(self)
 
     @property
@@ -76,10 +80,14 @@ class PlannedForward:
         if self.is_lifted or not torch.is_grad_enabled() or is_exporting():
             # The compiler of torch 2.11 cannot trace the binding in `__wrapped__`.
             plain = self.own or functools.partial(type(self.model).forward, self.model)
-            if self.is_lifted or torch.compiler.is_compiling() or is_exporting():
+            if (
+                self.is_lifted
+                or torch.compiler.is_compiling()
+                or compiler_is_on()
+                or is_exporting()
+            ):
                 return plain(*args, **kwargs)
-            with self.runner.with_states(self.model):
-                return plain(*args, **kwargs)
+            return self.runner.evaluate(self.model, plain, args, kwargs)
         if torch.compiler.is_compiling() or compiler_is_on():
             return outside_the_graph(self._run, _WHY_THE_GRAPH_BREAKS, args, kwargs)
         return self._run(None, args, kwargs)
@@ -111,6 +119,7 @@ def prepare(plan: PlanData, model: nn.Module, offload_dir: PathLike | None) -> R
     runner, device = Runner(plan, offload_dir), device_of(model.parameters())
     if offload_dir is not None or device.kind.name == plan.assumptions.device:
         runner.move_to(device)  # Otherwise the model may be moved to its device later.
+    runner.coverage.compare(unwrapped(model))
     return runner
 
 
@@ -121,16 +130,22 @@ def install(runner: Runner, model: nn.Module, optimizers: Iterable[Optimizer] = 
         runner.states.place(model, [*optimizers, *(earlier.optimizers if earlier else ())])
     elif not runner.plan.assumptions.offload_states:
         _bring_back(model)
-    if earlier:
-        earlier.close()
-    _lift(model)
+    _close(model)
+    runner.coverage.watch(model)
     vars(model)["forward"] = PlannedForward(model, vars(model).get("forward"), runner)
 
 
 def uninstall(model: nn.Module) -> None:
     if states := _states_of(model := unwrapped(model)):
         states.restore(model)
-        states.close()
+    _close(model)
+
+
+def _close(model: nn.Module) -> None:
+    if forward := _planned_forward(model):
+        forward.runner.coverage.close()
+        if forward.runner.states:
+            forward.runner.states.close()
     _lift(model)
 
 
@@ -150,10 +165,10 @@ def _bring_back(model: nn.Module) -> None:
 
 
 @contextmanager
-def states_prefetched(model: nn.Module) -> Iterator[None]:
+def evaluating(model: nn.Module) -> Iterator[None]:
     """For calls of a planned model's parts."""
     forward = _planned_forward(model)
-    with forward.runner.with_states(model) if forward else nullcontext():
+    with forward.runner.evaluating(model) if forward else nullcontext():
         yield
 
 

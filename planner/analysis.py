@@ -7,6 +7,7 @@ from torch import fx
 
 from passes.emit import solution_of
 from passes.ir import PathLike
+from passes.ir.errors import PlannerError
 from passes.ir.units import format_bytes
 from passes.rewrite import check_match
 from passes.simulate import Solution
@@ -21,7 +22,7 @@ from .budget import Budget, parse_budget
 from .files.yaml_io import write_text
 from .hardware import is_guessed, room_for
 from .options import Options
-from .pipeline import capture, emit, solve, with_states
+from .pipeline import capture, emit, freeing_states, solve
 from .plan import Plan, Remembered
 from .ranks import planned_together
 from .report.charts import Point
@@ -88,6 +89,11 @@ class Analysis:
 
     def plan_alone(self, budget: Budget) -> Plan:
         room = self.room.auto_bytes
+        if budget.kind == "auto" and room <= 0:
+            raise PlannerError(
+                "The device has no memory to spare: its headroom_bytes, or what else is on it, "
+                "takes all of its memory_bytes. Free some, or correct the hardware file."
+            )
         scale = self.search.baseline.peak if budget.kind == "share" else 1
         nbytes = room if budget.kind == "auto" else math.floor(budget.amount * scale)
         with self._progress:
@@ -102,11 +108,14 @@ class Analysis:
             )
         return self.plan_of(solution, nbytes)
 
-    def _with_states(self) -> int | None:
+    def _with_states(self) -> Search | None:
         if self._options.offload_states or self.workload.parallelism or why_no_host_memory():
             return None
-        setting = with_states(self.search.setting, self.workload, self._options)
-        return self.search.varied(setting).lowest.peak
+        try:
+            setting = freeing_states(self.search.setting, self.workload, self._options)
+        except PlannerError:  # Its optimizer cannot be followed that closely.
+            return None
+        return self.search.varied(setting)
 
     def repriced(self, plan: Plan) -> Plan:
         """The same actions and budget, with predictions that may be over that budget."""

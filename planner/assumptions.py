@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from typing import Any
 
 import torch
@@ -15,8 +16,9 @@ from passes.ir.plan import Assumptions
 from passes.torch.devices import device_at
 from passes.torch.devices.base import Device
 from passes.torch.devices.host_memory import why_no_host_memory
+from passes.torch.modules import describe_precision
 from passes.torch.optimizers import checked_optimizer
-from passes.torch.tensors import find_tensors
+from passes.torch.tensors import shape_of, tensors_of_batch
 from passes.torch.workload import Workload, assuming_parallelism, describe_step
 
 from .budget import parse_budget
@@ -73,7 +75,7 @@ def options_assumed(assumed: Assumptions, own_optimizer: Any) -> dict[str, Any]:
 def _host_budget(given: int | str | None, hardware: Hardware) -> int | None:
     if given is None:
         return hardware.host_memory_bytes and hardware.host_memory_bytes // 2
-    if given == 0:
+    if re.fullmatch(r"0+\.?0*\s*[kmgt]?i?b?", str(given).strip().lower()):
         return 0
     budget = parse_budget(given)
     if budget.kind != "bytes":
@@ -89,11 +91,11 @@ def assumptions_of(
 
     named = {"input": workload.args, **workload.kwargs, "target": workload.target}
     inputs = (
-        f"{name} {short(tensor.dtype)}[{'x'.join(map(str, tensor.shape))}]{_padding(name, tensor)}"
+        f"{name} {short(tensor.dtype)}[{'x'.join(map(str, shape_of(tensor)))}]"
+        + _padding(name, tensor)
         for name, value in named.items()
-        for tensor in find_tensors(value)
+        for tensor in tensors_of_batch(value)
     )
-    dtypes = sorted({short(parameter.dtype) for parameter in workload.model.parameters()})
     device, units = workload.device.kind.name, workload.parallelism.units
     autocast = (
         short(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
@@ -102,7 +104,7 @@ def assumptions_of(
         inputs=tuple(inputs),
         optimizer=optimizer if isinstance(optimizer, str) else type(optimizer).__name__,
         grad_accumulation=workload.grad_accumulation,
-        precision=f"{' and '.join(dtypes) or 'no'} weights",
+        precision=describe_precision(workload.model),
         autocast=autocast,
         hardware=hardware.name,
         device=hardware.device,

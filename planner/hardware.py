@@ -16,14 +16,16 @@ from torch.optim import Optimizer
 from cost_models.hardware import Hardware
 from passes.ir import PathLike
 from passes.ir.errors import PlannerError
+from passes.ir.graph import Trace, costs_of, storages_in
 from passes.torch.devices.base import Device
 from passes.torch.homes import bytes_on
-from passes.torch.tensors import find_tensors, storages_of
+from passes.torch.tensors import storages_of, tensors_of_batch
 from passes.torch.workload import Workload
 
 from .files.yaml_io import check_format, first_fault, read_yaml, write_text
 
 FORMAT = 1
+_LONGEST_STEP, _MOST_BYTES = 2e6, 1 << 50
 
 
 def presets() -> dict[str, Path]:
@@ -57,6 +59,28 @@ def save_hardware(hardware: Hardware, path: PathLike) -> None:
         path,
         yaml.safe_dump(hardware.model_dump(mode="json", exclude_defaults=True), sort_keys=False),
     )
+
+
+def check_is_plausible(hardware: Hardware, trace: Trace) -> None:
+    """The solver counts nanoseconds and bytes in 64 bits."""
+    ops, nbytes = len(trace.graph.nodes), sum(s.nbytes for s in storages_in(trace.graph))
+    seconds = {
+        "flops, op_flops, op_seconds, memory_bandwidth, efficiency and launch_seconds": sum(
+            cost.seconds for cost in costs_of(trace.graph)
+        ),
+        "offload_bandwidth": nbytes / hardware.offload_bandwidth / hardware.efficiency,
+        "fetch_bandwidth": nbytes / hardware.fetch_bandwidth / hardware.efficiency,
+        "record_seconds": ops * hardware.record_seconds,
+        "region_seconds": ops * hardware.region_seconds,
+        "op_flops": nbytes / min(hardware.op_flops.values(), default=math.inf),
+    }
+    for fields in (fields for fields, total in seconds.items() if not total < _LONGEST_STEP):
+        raise PlannerError(
+            f"On the hardware {hardware.name!r}, one step would take weeks. Check its {fields}: "
+            "rates are in FLOPs or bytes per second, and times in seconds."
+        )
+    if hardware.workspace_bytes > _MOST_BYTES:
+        raise PlannerError(f"The hardware {hardware.name!r} has absurd workspace_bytes. Check it.")
 
 
 def is_guessed(hardware: Hardware, device: Device) -> bool:
@@ -133,5 +157,5 @@ def _resident_bytes(workload: Workload, optimizer: str | Optimizer) -> int:
     gradients = [parameter.grad for parameter in model.parameters()]
     state = optimizer.state if isinstance(optimizer, Optimizer) else None
     tensors: list[Tensor] = [*model.parameters(), *model.buffers()]
-    tensors += find_tensors((batch, gradients, state))
+    tensors += tensors_of_batch((batch, gradients, state))
     return bytes_on(workload.device, (s for tensor in tensors for s in storages_of(tensor)))

@@ -16,7 +16,7 @@ from passes.torch.autograd import autograd_nodes, gradients_restored
 from passes.torch.devices.base import Device
 from passes.torch.optimizers import build_optimizer, checked_optimizer
 from passes.torch.sandbox import sandbox
-from passes.torch.tensors import find_tensors, storages_of
+from passes.torch.tensors import storages_of, tensors_of_batch
 from passes.torch.workload import Workload, describe_step, step_failure
 from passes.trace.executors import RealExecutor
 
@@ -57,7 +57,7 @@ class Loop:
         self.loss: Tensor | None = None
         self._output: Any = None
         batch = (workload.args, workload.kwargs, workload.target)
-        self._inputs = list(find_tensors(batch))
+        self._inputs = list(tensors_of_batch(batch))
         self._ours = set(map(id, (*workload.model.parameters(), *self._inputs)))
 
     def measure(self) -> Measurement:
@@ -121,7 +121,7 @@ def training(original: Workload, optimizer: str | Optimizer) -> Iterator[Loop]:
     try:
         for storage in (s for parameter in parameters for s in storages_of(parameter)):
             executor.back_up(storage)
-        with torch.enable_grad(), sandbox(original, executor.stand_in) as workload:
+        with torch.enable_grad(), sandbox(original, executor.stand_in, is_alone=True) as workload:
             stand_ins.update(zip(map(id, parameters), workload.model.parameters(), strict=True))
             yield Loop(workload, build_optimizer(optimizer, stand_ins))
     except (PlannerError, torch.OutOfMemoryError):

@@ -25,7 +25,7 @@ from passes.trace import trace_step
 from passes.trace.optimizer import describe_update, memory_of_update
 
 from .assumptions import check_states_can_leave, permissions
-from .hardware import load_hardware
+from .hardware import check_is_plausible, load_hardware
 from .options import Options
 from .plan import Plan
 from .report.advice import advice, breakdown, refusal
@@ -44,16 +44,17 @@ def capture(workload: Workload, options: Options, progress: Progress) -> Setting
     on_meta = any(parameter.is_meta for parameter in workload.model.parameters())
     model = cost_model_for(trace.graph, hardware, None if on_meta else device)
     annotate(trace.graph, model, hardware.kind)
-    update = memory_of_update(optimizer, trace.trained, workload, hardware)
+    check_is_plausible(hardware, trace)
+    update = memory_of_update(optimizer, trace, workload, hardware)
     outputs = frozenset([OUTPUT] if OFFLOAD in allowed and not why_no_host_memory() else [])
     setting = Setting(trace, hardware, update, allowed, host_budget, {}, outputs)
     if options.offload_states:
-        setting = with_states(setting, workload, options)
+        setting = freeing_states(setting, workload, options)
     states = [s.name for s in state_nodes(trace, hardware, setting.update, setting.movable, {})]
     return replace(setting, pins=resolve_pins(options.pin or {}, trace, allowed, states))
 
 
-def with_states(setting: Setting, workload: Workload, options: Options) -> Setting:
+def freeing_states(setting: Setting, workload: Workload, options: Options) -> Setting:
     optimizer = checked_optimizer(options.optimizer)
     return replace(
         setting,
@@ -63,15 +64,22 @@ def with_states(setting: Setting, workload: Workload, options: Options) -> Setti
     )
 
 
-def solve(search: Search, budget_bytes: int | None, cure: Callable[[], int | None]) -> Solution:
+def solve(
+    search: Search, budget_bytes: int | None, with_states: Callable[[], Search | None]
+) -> Solution:
     """Lower the graph, solve, and simulate the answer. With no budget, for the least peak.
 
-    `cure` gives the least budget with `offload_states`, for a refusal to name.
+    `with_states` gives the same search under `offload_states`, for a refusal to point to.
     """
-    solution = search.lowest if budget_bytes is None else search.fastest(budget_bytes)
+    is_hopeless = budget_bytes is not None and budget_bytes < search.resident_bytes
+    if budget_bytes is None:
+        solution = search.lowest
+    else:
+        solution = search.quick if is_hopeless else search.fastest(budget_bytes)
     if budget_bytes is not None and solution.peak > budget_bytes:
-        notes = advice(search.setting, solution, search.baseline)
-        raise refusal(budget_bytes, solution, search.setting, notes, cure())
+        notes, other = advice(search.setting, solution, search.baseline), with_states()
+        least = (other.quick if is_hopeless else other.lowest).peak if other else None
+        raise refusal(budget_bytes, solution, search.setting, notes, least, is_hopeless)
     if solution.host_bytes > (search.setting.host_budget or math.inf):
         raise PlannerError("The nodes pinned to offload exceed host_budget. Pin fewer.")
     return solution

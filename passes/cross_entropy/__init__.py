@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from .kernel import default_rows, sliced, why_not_sliced
+from .kernel import default_rows, sliced, sliced_if_untrained, why_not_sliced
 from .match import Origins, loss_call
 
 
@@ -37,7 +37,9 @@ class _Slicing(TorchFunctionMode):
         kwargs = kwargs or {}
         if call := loss_call(func, args, kwargs):
             links = self._origins.take(call)
-            if not why_not_sliced(call, links):
+            if (loss := sliced_if_untrained(call, None)) is not None:
+                return loss
+            if call.is_trained and not why_not_sliced(call, links):
                 return sliced(call, links, default_rows(len(call.scores)))
         result = func(*args, **kwargs)
         self._origins.note(func, args, kwargs, result)

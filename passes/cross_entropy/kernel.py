@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from ..ir.errors import PlannerError
 from ..torch.autocast import autocast_ops, without_autocast
+from ..torch.deferred import Deferred
 from ..torch.devices import planned_device
 from ..torch.modes import Unobserved
 from ..torch.ops import log_softmax_backward
@@ -51,13 +52,25 @@ def why_not_sliced(call: LossCall, links: Sequence[Link[Any]]) -> str | None:
 
 def sliced(call: LossCall, links: Sequence[Link[Tensor]], rows: int) -> Tensor:
     """The loss, for a call that `why_not_sliced` has nothing against."""
-    route, logits = route_of(call, links), links[-1].source if links else call.scores
-    if call.weight is not None:
-        call = dataclasses.replace(call, weight=call.weight.to(route[-1][1]))
     for link in links:
         link.node.register_prehook(_refuse_second_use)
+    return _sliced(call, links[-1].source if links else call.scores, route_of(call, links), rows)
+
+
+def _sliced(call: LossCall, logits: Tensor, route: Route, rows: int) -> Tensor:
+    if call.weight is not None:
+        call = dataclasses.replace(call, weight=call.weight.to(route[-1][1]))
     with without_autocast() if _widens(call) else nullcontext():
         return _loss(call, logits.view(call.scores.shape), route, rows)
+
+
+def sliced_if_untrained(call: LossCall, rows: int | None) -> Tensor | None:
+    """For evaluation, where no graph is made. None if it cannot be sliced."""
+    if call.is_trained or why_not_sliced(call, ()):
+        return None
+    scores = call.scores
+    logits = scores.copy.source_of(scores) if isinstance(scores, Deferred) else scores
+    return _sliced(call, logits, route_of(call, ()), rows or default_rows(len(scores)))
 
 
 def route_of(call: LossCall, links: Sequence[Link[Any]]) -> Route:
@@ -212,7 +225,8 @@ def agrees_with_torch(call: LossCall, route: Route, dtype: torch.dtype) -> bool:
     classes, autocast = call.scores.shape[1], torch.is_autocast_enabled(device.type)
     form = (device, classes, len(rest), dtype, route, call.reduction, call.weight is None, autocast)
     if form not in _AGREES:
-        with Unobserved(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+        unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+        with torch.inference_mode(False), torch.enable_grad(), Unobserved(), unhooked:
             made_up: Any = {"generator": torch.Generator().manual_seed(0), "device": "cpu"}
             logits = torch.randn(_TRIAL_ROWS, classes, *rest, **made_up).to(device, dtype)
             target = torch.randint(classes, (_TRIAL_ROWS, *rest), **made_up).to(device)

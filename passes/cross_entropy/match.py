@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from ..torch.deferred import Deferred
 from ..torch.devices import planned_device
-from ..torch.tensors import base_of, is_plain, version_of
+from ..torch.tensors import base_of, is_bare, version_of
 
 LABEL = "cross_entropy"
 
@@ -39,11 +39,13 @@ class LossCall:
     is_legacy: bool
 
     @property
+    def is_trained(self) -> bool:
+        return self.scores.requires_grad and torch.is_grad_enabled()
+
+    @property
     def refusal(self) -> str | None:
         """Why it cannot be sliced with the same bits."""
         scores, target, weight = self.scores, self.target, self.weight
-        if not (scores.requires_grad and torch.is_grad_enabled()):
-            return "it needs no gradient"
         if not all(_is_usable(t) for t in (scores, target, weight) if t is not None):
             return "it works on a sparse or subclassed tensor"
         if target.dtype is not torch.int64 or target.shape != scores.shape[:1] + scores.shape[2:]:
@@ -64,7 +66,7 @@ class LossCall:
 
 
 def _is_usable(tensor: Tensor) -> bool:
-    return is_plain(tensor) or isinstance(tensor, Deferred)
+    return is_bare(tensor) or isinstance(tensor, Deferred)
 
 
 def loss_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LossCall | None:
@@ -123,7 +125,7 @@ class Origins(Generic[Held]):
         if (
             result is source
             or not result.requires_grad
-            or not (is_plain(source) and _is_usable(result))
+            or not (is_bare(source) and _is_usable(result))
         ):
             return
         if source.device != result.device or (

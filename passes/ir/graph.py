@@ -64,6 +64,8 @@ class Op:
     refusal: str | None = None
     tape_bytes: int = 0
     """What its tape entry would copy: a generator's state, and small constants."""
+    scratch_bytes: int = 0
+    """Found while tracing, where no cost model could know."""
     line: str = ""
     """Where in the user's source it was called."""
 
@@ -104,6 +106,15 @@ class LossSite:
     """The node of an upcast that nothing but the loss reads, so that slicing spares it."""
 
 
+class Extent(NamedTuple):
+    """How large a forward is, as far as its autograd graph shows."""
+
+    widths: tuple[int, ...]
+    """The most bytes that 1, 4, 16, ... ops in a row make."""
+    unfolded_bytes: int
+    """The most that a convolution copies its input out to."""
+
+
 @dataclass
 class Trace:
     graph: fx.Graph
@@ -122,6 +133,9 @@ class Trace:
     """Of those, and of compiled functions."""
     notes: list[str]
     losses: list[LossSite]
+    extent: Extent
+    sparse_rows: dict[int, int]
+    """By the id of each parameter whose gradient is sparse, how many entries that has."""
     slices: dict[str, int] = field(default_factory=dict)
     """The rows in a slice, for each loss that this version of the step slices."""
     added_seconds: float = 0.0

@@ -2,6 +2,7 @@
 
 A node is named `module:op`, so that one module's changes rename nothing in another. A second
 call of the module is `module@2`, its second such op `op#2`, and an op's second result `op.1`.
+What runs under `no_grad` is counted apart: such a call is `module@0`, and such an op `op_no_grad`.
 """
 
 import functools
@@ -12,6 +13,14 @@ from typing import Any
 
 def numbered(name: str, count: int, mark: str) -> str:
     return name if count == 1 else f"{name}{mark}{count}"
+
+
+NO_GRAD = "_no_grad"
+
+
+def is_passive(scope: str) -> bool:
+    """Whether it is a call under `no_grad`. Its ops have no names."""
+    return scope.endswith("@0")
 
 
 def node_name(scope: str, op: str, result: int = 0) -> str:

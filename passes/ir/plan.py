@@ -121,6 +121,14 @@ class Layout(Frozen):
     """The optimizer steps a few parameters at a time."""
     fetches_states: bool = False
     """Offloaded states are copied to the device for their use."""
+    no_grad_apart: bool = False
+    """Calls and ops under `no_grad` are counted apart in names."""
+    buffer_bytes: Count | None = None
+    varying_bytes: Count | None = None
+    """The most of the peak that grows with the batch."""
+    widths: tuple[Count, ...] = ()
+    unfolded_bytes: Count = 0
+    """These two are the sample's `Extent`."""
     held_bytes: Count
     input_elements: Count
 

@@ -1,103 +1,18 @@
-"""Say when a step holds more than was planned, leaks, or runs out of memory."""
+"""Say when a step leaks, or runs out of memory."""
 
 import re
 import weakref
-from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ..ir.plan import Layout
+from ..ir.plan import PlanData
 from ..ir.units import format_bytes
-from ..torch.autograd import autograd_nodes, backward_keeps_graph, next_sequence_number, saved_by
-from ..torch.compiler import count_compiled
-from ..torch.devices.base import Device
+from ..torch.autograd import backward_keeps_graph
 from ..torch.modes import Unobserved
-from ..torch.tensors import find_tensors, storages_of, version_of
+from ..torch.tensors import find_tensors, version_of
 from ..torch.user_code import Warner
-from .tape import Tape
-
-_TOLERANCE = 1.01
-_MOST_PATHS = 4096
-_WAY_OUT = "Plan again with the largest, padded batch as sample_input."
-_LARGER = f"Its batch is larger than the sample. {_WAY_OUT}"
-_OTHER_PATH = f"Its batch takes another path or other sizes than the sample. {_WAY_OUT}"
-_COMPILED = "The compiled code saves more. Plan for a lower budget, or leave it uncompiled."
-_LATE_FUNCTION = (
-    "A function was compiled after the plan was made. The plan cannot reach into it, so the step "
-    "may exceed the budget. Compile its module instead, or plan again now."
-)
-
-
-class ExcessWatch:
-    """Reads the finished autograd graph, so it needs no hooks and costs the ops nothing."""
-
-    def __init__(self, layout: Layout, sizes_vary: bool) -> None:
-        self._layout, self._sizes_vary = layout, sizes_vary
-        self._passed: set[Hashable] = set()
-        self._warner = Warner()
-
-    def check(
-        self,
-        model: nn.Module,
-        device: Device,
-        inputs: Any,
-        output: Any,
-        first_node: int,
-        tape: Tape | None,
-        is_compiled: bool,
-    ) -> None:
-        if self._warner.has_warned_of("memory"):
-            return
-        if tape and tape.fallbacks:
-            advice = "so the step may exceed the budget. Plan again with such a batch."
-            self._warner.warn("memory", f"{tape.fallbacks[0]}, {advice}")
-            return
-        with Unobserved():
-            shapes = tuple((t.shape, t.dtype) for t in find_tensors(inputs) if not t.is_nested)
-        # The same shapes through as many ops hold as much as they did before.
-        path = shapes, next_sequence_number() - first_node, tape and tape.length
-        if path in self._passed and not self._sizes_vary:
-            return
-        if len(self._passed) < _MOST_PATHS:
-            self._passed.add(path)
-        is_larger = sum(shape.numel() for shape, _ in shapes) > self._layout.input_elements
-        with Unobserved():
-            outputs = list(find_tensors(output))
-            nodes = autograd_nodes(outputs, since=first_node)
-            held = _held(model, device, [*outputs, *_saved_tensors(nodes)], tape)
-        if not is_compiled and count_compiled(nodes) > self._layout.compiled_calls:
-            self._warner.warn("memory", _LATE_FUNCTION)
-        elif held > _TOLERANCE * self._layout.held_bytes:
-            cause = _LARGER if is_larger else _COMPILED if is_compiled else _OTHER_PATH
-            if tape and tape.refusal:
-                cause = f"{tape.refusal}. Plan again with the settings that training uses."
-            self._warner.warn(
-                "memory",
-                f"This step holds {format_bytes(held)} for backward, where the plan allowed for "
-                f"{format_bytes(self._layout.held_bytes)}, so it may exceed the budget. {cause}",
-            )
-        elif is_larger:
-            self._warner.warn("memory", f"The step may exceed the budget. {_LARGER}")
-
-
-def _held(model: nn.Module, device: Device, tensors: list[Tensor], tape: Tape | None) -> int:
-    storages = {storage for tensor in tensors for storage in storages_of(tensor)}
-    if tape:
-        storages |= tape.held_storages()
-    storages.difference_update(s for p in model.parameters() for s in storages_of(p))
-    return sum(storage.nbytes() for storage in storages if device.holds(storage))
-
-
-def _saved_tensors(nodes: list[Any]) -> Iterator[Tensor]:
-    for node in nodes:
-        for saved in saved_by(node):
-            if type(saved) is tuple and saved and isinstance(saved[0], Tensor):
-                yield saved[0]
-            elif isinstance(saved, Tensor):
-                yield saved
-
 
 # A loop holds one earlier step's graph, and may run a few forwards for each backward.
 _MOST_EARLIER_STEPS = 3
@@ -115,12 +30,13 @@ class _Graph:
 
 
 class LeakWatch:
-    def __init__(self, expects_gradients: bool) -> None:
+    def __init__(self, plan: PlanData) -> None:
         self._graphs: weakref.WeakSet[_Graph] = weakref.WeakSet()
         self._probes: list[weakref.ref[nn.Parameter]] | None = None
         self._step, self._versions = 0, 0
         self._last: weakref.ref[_Graph] | None = None
-        self._expects_gradients, self._warner = expects_gradients, Warner()
+        self._expects_gradients, self._warner = plan.assumptions.grad_accumulation, Warner()
+        self._spare = plan.budget_bytes - (plan.predicted_peak_bytes or plan.budget_bytes)
 
     def before_forward(self, model: nn.Module) -> None:
         with Unobserved():
@@ -133,6 +49,9 @@ class LeakWatch:
             last and last.was_used and not has_gradients
         )
         self._versions = versions
+        if has_gradients and not self._expects_gradients:
+            trained = (p for p in model.parameters() if p.requires_grad)
+            self._expects_gradients = sum(p.numel() * p.itemsize for p in trained) <= self._spare
         if has_gradients and not self._expects_gradients:
             self._warner.warn(
                 "gradients",

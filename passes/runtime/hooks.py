@@ -85,6 +85,9 @@ def _pack(
     if kind is nn.Parameter:  # It is held itself, so that backward sees a swap of its `.data`.
         return tensor, version_of(tensor)
     if kind is not Tensor or not has_storage(tensor):
+        with Unobserved():  # A subclass that only wraps Python's calls is plain underneath.
+            if not tensor.is_leaf and is_plain(tensor):
+                return _pack_strided(tape, last_saves, tensor)
         return tensor if tensor.is_leaf else tensor.detach(), version_of(tensor)
     if has_dispatch_mode():
         with without_dispatch_modes():

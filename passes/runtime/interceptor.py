@@ -51,6 +51,8 @@ class Interceptor(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if torch.compiler.is_compiling():  # As `torch.cond` does, even in eager code.
+            return func(*args, **(kwargs or {}))
         kwargs, self._in_a_call = kwargs or {}, True
         try:
             call = loss_call(func, args, kwargs)
@@ -58,7 +60,7 @@ class Interceptor(TorchFunctionMode):
                 with self._pause_recorder():
                     loss = self._sliced(call) if call else None
                     return func(*args, **kwargs) if loss is None else loss
-            is_spared = self._deferred and is_upcast(func, args, kwargs)
+            is_spared = self._deferred and torch.is_grad_enabled() and is_upcast(func, args, kwargs)
             result = self._deferred_upcast(args[0]) if is_spared else None
             result = func(*args, **kwargs) if result is None else result
             self._origins.note(func, args, kwargs, result)
@@ -79,12 +81,11 @@ class Interceptor(TorchFunctionMode):
         links, scopes = self._origins.take(call), self._scopes
         name = node_name(scopes.current, scopes.name_op(LABEL))
         slicing = self._slicings.get(name)
-        if slicing is None:
+        if slicing is None or not call.is_trained:
             return None
         links = links[: slicing.links]
         if refusal := why_not_sliced(call, links):
-            if call.scores.requires_grad and torch.is_grad_enabled():
-                self._fallbacks.append(f"{name} is not sliced, since {refusal}")
+            self._fallbacks.append(f"{name} is not sliced, since {refusal}")
             return None
         if len(links) < slicing.links:
             self._fallbacks.append(f"{name} gets its logits by another way than in the sample")

@@ -44,6 +44,7 @@ class Policy:
         self.quiet = _quiet_modules(layout, self.choices, busy)
         """Blocks that are idle throughout, whose modules need not be followed."""
         self.unhooked, self.intercepted = set(layout.unhooked), set(layout.intercepted)
+        self.writers = set(layout.writers)
         self.fetch_order = {node: rank for rank, node in enumerate(layout.fetch_order)}
         recomputed = [decision for decision in plan.decisions if decision.action == "checkpoint"]
         self.recomputes = len(recomputed) > len(self.slicings)

@@ -8,7 +8,7 @@ from torch import nn
 
 from ..ir.actions import RECOMPUTE, Choice
 from ..ir.errors import PlannerError
-from ..ir.names import module_of
+from ..ir.names import NO_GRAD, is_passive, module_of
 from ..torch.autograd import rejects_hooks
 from ..torch.modes import DispatchMode
 from ..torch.ops import OPS, OpInfo, kernel_of
@@ -36,7 +36,7 @@ class Recorder(DispatchMode):
     def __init__(self, policy: Policy, paths: Mapping[int, str], tape: Tape) -> None:
         super().__init__()
         self._policy, self._tape = policy, tape
-        self._scopes = Scopes(paths)
+        self._scopes = Scopes(paths, policy.layout.no_grad_apart)
         self._hooks = Hooks(tape)
         self._interceptor = Interceptor(
             policy.slicings, policy.deferred, self._scopes, self.paused, tape.fallbacks
@@ -89,6 +89,8 @@ class Recorder(DispatchMode):
         self._scopes.skipped = policy.quiet if is_quiet else ()
         idle = is_quiet or (scope in policy.idle and not self._strayed)
         self._here = None if idle else policy.choices.get(scope, {})
+        if is_passive(scope):
+            idle, self._here = not (self._strayed or scope in policy.writers), None
         if idle is self._on:
             self._switch(not idle)
         hooked = not idle or bool(self._tape.tracked)
@@ -125,7 +127,7 @@ class Recorder(DispatchMode):
             known = self._here.get(key)
             if known is not None:
                 choices = known
-            elif self._policy.recomputes:
+            elif self._policy.recomputes and NO_GRAD not in key:
                 self._strayed = True
                 # Whatever fills an `empty` tensor here may be a kernel that the tape cannot see.
                 choices = _NOTHING if info.only_allocates else _UNSEEN

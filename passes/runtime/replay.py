@@ -78,7 +78,7 @@ class _Replay:
             self._place(value, value.parked.fetch())
         if value.storage is None:
             return self._on_the_way[value]
-        if value.is_stale:
+        if value.writes_since:
             raise self._cannot(value, "has been modified by an inplace operation since the forward")
         if value.witness is not None and not value.storage.nbytes() and value.witness.numel():
             raise self._cannot(value, "has had its storage freed since the forward")
@@ -118,12 +118,4 @@ class _Replay:
 
 def _call(entry: Entry, args: list[Any], kwargs: dict[str, Any]) -> Any:
     set_grad_enabled(entry.grad_enabled)
-    if entry.generator is None or entry.random_state is None:
-        return entry.op(*args, **kwargs)
-    # Each op starts from its own state, so keeping one random op does not shift the next.
-    current = entry.generator.get_state()
-    entry.generator.set_state(entry.random_state)
-    try:
-        return entry.op(*args, **kwargs)
-    finally:
-        entry.generator.set_state(current)
+    return entry.draw.repeat(entry.op, args, kwargs) if entry.draw else entry.op(*args, **kwargs)

@@ -1,11 +1,12 @@
 """Run one forward of a planned model, by whichever means its wrappers leave."""
 
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..compile import CompiledPlan, call_with
@@ -13,15 +14,19 @@ from ..ir import PathLike
 from ..ir.errors import PlannerError
 from ..ir.plan import PlanData
 from ..torch.autograd import active_pack_hook, in_functorch_transform, next_sequence_number
+from ..torch.deferred import Deferred, made_real
 from ..torch.devices import device_of
 from ..torch.devices.base import Device, Store
 from ..torch.devices.host_memory import why_no_host_memory
 from ..torch.fsdp import fsdp_syncs
 from ..torch.modes import Unobserved
-from ..torch.modules import Slot, replaced
-from ..torch.tensors import find_tensors
+from ..torch.modules import Slot, module_paths, replaced
+from ..torch.tensors import find_tensors, map_tensors
 from ..torch.user_code import Warner
-from .diagnostics import ExcessWatch, LeakWatch, explain_out_of_memory
+from .coverage import CoverageWatch
+from .diagnostics import LeakWatch, explain_out_of_memory
+from .evaluation import losses_sliced
+from .excess import ExcessWatch
 from .offload import Scheduler
 from .outputs import Outputs
 from .policy import Policy
@@ -48,10 +53,11 @@ class Runner:
         self._wrapping: Wrapping | None = None
         self._tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
         sizes_vary = any(decision.max_size_bytes for decision in plan.decisions)
-        self._excess = ExcessWatch(plan.layout, sizes_vary)
-        self._leaks = LeakWatch(plan.assumptions.grad_accumulation)
+        self._excess = ExcessWatch(plan, sizes_vary)
+        self.coverage = CoverageWatch(plan)
+        self._leaks = LeakWatch(plan)
         self._warner = Warner()
-        self._running = self._is_prepared = False
+        self._running = self._is_prepared = self._has_run = False
 
     @cached_property
     def _compiled(self) -> CompiledPlan:
@@ -107,12 +113,34 @@ class Runner:
         compiled: Function | None,
     ) -> Any:
         """If the whole model is being compiled, `compiled` runs a function under that compiler."""
+        self.coverage.on_forward()
         with self.with_states(model):
             if self._running or self._is_bypassed():
                 return forward(*args, **kwargs)
             output = self._run(model, forward, args, kwargs, compiled)
         if self._outputs:
-            self._outputs.send(output)
+            self._outputs.send(output, (args, kwargs))
+        return output
+
+    @contextmanager
+    def evaluating(self, model: nn.Module) -> Iterator[None]:
+        """Around a forward without gradients, of the model or of its parts."""
+        with self.with_states(model), ExitStack() as stack:
+            policy = self._policy
+            if policy and policy.slicings and not (self._running or torch.is_grad_enabled()):
+                paths = self._wrapping.paths if self._wrapping else module_paths(model)
+                stack.enter_context(losses_sliced(policy, paths, model))
+            yield
+
+    def evaluate(
+        self, model: nn.Module, forward: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        with self.evaluating(model):
+            output = forward(*args, **kwargs)
+        if any(isinstance(tensor, Deferred) for tensor in find_tensors(output)):
+            output = map_tensors(made_real, output)
+        if self._outputs and not self._running:
+            self._outputs.send(output, (args, kwargs))
         return output
 
     def _run(
@@ -127,6 +155,10 @@ class Runner:
         with Unobserved():
             device = device_of(wrapping.witnesses() or find_tensors((args, kwargs)))
         self._prepare(device)
+        if not (self._has_run or self.plan.assumptions.fsdp):  # It may have been cast since apply.
+            with Unobserved():
+                self.coverage.compare(model)
+        self._has_run = True
         self._leaks.before_forward(model)
         first_node, self._running = next_sequence_number(), True
         try:

@@ -14,7 +14,6 @@ from cost_models.op_facts import MASK_DRAWS
 
 from ..ir.actions import OFFLOAD, PACK, Action, Choice
 from ..torch import shortcuts
-from ..torch.devices import device_at
 from ..torch.devices.base import Device
 from ..torch.modes import Unobserved
 from ..torch.ops import OpInfo, is_scaling, refusal_for
@@ -29,6 +28,7 @@ from ..torch.tensors import (
     versioned_alias,
 )
 from .bits import PackedMask
+from .draws import Draw
 from .offload import Scheduler
 from .spot_checks import SpotChecks, sample
 from .values import Argument, Entry, Tracked, Value
@@ -88,9 +88,13 @@ class Tape:
         reads: dict[int, Value] = {}
         entry = self._record(op, info, args, kwargs, scope, reads) if replayed else None
         for storage in targets:
-            self._protect(storage)
+            self._protect(storage, info.is_custom)
 
-        result = op(*args, **kwargs)
+        if entry and info.is_random and info.draws(args):
+            entry.draw = Draw(info, args, kwargs)
+            entry.draw.ran(result := op(*args, **kwargs))
+        else:
+            result = op(*args, **kwargs)
 
         has_shortcut = info.name in shortcuts.NAMES and not kwargs
         if entry and has_shortcut and not any(node for _, node in targets.values()):
@@ -168,9 +172,6 @@ class Tape:
             if value.entry and value.entry.weight > entry.weight:
                 entry.weight = value.entry.weight
         entry.weight += info.is_heavy
-        if info.is_random:
-            entry.generator = _generator_of(info, args, kwargs, tensors)
-            entry.random_state = entry.generator.get_state()
         return entry
 
     def _note(self, args: Any, scope: str, reads: dict[int, Value]) -> list[Any]:
@@ -216,14 +217,17 @@ class Tape:
         if self.scheduler and not value.parked:
             value.parked = self.scheduler.park(value.name, storage)
 
-    def _protect(self, storage: UntypedStorage) -> None:
-        """Give replays a private copy of a held storage that is about to be overwritten."""
+    def _protect(self, storage: UntypedStorage, is_marked: bool) -> None:
+        """Give replays a private copy of a held storage that is about to be overwritten.
+
+        `is_marked` if its version may already have moved on, as a custom op's does.
+        """
         if self.scheduler:
             self.scheduler.before_write(storage)
         copy = None
         for tape in (self, *(reference() for reference in self._earlier)):
             for reference in tape.let_go(storage) if tape else ():
-                if (value := reference()) and not value.is_stale:
+                if (value := reference()) and value.writes_since <= is_marked:
                     copy = storage.clone() if copy is None else copy
                     value.storage, value.witness = copy, None
 
@@ -298,14 +302,3 @@ def _forget(tracked: dict[int, Tracked], node: Tracked) -> None:
 
 def _allocate(nbytes: int, device: torch.device) -> Tensor:
     return torch.empty(nbytes, dtype=torch.uint8, device=device)
-
-
-def _generator_of(
-    info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]
-) -> torch.Generator:
-    position = info.generator_position
-    given = args[position] if position is not None and position < len(args) else None
-    given = given or kwargs.get("generator")
-    if given is not None:
-        return given
-    return device_at(kwargs.get("device") or (tensors[0].device if tensors else "cpu")).generator()

@@ -18,6 +18,7 @@ from ..ir.names import node_name
 from ..torch.tensors import version_of
 
 if TYPE_CHECKING:
+    from .draws import Draw
     from .offload import Parked
     from .spot_checks import Sample
     from .tape import Tape
@@ -51,8 +52,8 @@ class Value:
         return node_name(self.scope, self.op, self.result)
 
     @property
-    def is_stale(self) -> bool:
-        return self.witness is not None and version_of(self.witness) != self.version
+    def writes_since(self) -> int:
+        return 0 if self.witness is None else version_of(self.witness) - self.version
 
     def successor(self) -> Value:
         """The same storage, after a write."""
@@ -110,8 +111,7 @@ class Entry:
     has_several_results = False
     sample: Sample | None = None
     """Of its first result, which then vouches for the others."""
-    generator: torch.Generator | None = None
-    random_state: Tensor | None = None
+    draw: Draw | None = None
 
     def __init__(
         self, op: Any, order: int, args: list[Any], kwargs: dict[str, Any], reads: list[Value]

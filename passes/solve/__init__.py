@@ -10,9 +10,14 @@ from dataclasses import dataclass
 
 from ortools.sat.python import cp_model
 
+from ..ir.actions import Choices
+from ..ir.problem import Problem
+from ..simulate.references import Outcome, simulate
+
 # On models as small as ours, CP-SAT's own count of work runs well behind the clock.
 _SECONDS_PER_UNIT = 3.0
 _SETUP_SECONDS = 0.005
+_SECONDS_PER_VALUE = 5e-6
 
 
 @dataclass
@@ -20,6 +25,10 @@ class Work:
     """What is left of `time_limit`, in deterministic units of about a second."""
 
     remaining: float
+
+    def simulate(self, problem: Problem, choices: Choices) -> Outcome:
+        self.remaining -= _SECONDS_PER_VALUE * len(problem.values)
+        return simulate(problem, choices)
 
     def solve(
         self, model: cp_model.CpModel, most: float, gap: float, presolve: bool = True

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 from ..ir.actions import KEPT, Choice, Choices
 from ..ir.problem import Problem
-from ..simulate.references import simulate
+from . import Work
 from .segments import Span
 
 
-def local_search(span: Span, starts: list[Choices], trials: int) -> list[Choices]:
+def local_search(span: Span, starts: list[Choices], trials: int, work: Work) -> list[Choices]:
     """Change one node at a time, and go on from every result that nothing else beats."""
     problem = span.problem
     front: dict[Choices, tuple[int, int, float]] = {}
@@ -21,7 +21,7 @@ def local_search(span: Span, starts: list[Choices], trials: int) -> list[Choices
 
     def consider(choices: Choices) -> None:
         seen.add(choices)
-        outcome = simulate(problem, choices)
+        outcome = work.simulate(problem, choices)
         if any(c != KEPT and node not in outcome.needed for node, c in enumerate(choices)):
             return
         profile = outcome.profile()
@@ -36,7 +36,7 @@ def local_search(span: Span, starts: list[Choices], trials: int) -> list[Choices
 
     for choices in reversed(starts):  # Those that hold least are the likeliest to meet a peak.
         consider(choices)
-    while waiting and len(seen) < trials:
+    while waiting and len(seen) < trials and work.remaining > 0:
         for changed in _neighbours(problem, *waiting.popleft()):
             if changed not in seen and len(seen) < trials:
                 consider(changed)

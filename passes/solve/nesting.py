@@ -5,7 +5,7 @@ from bisect import bisect_right
 import numpy as np
 
 from ..ir.actions import KEEP, RECOMPUTE, Choice, Choices
-from ..simulate.references import simulate
+from . import Work
 from .greedy import drop_everything
 from .segments import Span
 
@@ -17,14 +17,14 @@ _MOST_SEGMENTS = 3
 _MOST_NODES = 150
 
 
-def nested_choices(span: Span) -> list[Choices]:
+def nested_choices(span: Span, work: Work) -> list[Choices]:
     dropped = drop_everything(span.problem, RECOMPUTE)
     starts = (
         [dropped] if len(span.segments) == 1 else [dropped, _one_stage_per_segment(span, dropped)]
     )
     if len(span.segments) > _MOST_SEGMENTS or len(span.problem.nodes) > _MOST_NODES:
         return starts
-    return starts + _descend(span, starts[-1])
+    return starts + _descend(span, starts[-1], work)
 
 
 def _one_stage_per_segment(span: Span, dropped: Choices) -> Choices:
@@ -40,14 +40,14 @@ def _one_stage_per_segment(span: Span, dropped: Choices) -> Choices:
     )
 
 
-def _descend(span: Span, choices: Choices) -> list[Choices]:
+def _descend(span: Span, choices: Choices, work: Work) -> list[Choices]:
     """Repeatedly give a stage of its own to a node that waits idly at the backward's peak."""
     problem, found = span.problem, []
     once = sum(op.seconds + 2 * problem.record_seconds for op in problem.ops)
     most_seconds = _MOST_FORWARDS * once + len(problem.nodes) * problem.region_seconds
 
     def assess(choices: Choices) -> tuple[tuple[int, int, float], list[int]]:
-        outcome = simulate(problem, choices)
+        outcome = work.simulate(problem, choices)
         backward = (span.fixed + outcome.profile())[span.turn + 1 :]
         if not len(backward) or outcome.seconds > most_seconds:
             return (np.iinfo(np.int64).max, 0, 0.0), []
@@ -62,7 +62,7 @@ def _descend(span: Span, choices: Choices) -> list[Choices]:
         return tuple(c._replace(stage=stages.get(n, c.stage)) for n, c in enumerate(choices))
 
     score, idle = assess(choices)
-    for _ in range(_ROUNDS):
+    for _ in range(_ROUNDS if work.remaining > 0 else 0):
         idle = [node for node in idle if choices[node].stage <= len(span.segments)]
         moves = [[node] for node in idle[:_MOVES_PER_ROUND]] + [idle, idle[:2], idle[:4]]
         tried = [(assess(moved), moved) for moved in dict.fromkeys(map(alone, moves))]

@@ -44,12 +44,30 @@ class Search:
         lowered = replace(self.setting, update=None, movable=frozenset()).lowered({}, [OFFLOAD])
         return evaluate(lowered, lowered.problem.keep_all())
 
+    @property
+    def resident_bytes(self) -> int:
+        """What outlives a step, and may not leave."""
+        kinds = () if self.setting.update else ("parameters", "optimizer state")
+        return sum(int(self.baseline.lowered.fixed.get(kind, [0])[-1]) for kind in kinds)
+
+    @cached_property
+    def quick(self) -> Solution:
+        """A low peak that takes no search. `lowest` is at most that."""
+        way = [way for way in self._ways() if not way.keeps_gradients][-1]
+        lowered = self._lowered([*self._slicings()][-1], way)
+        solver = Solver(lowered, MenuCache(0), self.setting.host_budget, self._progress, True)
+        return min(solver.lowest, self.baseline, key=lambda found: found.peak)
+
     def fastest(self, budget: int) -> Solution:
         """The best within the budget, or else the lowest: check its peak."""
         if self.baseline.peak <= budget and set(self.setting.pins.values()) <= {"keep"}:
             return self.baseline
-        found = [self._fastest_with(way, budget) for way in self._ways()]
-        return min(filter(None, found), key=lambda each: each.seconds, default=None) or self.lowest
+        self._menus.start_picking()
+        found: list[Solution] = []
+        for way in self._ways():
+            if not found or self._menus.picking.remaining > 0:
+                found += filter(None, [self._fastest_with(way, budget)])
+        return min(found, key=lambda each: each.seconds, default=None) or self.lowest
 
     def _fastest_with(self, way: _Way, budget: int) -> Solution | None:
         best = None
@@ -90,13 +108,14 @@ class Search:
     def _solver(self, slices: dict[str, int], way: _Way) -> Solver:
         key = (way, *slices.items())
         if key not in self._solvers:
-            without: list[Action | str] = [OFFLOAD, OUTPUT] if way.copies == "forbidden" else []
-            lowered = self.setting.lowered(slices, without + [GRADIENTS] * way.keeps_gradients)
-            if way.copies == "overlapped":
-                lowered = replace(lowered, window=self._window(lowered))
-            host_budget = self.setting.host_budget
+            lowered, host_budget = self._lowered(slices, way), self.setting.host_budget
             self._solvers[key] = Solver(lowered, self._menus, host_budget, self._progress)
         return self._solvers[key]
+
+    def _lowered(self, slices: dict[str, int], way: _Way) -> Lowered:
+        without: list[Action | str] = [OFFLOAD, OUTPUT] if way.copies == "forbidden" else []
+        lowered = self.setting.lowered(slices, without + [GRADIENTS] * way.keeps_gradients)
+        return replace(lowered, window=self._window(lowered) * (way.copies == "overlapped"))
 
     def _window(self, lowered: Lowered) -> int:
         """Room for several large copies, since they come in bursts."""

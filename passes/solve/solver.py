@@ -28,13 +28,16 @@ _MOST_NODES_IN_A_MENU = 250
 # A hidden copy is free, so where the host's memory is short, a second menu charges this share of
 # its time. That is above recomputing an elementwise op.
 _HOST_PRICE = 0.15
-# The share of `time_limit` for the menus, and for each pick from them.
-_MENU_SHARE = 0.5
-_PICK_SHARE = 0.01
+# The shares of `time_limit`: for the menus' ILPs, for simulated trials, for all picks, and for the
+# ILP of one pick. Once a share is spent, only what any plan needs is still done.
+_MENU_SHARE, _TRIAL_SHARE, _PICKING_SHARE, _PICK_SHARE = 0.5, 0.25, 0.25, 0.01
+# What a candidate adds to a pick, and how many more sweeps a host budget takes.
+_SECONDS_PER_CANDIDATE, _HOST_SWEEPS = 3e-5, 8
 _NODE_TRIALS_PER_SECOND = 2000
 # Nested candidates are built once the budget is this near to the least without them.
 _NEAR_THE_FLOOR = 0.1
 _ATTEMPTS = 5
+_QUICK_LENGTH = 2
 
 
 class MenuCache:
@@ -42,15 +45,27 @@ class MenuCache:
 
     def __init__(self, time_limit: float) -> None:
         self.time_limit, self.work = time_limit, Work(_MENU_SHARE * time_limit)
+        self.trials = Work(_TRIAL_SHARE * time_limit)
+        self.start_picking()
         self.priced: dict[Hashable, list[tuple[Choices, Profile, Outcome]]] = {}
+
+    def start_picking(self) -> None:
+        """Each budget has this much, so that its plan does not depend on those before."""
+        self.picking = Work(_PICKING_SHARE * self.time_limit)
 
 
 class Solver:
     """Keeps its menus, so that several budgets cost little more than one."""
 
     def __init__(
-        self, lowered: Lowered, menus: MenuCache, host_budget: int | None, progress: Progress
+        self,
+        lowered: Lowered,
+        menus: MenuCache,
+        host_budget: int | None,
+        progress: Progress,
+        is_quick: bool = False,
     ) -> None:
+        self._is_quick = is_quick
         self._states = _undominated(state_candidates(lowered))
         most = sum(n.offloading.host_bytes for n in lowered.problem.nodes if OFFLOAD in n.allowed)
         self._prices_the_host = host_budget is not None and bool(most)
@@ -85,7 +100,7 @@ class Solver:
             error = solution.peak - modelled
             if solution.peak <= budget:
                 fitting.append(solution)
-                if error > -budget // 500:
+                if error > -budget // 500 or self._menus.picking.remaining <= 0:
                     break
                 target = max(floor, budget - error)
             elif fitting:
@@ -116,6 +131,8 @@ class Solver:
         picked, bound = select(
             candidates, turn_bytes, target, Work(limit), limit, self._host_budget
         )
+        sweeps = 1 if self._host_budget is None else _HOST_SWEEPS
+        self._menus.picking.remaining -= limit + sweeps * _SECONDS_PER_CANDIDATE * len(candidates)
         choices = list(self._lowered.problem.keep_all())
         for candidate in picked:
             for node, choice in zip(candidate.nodes, candidate.choices, strict=True):
@@ -136,7 +153,8 @@ class Solver:
 
     @cached_property
     def _short_kinds(self) -> list[list[Span]]:
-        return self._kinds(range(1, 1 + min(self._segments.count, len(_MENU_POINTS))))
+        longest = _QUICK_LENGTH if self._is_quick else len(_MENU_POINTS)
+        return self._kinds(range(1, 1 + min(self._segments.count, longest)))
 
     def _kinds(self, lengths: Iterable[int]) -> list[list[Span]]:
         """Spans with equal problems, shortest first."""
@@ -159,21 +177,29 @@ class Solver:
             problem, length = span.problem, len(span.segments)
             found = [problem.keep_unless_pinned()] if length == 1 else []
             found += [drop_everything(problem, action) for action in (RECOMPUTE, OFFLOAD)]
+            if self._is_quick:
+                return found
             if len(problem.nodes) > _MOST_NODES_IN_A_MENU:
                 return found + (greedy_menu(problem) if length == 1 else [])
             found += menu(span, _MENU_POINTS[length - 1], self._menus.work)
             if self._prices_the_host:
                 found += menu(span, _MENU_POINTS[-1], self._menus.work, _HOST_PRICE)
             if length == 1 or length == self._segments.count:
-                found += local_search(span, found, trials // max(8, len(problem.nodes)))
+                found += local_search(
+                    span, found, trials // max(8, len(problem.nodes)), self._menus.trials
+                )
             return found
 
         return self._states + self._candidates("Solving blocks", self._short_kinds, choices_for)
 
     @cached_property
     def _nested_candidates(self) -> list[Candidate]:
+        if self._is_quick:
+            return []
         kinds = self._short_kinds + self._kinds(_long_lengths(self._segments.count))
-        return self._candidates("Nesting regions", kinds, nested_choices)
+        return self._candidates(
+            "Nesting regions", kinds, lambda span: nested_choices(span, self._menus.trials)
+        )
 
     def _candidates(
         self, task: str, kinds: list[list[Span]], choices_for: Callable[[Span], list[Choices]]

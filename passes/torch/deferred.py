@@ -11,28 +11,38 @@ from torch import Tensor
 from ..ir.errors import PlannerError
 from . import C
 from .ops import OPS
-from .tensors import is_plain, map_items, version_of
+from .tensors import is_bare, map_items, version_of
 
 
 def is_upcast(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether this call does nothing but make a contiguous float32 copy, to be differentiated."""
     name, rest = getattr(func, "__name__", ""), [*args[1:], *kwargs.values()]
     is_cast = not rest if name == "float" else name in ("to", "type") and len(rest) == 1
-    if not (is_cast and all(each is torch.float32 for each in rest) and is_plain(args[0])):
+    if not (is_cast and all(each is torch.float32 for each in rest) and is_bare(args[0])):
         return False
     source = args[0]
-    is_trained = source.requires_grad and torch.is_grad_enabled()
-    return is_trained and source.element_size() < 4 and source.is_contiguous()
+    return source.is_floating_point() and source.element_size() < 4 and source.is_contiguous()
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else version_of(tensor)
 
 
 class _Copy:
     def __init__(self, source: Tensor, on_read: Callable[[], None]) -> None:
-        self._source, self._version, self._on_read = source, version_of(source), on_read
+        self._source, self._version, self._on_read = source, _version(source), on_read
         self._made: Tensor | None = None
+
+    def source_of(self, view: Tensor) -> Tensor:
+        """The same elements before the upcast, if they will still do."""
+        if self._made is not None or _version(self._source) != self._version:
+            return self.seen_as(view)
+        offset = self._source.storage_offset() + view.storage_offset()
+        return self._source.as_strided(view.shape, view.stride(), offset)
 
     def seen_as(self, view: Tensor) -> Tensor:
         if self._made is None:
-            if version_of(self._source) != self._version:
+            if _version(self._source) != self._version:
                 raise PlannerError(
                     "The logits were changed in place before their float32 copy was read, on a "
                     "path that the sample did not take. Plan again with a sample that takes it."
@@ -74,6 +84,10 @@ class Deferred(Tensor):
                 return map_items(Tensor, lambda t: cls.of(first.copy, t, first.device), [views])[0]
         real = map_items(Deferred, lambda t: t.copy.seen_as(t), [*args, *kwargs.values()])
         return op(*real[: len(args)], **dict(zip(kwargs, real[len(args) :], strict=True)))
+
+
+def made_real(tensor: Tensor) -> Tensor:
+    return tensor.copy.seen_as(tensor) if isinstance(tensor, Deferred) else tensor
 
 
 class DeferredUpcast(torch.autograd.Function):

@@ -20,7 +20,7 @@ from ..ir.errors import PlannerError
 from ..ir.states import PAGE_BYTES
 from .devices.base import Bytes, Device, HostMemory, Wait
 from .modes import Unobserved
-from .tensors import HOMES, as_bytes, has_aliases, is_away, is_plain, swap_memory, viewing
+from .tensors import HOMES, as_bytes, has_aliases, is_away, is_bare, is_plain, swap_memory, viewing
 
 # CPU kernels may sum in an order that depends on the address, modulo this.
 _ALIGNMENT = 64
@@ -55,7 +55,7 @@ class Homes:
         self.process = os.getpid()
 
     def can_move(self, tensor: object) -> bool:
-        if not (isinstance(tensor, Tensor) and is_plain(tensor) and self.device.holds(tensor)):
+        if not (isinstance(tensor, Tensor) and is_bare(tensor) and self.device.holds(tensor)):
             return False
         return tensor.untyped_storage().nbytes() > PAGE_BYTES
 

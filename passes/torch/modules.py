@@ -45,6 +45,15 @@ def module_paths(model: nn.Module) -> dict[int, str]:
     return {id(module): path for path, module in named_modules(model).items()}
 
 
+def buffer_bytes(model: nn.Module) -> int:
+    return sum(buffer.numel() * buffer.element_size() for buffer in model.buffers())
+
+
+def describe_precision(model: nn.Module) -> str:
+    dtypes = sorted({str(p.dtype).removeprefix("torch.") for p in model.parameters()})
+    return f"{' and '.join(dtypes) or 'no'} weights"
+
+
 def blocks_of(model: nn.Module) -> dict[str, list[nn.Parameter]]:
     """Parameters by the block that they travel with: the outermost numbered module that holds at
     most a quarter of them, or else their own. A shared one goes with its first holder.

@@ -1,6 +1,6 @@
 """What the tracer and the runtime must agree on about an op: its name, writes and legality."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +36,7 @@ class OpInfo:
     only_allocates: bool = False
     is_random: bool = False
     is_collective: bool = False
+    is_custom: bool = False
     is_heavy: bool = False
     is_decomposition: bool = False
     reads_values: bool = False
@@ -44,8 +45,16 @@ class OpInfo:
     """Position and name of each argument that it writes."""
     writes_only_if: int | None = None
     generator_position: int | None = None
+    seeded: Callable[..., Any] | None = None
+    """The op, or its overload, that takes a generator."""
+    dropout_position: int | None = None
     refusal: str | None = None
     """Why it must not be replayed."""
+
+    def draws(self, args: Sequence[Any]) -> bool:
+        """Attention counts as random even without dropout."""
+        at = self.dropout_position
+        return self.is_random and (at is None or (at < len(args) and bool(args[at])))
 
     def written_tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         if not self.written or (self.writes_only_if is not None and not args[self.writes_only_if]):
@@ -99,6 +108,7 @@ def _describe(op: Any) -> OpInfo:
         is_decomposition=name in DECOMPOSITIONS,
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
         is_collective=namespace in _COLLECTIVES,
+        is_custom=namespace != "aten",
         is_heavy=family_of(name).startswith(MATRIX_FAMILIES),
         reads_values=bool(
             {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
@@ -106,7 +116,22 @@ def _describe(op: Any) -> OpInfo:
         written=tuple((names.index(key), key) for key in written),
         writes_only_if=writes_only_if,
         generator_position=names.index("generator") if "generator" in names else None,
+        seeded=_seeded(op, names) if torch.Tag.nondeterministic_seeded in op.tags else None,
+        dropout_position=names.index("dropout_p") if "dropout_p" in names else None,
         refusal=refusal,
+    )
+
+
+def _seeded(op: Any, names: list[str]) -> Any:
+    def signature(overload: Any) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in overload._schema.arguments if a.name != "generator"]
+
+    overloads = (getattr(op.overloadpacket, form) for form in op.overloadpacket.overloads())
+    twins = (o for o in overloads if len(o._schema.arguments) > len(signature(o)))
+    return (
+        op
+        if "generator" in names
+        else next((o for o in twins if signature(o) == signature(op)), None)
     )
 
 

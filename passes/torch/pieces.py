@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from cost_models.call import TensorSpec
 
 from .devices import device_of
+from .draws import run_aside
 from .modes import DispatchMode, Unobserved
 from .ops import OPS
 from .optimizers import foreach_by_default, fresh_twin
@@ -189,7 +190,7 @@ class _Dataflow(DispatchMode):
             ]
 
         contents = [(call, self.describe(row(given, at))) for at in range(rows)]
-        result = op(*args, **kwargs)
+        result = run_aside(op, info, args, kwargs)
         changed = [args[i] if i < len(args) else kwargs.get(key) for i, key in info.written]
         for at, content in enumerate(contents):
             for position, tensor in enumerate(tensors_in(row([*changed, result], at))):

@@ -17,7 +17,9 @@ from cost_models.memory import Footprint
 from cost_models.roofline import Roofline
 
 from ..ir.graph import calls_in
+from . import Result
 from .devices.base import Device
+from .draws import draws_aside, run_aside
 from .modes import run_as_inside_a_mode
 from .ops import OPS
 from .tensors import storages_of, tensors_in
@@ -69,12 +71,33 @@ def cost_model_for(graph: fx.Graph, hardware: Hardware, device: Device | None) -
 def probe(calls: Iterable[Call], device: Device) -> dict[Call, Footprint]:
     """Calls that fail on zeros, or for which there is no room, are left out."""
     found = ((call, footprint) for call in calls if (footprint := _footprint(call, device)))
-    with device.generators_restored(), warnings.catch_warnings(action="ignore"):
-        # A new thread starts without the caller's autocast, modes, profiler and cuDNN algorithms.
-        with ThreadPoolExecutor(1) as thread:
-            footprints: dict[Call, Footprint] = thread.submit(lambda: dict(found)).result()
+
+    def run() -> dict[Call, Footprint]:
+        with draws_aside(device):
+            return dict(found)
+
+    with warnings.catch_warnings(action="ignore"):
+        footprints = _on_a_new_thread(run)
         device.release_cache()
     return footprints
+
+
+def run_and_measure(op: Any, args: Any, kwargs: dict[str, Any], device: Device) -> tuple[Any, int]:
+    """For a call that cannot be made up again: its result, and its peak with that result."""
+    outcome = []
+
+    def measured() -> int:
+        return device.taken_bytes(lambda: outcome.append(run_as_inside_a_mode(call)))
+
+    call = partial(op, *args, **kwargs)
+    taken = _on_a_new_thread(measured) if device.kind.is_host else measured()
+    return outcome.pop(), taken
+
+
+def _on_a_new_thread(work: Callable[[], Result]) -> Result:
+    """It starts without the caller's autocast, modes, profiler and cuDNN algorithms."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
 
 
 def runnable(call: Call, device: Device) -> Callable[[], object]:
@@ -105,7 +128,9 @@ def _footprint(call: Call, device: Device) -> Footprint | None:
 
 def _attempt(call: Call, args: list[Any], kwargs: dict[str, Any]) -> list[torch.Tensor] | None:
     try:
-        return tensors_in([run_as_inside_a_mode(lambda: call.op(*args, **kwargs))])
+        return tensors_in(
+            [run_as_inside_a_mode(partial(run_aside, call.op, OPS[call.op], args, kwargs))]
+        )
     except (RuntimeError, IndexError, TypeError, ValueError):
         return None
 

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..ir.names import numbered
+from ..ir.names import NO_GRAD, numbered
+from .autograd import under_no_grad
 from .compiler import never_a_compiled_frame
 from .modules import global_module_hooks
 
@@ -20,17 +21,19 @@ from .modules import global_module_hooks
 class Scopes:
     """Follows one forward of the root. `on_change` runs whenever `current` has changed."""
 
-    def __init__(self, paths: Mapping[int, str]) -> None:
+    def __init__(self, paths: Mapping[int, str], no_grad_apart: bool = True) -> None:
         self.current = ""
         self.innermost = ""
         """The same, except that it stays put while an error unwinds the modules."""
         self.skipped: Container[str] = ()
         """Modules that are not followed for now, so that their ops fall to their caller."""
-        self._paths = paths
+        self._paths, self._no_grad_apart = paths, no_grad_apart
         self._op_counts: dict[str, int] = {}
         self._callers: list[tuple[nn.Module, str, dict[str, int]]] = []
 
     def name_op(self, label: str) -> str:
+        if self._no_grad_apart and under_no_grad():
+            label += NO_GRAD
         count = self._op_counts[label] = self._op_counts.get(label, 0) + 1
         return numbered(label, count, "#")
 
@@ -53,7 +56,9 @@ class Scopes:
             path = paths.get(id(module))
             if path is not None and path not in self.skipped and module is not root:
                 callers.append((module, self.current, self._op_counts))
-                call = calls[path] = calls.get(path, 0) + 1
+                call = 0
+                if not (self._no_grad_apart and under_no_grad()):
+                    call = calls[path] = calls.get(path, 0) + 1
                 self.innermost = self.current = numbered(path, call, "@")
                 self._op_counts = {}
                 on_change()

@@ -2,7 +2,9 @@
 
 import ctypes
 import dataclasses
+import functools
 import operator
+import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -10,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch._subclasses import fake_tensor
+from torch.optim import Optimizer
 from torch.utils import _python_dispatch, _pytree
+from torch.utils.data import Dataset
 
 from . import KEYS, C
 from .modes import Unobserved
@@ -46,6 +50,8 @@ def inner_tensors(tensor: Tensor) -> list[Tensor] | None:
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
         with Unobserved():
             return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    if tensor.is_nested and tensor.layout is torch.strided:
+        return None
     if _python_dispatch.is_traceable_wrapper_subclass(tensor):
         parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [part for part in parts if isinstance(part, Tensor)]
@@ -76,10 +82,19 @@ _AnyLength = ctypes.c_char * (1 << 48)
 _PLAIN_TYPES = (Tensor, nn.Parameter, FakeTensor)
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether a storage, a dtype, an offset, sizes and strides describe all of it."""
+def is_bare(tensor: Tensor) -> bool:
+    """Of no subclass, and plain but for having been made in inference mode."""
+    is_strided = tensor.layout is torch.strided and not tensor.is_nested
     return (
-        type(tensor) in _PLAIN_TYPES
+        type(tensor) in _PLAIN_TYPES and is_strided and (tensor.is_inference() or is_plain(tensor))
+    )
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a storage, a dtype, an offset, sizes and strides tell kernels all about it."""
+    kind = type(tensor)
+    return (
+        (kind in _PLAIN_TYPES or not (handles_dispatch(kind) or issubclass(kind, nn.Parameter)))
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
         and not tensor.is_inference()
@@ -160,12 +175,39 @@ def find_tensors(value: Any) -> Iterator[Tensor]:
             yield from find_tensors(getattr(value, member.name, None))
 
 
+def tensors_of_batch(value: Any, depth: int = 4) -> Iterator[Tensor]:
+    """Also those in the attributes of objects, such as graphs."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_of_batch(item, depth)
+    elif depth and not isinstance(value, _NO_PART_OF_A_BATCH):
+        slots = [getattr(value, slot.__name__, None) for slot in slots_of(type(value))]  # type: ignore[arg-type]
+        own = [*getattr(value, "__dict__", {}).values(), *slots]
+        yield from tensors_of_batch(own, depth - 1)
+
+
+_NO_PART_OF_A_BATCH = (int, float, str, type, types.ModuleType, nn.Module, Dataset, Optimizer)
+
+
+@functools.lru_cache(maxsize=1024)
+def slots_of(kind: type) -> list[Any]:
+    declared = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    return [m for own in declared for m in own.values() if type(m) is types.MemberDescriptorType]
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    """A nested tensor counts as flat."""
+    return (tensor.numel(),) if tensor.is_nested else tuple(tensor.shape)
+
+
 def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
     return _pytree.tree_map_only(Tensor, change, tree)
 
 
 def count_elements(batch: Any) -> int:
-    return sum(tensor.numel() for tensor in find_tensors(batch))
+    return sum(tensor.numel() for tensor in tensors_of_batch(batch))
 
 
 _SMALL_BYTES = 1 << 10

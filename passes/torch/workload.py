@@ -12,7 +12,7 @@ from .devices import device_of
 from .devices.base import Device
 from .distributed import Parallelism, assume_parallelism, find_parallelism
 from .modules import check_is_module, is_sharded, unwrapped
-from .tensors import find_tensors, map_tensors
+from .tensors import find_tensors, map_tensors, tensors_of_batch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Workload:
     """Compiled modules are traced uncompiled, and the plan is carried into them. The root is."""
     waiting_batches: int = 0
     """Further batches that the loop keeps on the device."""
+    no_grad_apart: bool = True
+    """As in a plan's layout. Only an older plan that is priced again needs it off."""
 
     def forward(self) -> Any:
         return self.model(*self.args, **self.kwargs)
@@ -50,7 +52,7 @@ class Workload:
 
     @property
     def device(self) -> Device:
-        return device_of([*self.model.parameters()] or find_tensors((self.args, self.kwargs)))
+        return device_of([*self.model.parameters()] or tensors_of_batch((self.args, self.kwargs)))
 
 
 def describe_step(

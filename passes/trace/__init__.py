@@ -5,8 +5,9 @@ from cost_models.hardware import Hardware
 from ..ir import Progress, no_progress
 from ..ir.errors import PlannerError
 from ..ir.graph import Trace
-from ..torch.tensors import find_tensors
+from ..torch.tensors import tensors_of_batch
 from ..torch.workload import Workload, step_failure
+from .census import LongForward, refuse_if_too_long
 from .executors import FakeExecutor, NeedsRealData, RealExecutor
 from .layer_drop import HIGH, LOW
 from .tracer import RejectsHooks, Tracer
@@ -27,14 +28,19 @@ def _trace(
     workload: Workload, progress: Progress, absent: Hardware | None, outcome: float
 ) -> tuple[Trace, bool]:
     needs_real: str | None = None
-    tensors = [*workload.model.parameters(), *find_tensors((workload.args, workload.kwargs))]
+    tensors = [*workload.model.parameters(), *tensors_of_batch((workload.args, workload.kwargs))]
     on_meta = any(tensor.is_meta for tensor in tensors)
     unhooked: list[str] = []
+    is_counted = False
     while True:
         executor = (RealExecutor if needs_real else FakeExecutor)(workload.device)
         tracer = Tracer(workload, executor, progress, absent, outcome)
         try:
-            trace = tracer.run(unhooked)
+            trace = tracer.run(unhooked, is_counted)
+        except LongForward:
+            if not workload.parallelism:
+                refuse_if_too_long(workload)
+            is_counted = True
         except RejectsHooks as rejection:
             unhooked.append(rejection.args[0])
         except PlannerError:

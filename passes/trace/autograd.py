@@ -41,12 +41,16 @@ class BackwardWatch:
                     stack.enter_context(node.register_prehook(self._before))
                     after = partial(self._after, sequence_number(node))
                     stack.enter_context(node.register_hook(after))
-                elif id(leaf) in ours:
-                    stack.enter_context(leaf.register_post_accumulate_grad_hook(self._accumulated))
-                else:
+                elif id(leaf) not in ours:
                     foreign.append(leaf)
+            # Reentrant checkpoints and reversible layers reach weights outside the graph.
+            leaves = [leaf for leaf in stand_ins if leaf.requires_grad and leaf.is_leaf]
+            for leaf in leaves:
+                stack.enter_context(leaf.register_post_accumulate_grad_hook(self._accumulated))
             stack.enter_context(gradients_restored(foreign))
             yield
+            for leaf in (leaf for leaf in leaves if leaf.grad is not None):
+                self.accumulated.setdefault(id(leaf), self._observer.ledger.tick - 1)
             self._outliving = [leaf.grad for leaf in foreign]
 
     def _before(self, gradients: Any) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch.overrides import TorchFunctionMode
 
 from ..cross_entropy.match import loss_call
@@ -22,6 +23,8 @@ class CallWatcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if torch.compiler.is_compiling():  # As `torch.cond` does, even in eager code.
+            return func(*args, **(kwargs or {}))
         observer, name, kwargs = self._observer, getattr(func, "__name__", ""), kwargs or {}
         if name in _HANDS_OUT_MEMORY:
             observer.on_exposed(args[0], name)

@@ -10,13 +10,14 @@ from cost_models.call import TensorSpec
 from cost_models.op_facts import OPAQUE_WORKSPACES
 
 from ..torch.devices.base import Device
+from ..torch.draws import run_aside
 from ..torch.modes import Unobserved
 from ..torch.ops import OpInfo
 from ..torch.tensors import (
     FakeTensor,
     as_bytes,
     fake_of_meta,
-    is_plain,
+    is_bare,
     map_items,
     new_fake_mode,
     storages_of,
@@ -46,7 +47,7 @@ class RealExecutor:
         return tensor.data
 
     def run(self, op: Any, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
-        return op(*args, **kwargs)
+        return run_aside(op, info, args, kwargs)
 
     def has_values(self, tensor: Tensor) -> bool:
         return True
@@ -91,7 +92,7 @@ class FakeExecutor(RealExecutor):
     def stand_in(self, tensor: Tensor) -> Tensor:
         if not (isinstance(tensor, nn.Parameter) or tensor.requires_grad or tensor.is_meta):
             return tensor.data
-        if not is_plain(tensor):
+        if not is_bare(tensor):
             raise NeedsRealData("a parameter is sparse or a tensor subclass")
         real = tensor.untyped_storage()
         shared = self._fake_storages.setdefault(real, UntypedStorage(real.nbytes(), device="meta"))
@@ -124,13 +125,13 @@ class FakeExecutor(RealExecutor):
             raise NeedsRealData("the step uses sparse tensors")
         if all(map(self.has_values, tensors)):
             if info.written or not info.allocates:
-                return op(*args, **kwargs)
+                return run_aside(op, info, args, kwargs)
             try:
                 fake = self._run_fake(op, args, kwargs)
             except RuntimeError:  # Its size depends on values, which are at hand.
-                return op(*args, **kwargs)
+                return run_aside(op, info, args, kwargs)
             size = sum(t.numel() * t.element_size() for t in tensors_in([fake]))
-            return fake if size > _MAX_REAL_BYTES else op(*args, **kwargs)
+            return fake if size > _MAX_REAL_BYTES else run_aside(op, info, args, kwargs)
         for tensor in info.written_tensors(args, kwargs):
             self._stale.update(storages_of(tensor))
         result = self._run_fake(op, args, kwargs)

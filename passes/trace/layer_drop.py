@@ -4,6 +4,7 @@ A trace that skipped one would miss its activations, its gradients and its optim
 """
 
 import random
+import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,6 +31,7 @@ _MOST_TOSSES = 1000
 class RiggedDraws:
     def __init__(self, observer: Observer, outcome: float) -> None:
         self._observer, self._outcome = observer, outcome
+        self._thread = threading.get_ident()
         self.tosses: list[int] = []
         """The tick of each."""
 
@@ -43,6 +45,7 @@ class RiggedDraws:
     def _draw(self, draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         value = draw(*args, **kwargs)
         is_toss = isinstance(value, float) and args in ((), (0, 1)) and not kwargs
+        is_toss = is_toss and threading.get_ident() == self._thread
         return self._outcome if is_toss and self._toss() else value
 
     def note(self, func: Any, args: tuple[Any, ...], result: Any) -> None:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ..ir.graph import Op, Storage
+from ..ir.names import is_passive
+from ..torch.backends import backend_flags, unfolded_bytes
 from ..torch.devices import device_at
 from ..torch.devices.base import Device
 from ..torch.modes import Unobserved
@@ -15,6 +17,7 @@ from ..torch.ops import OpInfo, refusal_for
 from ..torch.tensors import is_copied, is_plain, storages_of
 from .ledger import Ledger
 
+_SMALL_BYTES, _MOST_ROWS = 64 << 10, 64
 _RAW_WRITE = "code outside the dispatcher may write to it, through a raw pointer or NumPy"
 
 
@@ -23,6 +26,7 @@ class Legality:
         self._ledger, self._planned, self._raw_writes = ledger, planned, RawWrites()
         self._readers: dict[Storage, list[Op]] = {}
         self._unfilled: set[Storage] = set()
+        self._flags = backend_flags()
 
     def judge(
         self,
@@ -37,6 +41,14 @@ class Legality:
         op.refusal = (
             unrecorded or refusal_for(info, given + results) or planned.why_not_replayed(info, args)
         )
+        if is_passive(op.scope):
+            op.refusal = "its module is called under no_grad"
+        if backend_flags() != self._flags:
+            op.refusal = "the forward switches a backend flag around it"
+            if info.name == "convolution" and planned.kind.is_host:
+                op.scratch_bytes = unfolded_bytes(
+                    args[0].shape, args[1].shape, args[0].dtype, args[3:9]
+                )
         if info.is_collective:  # It may still be writing when the call returns.
             self._raw_writes.forget(s for tensor in given + results for s in storages_of(tensor))
             for storage in (*op.writes, *op.makes):
@@ -49,7 +61,7 @@ class Legality:
             own = filter(self._ledger.is_counted, given)
             copied = {tensor.untyped_storage() for tensor in own if is_copied(tensor)}
             op.tape_bytes = sum(planned.kind.allocated_bytes(s.nbytes()) for s in copied)
-        if info.is_random and planned.kind.is_host:
+        if info.draws(args) and planned.kind.is_host:
             op.tape_bytes += torch.get_rng_state().numel()
         for storage in op.reads:
             self._readers.setdefault(storage, []).append(op)
@@ -78,7 +90,8 @@ class Legality:
 
     def look_for_raw_writes(self, tensors: list[Tensor]) -> None:
         if self._ledger.phase == "forward":
-            changed = self._raw_writes.changed(s for t in tensors for s in storages_of(t))
+            due = filter(self._raw_writes.is_due, tensors)
+            changed = self._raw_writes.changed(s for t in due for s in storages_of(t))
             for record in filter(None, map(self._ledger.known, changed)):
                 self._distrust(record)
 
@@ -98,7 +111,17 @@ class RawWrites:
             weakref.WeakKeyDictionary()
         )
         self._exposed: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self._read: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._until_next_look: list[UntypedStorage] = []
+
+    def is_due(self, tensor: Tensor) -> bool:
+        """A loop that reads a long input row by row must not sum all of it for each row."""
+        if not is_plain(tensor) or (storage := tensor.untyped_storage()).nbytes() <= _SMALL_BYTES:
+            return True
+        read = self._read.get(storage, storage.nbytes()) + tensor.numel() * tensor.itemsize
+        is_due = read * _MOST_ROWS >= storage.nbytes()
+        self._read[storage] = 0 if is_due else read
+        return is_due
 
     def written(self, storages: Iterable[UntypedStorage]) -> None:
         self._checksums.update((storage, _checksum(storage)) for storage in storages)

@@ -12,6 +12,7 @@ from ..ir.names import module_of, node_name
 from ..torch.autograd import next_sequence_number, sequence_number
 from ..torch.deferred import is_upcast
 from ..torch.modes import without_function_modes
+from ..torch.tensors import shape_of
 from .observer import Observer
 
 
@@ -41,7 +42,7 @@ class LossSites:
             node_name(scopes.current, scopes.name_op(LABEL)) if in_forward else self._outside_name()
         )
         links = self.origins.take(call)
-        refusal = why_not_sliced(call, links)
+        refusal = why_not_sliced(call, links) if call.is_trained else "it needs no gradient"
         first_tick, first_node = observer.ledger.tick, next_sequence_number()
         # Its weighted, smoothed form also gives other bits under a dispatch mode.
         with observer.unrecorded("it is part of a cross-entropy"):
@@ -51,7 +52,7 @@ class LossSites:
                 name=name,
                 in_forward=in_forward,
                 forward=range(first_tick, observer.ledger.tick),
-                shape=tuple(scores.shape),
+                shape=shape_of(scores),
                 needs_softmax=not call.takes_logits,
                 smooths_by_weight=call.label_smoothing > 0 and call.weight is not None,
                 itemsize=max((dtype.itemsize for _, dtype in route_of(call, links)), default=0),

@@ -9,22 +9,24 @@ import torch
 from torch import Tensor
 
 from cost_models.call import Call, TensorSpec
+from cost_models.op_facts import SPARSE_COPIES
 
 from ..ir import Progress, no_progress
-from ..ir.errors import PlannerError
 from ..ir.graph import Kind, Op, Storage
-from ..ir.names import module_of, node_name
+from ..ir.names import is_passive, module_of, node_name
 from ..torch.devices.base import Device
 from ..torch.modes import DispatchMode, without_function_modes
 from ..torch.ops import OPS, OpInfo
+from ..torch.probe import run_and_measure
 from ..torch.scopes import Scopes
 from ..torch.tensors import base_of, handles_dispatch, is_plain, storages_of, tensors_in
 from ..torch.user_code import users_frame
+from .census import MAX_OPS, LongForward, too_many_ops
 from .executors import FakeExecutor, NeedsRealData, RealExecutor
 from .ledger import Ledger
 from .legality import Legality
 
-MAX_OPS = 400_000
+_LONG_FORWARD = 15_000
 
 
 class Observer(DispatchMode):
@@ -41,6 +43,8 @@ class Observer(DispatchMode):
         """The step may run on the CPU, and be planned for a GPU."""
         self.ledger = Ledger(executor.device, scopes)
         self.legality = Legality(self.ledger, self.planned)
+        self.is_counted = False
+        """A census has not found the step too long."""
         self.between_nodes = False
         """Backward is outside any autograd node, so an `add` sums two gradients."""
         self.sums: list[tuple[int, Storage]] = []
@@ -64,7 +68,7 @@ class Observer(DispatchMode):
         if any(map(handles_dispatch, types)):
             return NotImplemented  # The subclass runs, and its ops on plain tensors come back here.
         info, kwargs = OPS[op], kwargs or {}
-        if info.is_view:
+        if info.is_view and not (info.name in SPARSE_COPIES and args[0].is_sparse):
             return op(*args, **kwargs)
         with without_function_modes():
             return self._observe(op, info, args, kwargs)
@@ -73,26 +77,33 @@ class Observer(DispatchMode):
         ledger = self.ledger
         self._progress("Tracing", ledger.tick, 0)
         if ledger.tick >= MAX_OPS:
-            raise PlannerError(
-                f"The step has more than {MAX_OPS:,} ops, too many to plan. This is usually a "
-                "Python loop over the sequence: use the model's fused kernel, or a shorter sample."
-            )
+            raise too_many_ops()
+        if ledger.tick >= _LONG_FORWARD and ledger.phase == "forward" and not self.is_counted:
+            raise LongForward
         given, written = tensors_in((*args, *kwargs.values())), info.written_tensors(args, kwargs)
         record = Op(None, self.scopes.current, ledger.records_of(given), ledger.records_of(written))
         self.legality.look_for_raw_writes(given)
         self._back_up(written)
         described = _describe(args), _describe(tuple(kwargs.items()))
+        is_dense = all(tensor.layout is torch.strided and not tensor.is_nested for tensor in given)
+        taken = 0
         try:
-            result = self.executor.run(op, info, args, kwargs)
+            if is_dense or info.is_random or isinstance(self.executor, FakeExecutor):
+                result = self.executor.run(op, info, args, kwargs)
+            else:
+                result, taken = run_and_measure(op, args, kwargs, self.executor.device)
         except RuntimeError as error:
             if info.reads_values and isinstance(self.executor, FakeExecutor):
                 raise NeedsRealData(f"{info.name} depends on the data") from error
             raise
         results = tensors_in([result])
-        if all(tensor.layout is torch.strided and not tensor.is_nested for tensor in given):
-            outputs = tuple(TensorSpec.of(t) for t in results if t.layout is torch.strided)
+        if is_dense:
+            outputs = tuple(filter(None, map(_describe, results)))
             record.call = Call(op, info.name, *described, outputs)
         record.makes = tuple(self._new_storages(info, results))
+        record.scratch_bytes = max(0, taken - sum(storage.nbytes for storage in record.makes))
+        if not is_dense:  # Writing to a sparse tensor gives it new storages.
+            record.makes += tuple(self._new_storages(info, written))
         for tensor in filter(ledger.is_counted, written):  # `out=` may have grown it.
             for storage, known in zip(
                 storages_of(tensor), ledger.records_of([tensor]), strict=False
@@ -111,6 +122,7 @@ class Observer(DispatchMode):
     def _new_storages(self, info: OpInfo, results: list[Tensor]) -> Iterator[Storage]:
         ledger = self.ledger
         is_named = ledger.phase == "forward" and info.allocates and not self._unrecorded
+        is_named = is_named and not is_passive(self.scopes.current)
         key = self.scopes.name_op(info.label) if is_named else ""
         kind: Kind = "temporaries" if ledger.phase == "backward" else "activations"
         for position, tensor in enumerate(results):

@@ -1,6 +1,7 @@
 """Find any optimizer's state and temporaries by stepping a copy of it on fake tensors."""
 
-from collections.abc import Callable, Iterable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Adafactor, Optimizer
 
-from cost_models.call import TensorSpec
 from cost_models.hardware import Hardware
 from cost_models.optimizer import (
     STATE_TENSORS,
@@ -19,9 +19,10 @@ from cost_models.optimizer import (
 )
 
 from ..ir.errors import PlannerError
-from ..ir.graph import NEVER, ops_of, storages_in
+from ..ir.graph import NEVER, Trace, ops_of, storages_in
 from ..torch.devices.base import Device
 from ..torch.distributed import Parallelism
+from ..torch.draws import draws_aside
 from ..torch.modules import blocks_of
 from ..torch.ops import OpInfo
 from ..torch.optimizers import foreach_by_default, fresh_twin
@@ -30,11 +31,13 @@ from ..torch.probe import cost_model_for
 from ..torch.scopes import Scopes
 from ..torch.tensors import find_tensors, is_plain
 from ..torch.workload import Workload
-from .executors import FakeExecutor
+from .executors import FakeExecutor, RealExecutor
 from .observer import Observer
 
 # Wrapped Python scalars, which kernels allocate for themselves.
 _SCALARS = 64
+# What a line search holds while it calls the model: points, directions and gradients.
+_WORKING_VECTORS = 14
 
 
 def trace_optimizer(
@@ -43,15 +46,18 @@ def trace_optimizer(
     hardware: Hardware,
     parallelism: Parallelism,
     in_pieces: bool = False,
+    sparse_rows: Mapping[int, int] | None = None,
 ) -> tuple[OptimizerMemory, dict[Tensor, list[int]]]:
     """Also returns the sizes of the plain tensors in each parameter's state."""
     fakes: dict[Tensor, Tensor] = {}
-    executor, planned_for = _SizesOnly(device), hardware.kind
+    executor, planned_for = (RealExecutor if sparse_rows else _SizesOnly)(device), hardware.kind
     observer = Observer(executor, Scopes({}))
     observer.ledger.phase = "backward"
 
     def stand_in(parameter: Tensor) -> Tensor:
         own = parameter
+        if sparse_rows:
+            return fakes.setdefault(own, _with_a_sparse_gradient(own, sparse_rows[id(own)]))
         if parallelism.unit_of(parameter):
             own = torch.empty(parallelism.resident(parameter).shape, dtype=own.dtype, device="meta")
         fake = nn.Parameter(executor.stand_in(own), parameter.requires_grad)
@@ -63,13 +69,14 @@ def trace_optimizer(
         twin = fresh_twin(optimizer, stand_in)
         if in_pieces:
             twin.param_groups = InPieces(twin)
-        with device.generators_restored(), foreach_by_default(not planned_for.is_host), observer:
+        with draws_aside(device), foreach_by_default(not planned_for.is_host), observer:
             twin.step()
             twin.step()
     except Exception as error:
         raise PlannerError(
             f"Cannot find the memory of {type(optimizer).__name__} by stepping it on fake "
-            f"tensors: {error}. Pass the name of an optimizer with as much state instead."
+            f"tensors: {error}. Plan with optimizer='none', and take the size of its state "
+            "and temporaries off the budget yourself."
         ) from error
     finally:
         observer.ledger.stopped = True
@@ -85,11 +92,31 @@ def trace_optimizer(
             changes[storage.born] += nbytes
             changes[storage.freed] -= nbytes
     model = cost_model_for(graph, hardware, device)
-    scratch = [model.footprint(op.call).scratch_bytes if op.call else 0 for op in ops_of(graph)]
+    scratch = [model.footprint(o.call)[0] if o.call else o.scratch_bytes for o in ops_of(graph)]
     peak = np.max(np.cumsum(changes)[:-1] + scratch, initial=0)
     plain = {p: filter(is_plain, find_tensors(twin.state.get(fake))) for p, fake in fakes.items()}
     sizes = {p: [t.untyped_storage().nbytes() for t in own] for p, own in plain.items()}
     return OptimizerMemory(state, int(peak) + _SCALARS), sizes
+
+
+def _with_a_sparse_gradient(like: Tensor, rows: int) -> Tensor:
+    """Real, since there are no fake sparse tensors. Distinct rows take the most memory."""
+    twin = nn.Parameter(torch.zeros_like(like))
+    indices = torch.arange(rows, device=like.device)[None] % len(like)
+    values = twin.new_ones(rows, *like.shape[1:])
+    twin.grad = torch.sparse_coo_tensor(indices, values, like.shape, check_invariants=False)
+    return twin
+
+
+def _history_bytes(optimizer: Optimizer, hardware: Hardware) -> int:
+    """A quasi-Newton method keeps two flat vectors for each past step, once it has taken it."""
+    total = 0
+    for group in optimizer.param_groups:
+        flat = hardware.kind.allocated_bytes(sum(p.nbytes for p in group["params"]))
+        scalars = 4 * hardware.kind.allocated_bytes(8)
+        if "history_size" in group:
+            total += (2 * group["history_size"] + _WORKING_VECTORS) * (flat + scalars)
+    return total
 
 
 class _SizesOnly(FakeExecutor):
@@ -101,10 +128,11 @@ class _SizesOnly(FakeExecutor):
 
 def memory_of_update(
     optimizer: str | Optimizer,
-    trained: Sequence[TensorSpec],
+    trace: Trace,
     workload: Workload,
     hardware: Hardware,
 ) -> OptimizerMemory:
+    trained = trace.trained
     if optimizer == "adafactor" and trained:  # No formula knows the scratch of its matmuls.
         optimizer = Adafactor(
             torch.empty(spec.shape, dtype=spec.dtype, device="meta", requires_grad=True)
@@ -112,8 +140,17 @@ def memory_of_update(
         )
     if isinstance(optimizer, str):
         memory = optimizer_memory(optimizer, [spec.dense_bytes for spec in trained], hardware.kind)
+    elif history := _history_bytes(optimizer, hardware):
+        memory = OptimizerMemory(history, 0)
     else:
-        memory = trace_optimizer(optimizer, workload.device, hardware, workload.parallelism)[0]
+        rows = {key: n * (1 + workload.grad_accumulation) for key, n in trace.sparse_rows.items()}
+        place = workload.device, hardware, workload.parallelism
+        dense = fresh_twin(optimizer, lambda p: None if id(p) in rows else p)
+        memory = trace_optimizer(dense, *place)[0]
+        if rows:
+            twin = fresh_twin(optimizer, lambda p: p if id(p) in rows else None)
+            sparse = trace_optimizer(twin, *place, sparse_rows=rows)[0]
+            memory = OptimizerMemory(*map(operator.add, memory, sparse))
     return with_clipping(memory, len(trained), hardware.kind)
 
 

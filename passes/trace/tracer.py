@@ -12,17 +12,19 @@ from torch import Tensor, nn
 from cost_models.hardware import Hardware
 
 from ..ir import Progress
-from ..ir.graph import Trace
+from ..ir.graph import Extent, Trace
 from ..ir.names import module_of, node_name, numbered
 from ..ir.states import GRADIENTS, OUTPUT, WEIGHTS
 from ..torch.autocast import outside_autocast
-from ..torch.autograd import HookSwitch, rejects_hooks
+from ..torch.autograd import HookSwitch, autograd_nodes, rejects_hooks
 from ..torch.compiler import count_compiled
 from ..torch.devices import device_at, emulating
+from ..torch.extent import extent_of
+from ..torch.modes import without_function_modes
 from ..torch.modules import blocks_of, compiled_modules, module_paths, replaced, unwrapped
 from ..torch.sandbox import sandbox
 from ..torch.scopes import Scopes
-from ..torch.tensors import find_tensors, is_plain
+from ..torch.tensors import find_tensors, is_plain, storages_of, tensors_of_batch
 from ..torch.workload import Workload, own_loss
 from .autograd import BackwardWatch, TracedSaves, sum_gradients_in_place
 from .calls import CallWatcher
@@ -50,7 +52,7 @@ class Tracer:
         outcome: float,
     ) -> None:
         self._users = workload
-        self._scopes = Scopes(module_paths(workload.model))
+        self._scopes = Scopes(module_paths(workload.model), workload.no_grad_apart)
         self._absent = absent
         planned = device_at(absent.device) if absent else executor.device
         self._observer = observer = Observer(executor, self._scopes, progress, planned)
@@ -60,7 +62,8 @@ class Tracer:
         self.may_have_skipped = False
         """A draw was rigged, and some parameters were not reached."""
 
-    def run(self, unhooked: list[str]) -> Trace:
+    def run(self, unhooked: list[str], is_counted: bool) -> Trace:
+        self._observer.is_counted = is_counted
         users, executor = self._users, self._observer.executor
         parameters = list(users.model.parameters())
 
@@ -71,6 +74,7 @@ class Tracer:
             _undisturbed(),
             torch.inference_mode(False),
             torch.enable_grad(),
+            torch.jit.optimized_execution(False),  # Or TorchScript would count this as a warm-up.
             sandbox(users, stand_in) as workload,
         ):
             originals = dict(zip(workload.model.parameters(), parameters, strict=True))
@@ -81,7 +85,7 @@ class Tracer:
     ) -> Trace:
         """`originals` has the user's parameter for each stand-in."""
         model, observer = workload.model, self._observer
-        inputs = list(find_tensors((workload.args, workload.kwargs, workload.target)))
+        inputs = list(tensors_of_batch((workload.args, workload.kwargs, workload.target)))
         trainable = [parameter for parameter in originals if parameter.requires_grad]
         for name, parameter in model.named_parameters():
             observer.ledger.records_of([parameter], "parameters", name)
@@ -103,6 +107,7 @@ class Tracer:
             with cuda_kernels(self._absent.capability) if self._absent else nullcontext():
                 output = self._forward(workload, hooks, unhooked)
                 forward_end, observer.ledger.phase = observer.ledger.tick, "loss"
+                extent = self._extent(output)
                 with hooks.switched_on():
                     loss = workload.loss(output)
             backward_start, observer.ledger.phase = observer.ledger.tick, "backward"
@@ -140,6 +145,12 @@ class Tracer:
             compiled=opaque,
             compiled_calls=count_compiled(self._watch.nodes),
             notes=list(self._notes(workload, output)),
+            extent=extent,
+            sparse_rows={
+                id(originals[p]): storages_of(p.grad)[0].nbytes() // (8 * p.grad.sparse_dim())
+                for p in trainable
+                if p.grad is not None and p.grad.is_sparse
+            },
         )
         bound_data_sizes(trace)
         return trace
@@ -180,6 +191,14 @@ class Tracer:
             self._observer.ledger.hold("buffers", [(stashed + 2) * torch.get_rng_state().numel()])
         return output
 
+    def _extent(self, output: Any) -> Extent:
+        def shape_of(saved: Any) -> Any:
+            return getattr(getattr(saved, "spec", saved), "shape", None)
+
+        with without_function_modes():
+            nodes = autograd_nodes(tensors_of_batch(output))
+            return extent_of(nodes, self._observer.planned.kind.is_host, shape_of)
+
     def _note_gradients(
         self, leaves: list[Tensor], accumulates: bool, blocks: Mapping[Any, str]
     ) -> None:
@@ -190,7 +209,8 @@ class Tracer:
             state = node_name(blocks[leaf], GRADIENTS) if is_state else ""
             for record in observer.ledger.records_of(find_tensors(gradient)):
                 record.kind, done = "gradients", accumulated.get(id(leaf))
-                if done is not None and accumulates:
+                # Nothing clears the gradient of an input.
+                if done is not None and (accumulates or leaf not in blocks):
                     # It is added to a gradient that has been there since the last micro-batch.
                     observer.ledger.hold("gradients", [record.nbytes])[0].state = state
                     record.kind, record.freed = "temporaries", done + 1

@@ -4,7 +4,7 @@ import json
 import sys
 from argparse import Namespace
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -91,6 +91,7 @@ def check(arguments: Namespace) -> bool:
             defined | {"offload_dir": "."} | given
         )  # Pricing writes nothing there.
         workload = workload_of(model, sample_input, options)
+        workload = replace(workload, no_grad_apart=saved.layout.no_grad_apart)
         with _autocast(workload, assumed.autocast):
             try:
                 check_match(saved, model)  # Before the trace, which takes longer.

@@ -28,7 +28,10 @@ def with_batch_size(workload: Workload, rows: int) -> Workload:
         if not tensor.dim() or len(tensor) != size:
             return tensor
         picked = torch.arange(rows, device=tensor.device) % size
-        return tensor.detach()[picked].requires_grad_(tensor.requires_grad)
+        if tensor.layout is torch.strided:
+            return tensor.detach()[picked].requires_grad_(tensor.requires_grad)
+        entries = tensor.detach().to_sparse_coo().index_select(0, picked).coalesce()
+        return entries.to_sparse(layout=tensor.layout).requires_grad_(tensor.requires_grad)
 
     batch = workload.args, workload.kwargs, workload.target
     args, kwargs, target = map_tensors(resize, batch)

@@ -1,9 +1,11 @@
 """Load the user's model file."""
 
 import os
+import re
 import sys
 import traceback
 import types
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,10 @@ def load_model_file(path: str) -> tuple[Any, Any, dict[str, Any]]:
     module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
     module.__file__ = os.path.abspath(path)
     sys.path.insert(0, str(Path(path).resolve().parent))
+    package, root = _package_of(Path(path).resolve())
+    module.__package__ = package
+    if package:  # Its own folder stays on the path, but behind its package's.
+        sys.path.insert(0, str(root))
     arguments, sys.argv = sys.argv, [path]
     try:
         # Not through cached bytecode, which goes by whole seconds and can hide a quick edit.
@@ -42,6 +48,15 @@ def load_model_file(path: str) -> tuple[Any, Any, dict[str, Any]]:
         raise PlannerError(f"build() in {path} must return (model, sample_input).")
     model, sample_input = built or (defined["model"], defined["sample_input"])
     return model, sample_input, {name: defined[name] for name in _OPTIONAL if name in defined}
+
+
+def _package_of(file: Path) -> tuple[str, Path]:
+    """The package that the file's relative imports start from, and the folder that holds it."""
+    dots = re.findall(rb"(?m)^\s*from\s+(\.+)", file.read_bytes())
+    folders = list(file.parents)
+    marked = len([*takewhile(lambda folder: (folder / "__init__.py").exists(), folders)])
+    depth = min(max([marked, *map(len, dots)]), len(folders) - 1)
+    return ".".join(folder.name for folder in reversed(folders[:depth])), folders[depth]
 
 
 def _name_clash(folder: Path) -> str:

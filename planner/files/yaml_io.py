@@ -1,6 +1,7 @@
 """Read YAML as people save it, safely, and write files whole or not at all."""
 
 import os
+import re
 import secrets
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ def read_yaml(path: PathLike) -> dict[str, Any]:
         if (decoded := from_bytes(content, threshold=1).best()) is None:
             raise ValueError("it is not text")
         text = str(decoded).rstrip("\x1a")
+        text = re.sub(r"(?m)^(```|~~~)[`~]*[ \w]*(?=\r?$)", "", text)  # A pasted Markdown fence.
         _check_limits(text)
         documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
     except OSError as error:

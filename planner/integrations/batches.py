@@ -7,6 +7,7 @@ import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
 from passes.torch.devices import device_at
+from passes.torch.draws import OpsAside
 from passes.torch.sandbox import state_restored
 from passes.torch.tensors import count_elements
 
@@ -29,7 +30,7 @@ def largest_batch(loader: object) -> Any:
     # Augmentations and masking draw random numbers, perhaps from generators of their own.
     parts = getattr(dataset, "__dict__", {}).values()
     tools = [part for part in parts if not isinstance(part, (list, tuple, dict, np.ndarray))]
-    with state_restored((collate, tools), device_at("cpu")):
+    with state_restored((collate, tools), device_at("cpu")), OpsAside():
         choices = _fullest_rows(_measure(dataset), min(rows, len(dataset)))
         batches = (collate([dataset[index] for index in choice]) for choice in choices)
         return max(batches, key=count_elements)

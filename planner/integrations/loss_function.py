@@ -10,9 +10,10 @@ from typing import Any
 
 from torch import nn
 
-from passes.rewrite import states_prefetched
+from passes.rewrite import evaluating
 from passes.torch.devices import device_of
 from passes.torch.distributed import process_groups
+from passes.torch.draws import OpsAside
 from passes.torch.sandbox import state_restored
 from passes.torch.tensors import count_elements, find_tensors
 
@@ -58,8 +59,8 @@ class StepPlanner:
         return planned_together(model, plan)
 
     def evaluating(self) -> AbstractContextManager[None]:
-        """Offloaded weights are fetched ahead for the model's other calls too."""
-        return states_prefetched(self._step) if self._step else nullcontext()
+        """Evaluation gets the sliced loss, and offloaded weights are fetched ahead for it."""
+        return evaluating(self._step) if self._step else nullcontext()
 
     def planned(
         self,
@@ -80,7 +81,7 @@ class StepPlanner:
             return self._step
 
         def sample() -> tuple[Any, ...]:
-            with state_restored(step, device_of(find_tensors(batch))):  # Loading may draw.
+            with state_restored(step, device_of(find_tensors(batch))), OpsAside():  # It may draw.
                 found = None if known else largest(self.sample_input)
             chosen = batch if found is None else max(found, batch, key=count_elements)
             self._elements = count_elements(chosen)

@@ -56,7 +56,12 @@ def advice(setting: Setting, solution: Solution, baseline: Solution) -> list[str
 
 
 def refusal(
-    budget: int, lowest: Solution, setting: Setting, notes: list[str], with_states: int | None
+    budget: int,
+    lowest: Solution,
+    setting: Setting,
+    notes: list[str],
+    with_states: int | None,
+    is_quick: bool,
 ) -> BudgetError:
     fixed = lowest.by_kind()
     kinds = ("parameters", "gradients", "optimizer state")
@@ -80,8 +85,11 @@ def refusal(
         )
     else:
         advice = "Raise the budget, or use a smaller batch with gradient accumulation."
+    if with_states is not None and budget < with_states < (1 - _MUCH) * lowest.peak:
+        advice += f" With offload_states=True, {format_rounded_up(with_states)} works."
+    found = "a quick search found to work" if is_quick else "works"
     least = (
-        f"No plan fits in {format_bytes(budget)}. The least budget that works is "
+        f"No plan fits in {format_bytes(budget)}. The least budget that {found} is "
         f"{format_rounded_up(lowest.peak)} ({lowest.peak} bytes), filled by "
         f"{describe_breakdown(breakdown(lowest))}."
     )

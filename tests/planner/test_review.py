@@ -1,12 +1,13 @@
 """Editing and checking plans, pins, and the next questions."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 
-from planner import BudgetError, Plan, PlannerError
+from planner import BudgetError, Plan, PlannerError, PlanWarning
 from planner.cli.largest_batch import largest_batch
 from planner.files.plan_file import to_yaml
 from tests import models
@@ -40,7 +41,8 @@ def test_an_edited_plan_is_priced_truly(planned, old, new, status):
     assert planned("check", "model.py", "plan.yaml", "-o", "priced.yaml")[0] == status
     plan, job = Plan.load("priced.yaml"), models.mlp()
     plan.apply(job.model)
-    assert train(job).peak == pytest.approx(plan.predicted_peak_bytes, rel=0.01)
+    with pytest.warns(PlanWarning, match="exceed the budget") if status else nullcontext():
+        assert train(job).peak == pytest.approx(plan.predicted_peak_bytes, rel=0.01)
 
 
 def test_check_refuses_another_step(planned):

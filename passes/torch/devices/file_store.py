@@ -20,7 +20,7 @@ class _Extent:
     """A place in the file."""
 
     def __init__(self, offset: int, nbytes: int) -> None:
-        self.offset, self.nbytes = offset, nbytes
+        self.offset, self.nbytes, self.process = offset, nbytes, os.getpid()
 
 
 @functools.cache
@@ -34,11 +34,17 @@ class FileStore:
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         self._directory = os.path.abspath(directory)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._process = os.getpid()
         self._file: IO[bytes] | None = None
         self._free: dict[int, list[int]] = defaultdict(list)
         self.reserved_bytes = 0
 
     def copy_out(self, storage: UntypedStorage) -> tuple[_Extent, Wait]:
+        if self._process != os.getpid():  # A forked child must not share its parent's file.
+            self._start_afresh()
         # Sizes round up so that other batches reuse the extents. What is unwritten takes no disk.
         size = 1 << (storage.nbytes() - 1).bit_length()
         if not self._free[size]:
@@ -50,6 +56,11 @@ class FileStore:
         return extent, self._start("write", extent, storage)
 
     def copy_in(self, buffer: _Extent) -> tuple[UntypedStorage, Wait]:
+        if buffer.process != os.getpid():
+            raise PlannerError(
+                "This process was forked between a forward and its backward, and what that "
+                "forward offloaded belongs to the parent. Run both in one process."
+            )
         storage = UntypedStorage(buffer.nbytes)
         return storage, self._start("readinto", buffer, storage)
 

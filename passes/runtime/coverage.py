@@ -1,0 +1,75 @@
+"""Say when a model is not the one that was planned, or trains past its planned forward."""
+
+import weakref
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..ir.plan import PlanData
+from ..ir.units import format_bytes
+from ..torch.devices import device_of
+from ..torch.modes import Unobserved
+from ..torch.modules import buffer_bytes, describe_precision
+from ..torch.tensors import version_of
+from ..torch.user_code import Warner
+
+_WATCHED = 3
+# Buffers such as caches come and go, and this share of the budget is not worth a word.
+_BUFFER_SHARE = 0.001
+
+
+class CoverageWatch:
+    def __init__(self, plan: PlanData) -> None:
+        self._plan, self._warner = plan, Warner()
+        self._handles: list[Any] = []
+        self._versions: dict[int, int] | None = None
+        """Of the watched weights, at their first backward since the last planned forward."""
+        self.close = weakref.finalize(self, _remove, self._handles)
+
+    def compare(self, model: nn.Module) -> None:
+        assumed, parameters = self._plan.assumptions, list(model.parameters())
+        pairs = {"dtype": (assumed.precision, describe_precision(model))}
+        if parameters and not parameters[0].is_meta:
+            pairs["device"] = assumed.device, device_of(parameters).kind.name
+        planned, actual = self._plan.layout.buffer_bytes, buffer_bytes(model)
+        if planned is not None and abs(actual - planned) > _BUFFER_SHARE * self._plan.budget_bytes:
+            pairs["buffers"] = f"{format_bytes(planned)} of buffers", f"{format_bytes(actual)}"
+        for topic, (theirs, ours) in pairs.items():
+            if theirs != ours:
+                self._warner.warn(
+                    topic,
+                    f"The plan is for {theirs}, and this model has {ours}, so the step may exceed "
+                    f"the budget. Change the model's {topic} before apply, or plan again.",
+                )
+
+    def watch(self, model: nn.Module) -> None:
+        """A few weights tell of each backward, whichever method led to it."""
+        trained = [p for p in model.parameters() if p.requires_grad and p.is_leaf]
+        reference = weakref.ref(self)
+
+        def hook(parameter: Tensor) -> None:
+            if watch := reference():
+                with Unobserved():
+                    watch.on_backward(parameter)
+
+        for parameter in trained[:: 1 + len(trained) // _WATCHED] + trained[-1:]:
+            self._handles.append(parameter.register_post_accumulate_grad_hook(hook))
+
+    def on_forward(self) -> None:
+        self._versions = {}
+
+    def on_backward(self, parameter: Tensor) -> None:
+        version, seen = version_of(parameter), self._versions
+        # After a planned forward, more backwards may follow until the weights have moved.
+        if seen is None or seen.setdefault(id(parameter), version) != version:
+            self._warner.warn(
+                "method",
+                "The model is training without a call of its forward, which is all that the plan "
+                "covers, so the step may exceed the budget. Plan and call a module whose forward "
+                "runs this code.",
+            )
+
+
+def _remove(handles: list[Any]) -> None:
+    for handle in handles:
+        handle.remove()

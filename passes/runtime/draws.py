@@ -1,0 +1,63 @@
+"""Repeat a random op, and notice if another thread's draw got in its way."""
+
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ir.errors import PlannerError
+from ..torch.devices import device_at
+from ..torch.draws import generator_at, generator_of, has_other_threads, run_with
+from ..torch.ops import OpInfo
+from ..torch.tensors import memory_of, tensors_in
+
+
+class Draw:
+    """Each has its own state, so keeping one random op does not shift the next."""
+
+    __slots__ = ("_checksum", "_end", "_generator", "_info", "_start")
+
+    def __init__(self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Make it just before the op runs."""
+        self._info, self._generator = info, generator_of(info, args, kwargs)
+        self._start = self._generator.get_state()
+
+    def ran(self, result: Any) -> None:
+        self._end = self._checksum = None
+        if has_other_threads():
+            self._end = _digest(self._generator)
+            if self._generator.device.type == "cpu":  # On a GPU, reading it would stall the queue.
+                self._checksum = _checksum(result)
+
+    def repeat(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if self._info.seeded:
+            private = generator_at(self._start, self._generator.device)
+            result = run_with(private, self._info, args, kwargs)
+            end = self._end and _digest(private)
+        else:
+            current = self._generator.get_state()
+            self._generator.set_state(self._start)
+            try:
+                result, end = op(*args, **kwargs), self._end and _digest(self._generator)
+            finally:
+                self._generator.set_state(current)
+        # A draw just after the op moved the generator too, but did no harm.
+        is_excused = self._info.seeded and self._checksum is not None
+        if end != self._end and not (is_excused and _checksum(result) == self._checksum):
+            raise PlannerError(
+                f"Another thread drew from torch's generator just as {self._info.name} did, so "
+                "that cannot be repeated. Discard this step's gradients. Give the thread a "
+                "torch.Generator of its own, or load data in worker processes."
+            )
+        return result
+
+
+def _digest(generator: torch.Generator) -> int:
+    state = generator.get_state()
+    return 1 + zlib.crc32(memory_of(state.untyped_storage()))
+
+
+def _checksum(result: Any) -> int:
+    first: Tensor = tensors_in([result])[0]
+    return device_at(first.device).checksum(first.untyped_storage())

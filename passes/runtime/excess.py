@@ -1,0 +1,122 @@
+"""Say when a step will go over its budget."""
+
+import math
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..ir.graph import Extent
+from ..ir.plan import PlanData
+from ..ir.units import format_bytes
+from ..torch.autograd import autograd_nodes, next_sequence_number, saved_by
+from ..torch.compiler import count_compiled
+from ..torch.devices.base import Device
+from ..torch.extent import extent_of
+from ..torch.modes import Unobserved
+from ..torch.tensors import shape_of, storages_of, tensors_of_batch
+from ..torch.user_code import Warner
+from .hooks import Dropped
+from .tape import Tape
+
+_TOLERANCE = 1.01
+_MOST_PATHS = 4096
+_WAY_OUT = "Plan again with the largest, padded batch as sample_input."
+_LARGER = f"Its batch is larger than the sample. {_WAY_OUT}"
+_OTHER_PATH = f"Its batch takes another path or other sizes than the sample. {_WAY_OUT}"
+_COMPILED = "The compiled code saves more. Plan for a lower budget, or leave it uncompiled."
+_LATE_FUNCTION = (
+    "A function was compiled after the plan was made. The plan cannot reach into it, so the step "
+    "may exceed the budget. Compile its module instead, or plan again now."
+)
+
+
+class ExcessWatch:
+    """Reads the finished autograd graph, so it needs no hooks and costs the ops nothing."""
+
+    def __init__(self, plan: PlanData, sizes_vary: bool) -> None:
+        self._plan, self._layout, self._sizes_vary = plan, plan.layout, sizes_vary
+        self._passed: set[Hashable] = set()
+        self._warner = Warner()
+
+    def check(
+        self,
+        model: nn.Module,
+        device: Device,
+        inputs: Any,
+        output: Any,
+        first_node: int,
+        tape: Tape | None,
+        is_compiled: bool,
+    ) -> None:
+        if self._warner.has_warned_of("memory"):
+            return
+        if tape and tape.fallbacks:
+            advice = "so the step may exceed the budget. Plan again with such a batch."
+            self._warner.warn("memory", f"{tape.fallbacks[0]}, {advice}")
+            return
+        with Unobserved():
+            shapes = tuple((shape_of(t), t.dtype) for t in tensors_of_batch(inputs))
+        # The same shapes through as many ops hold as much as they did before.
+        path = shapes, next_sequence_number() - first_node, tape and tape.length
+        if path in self._passed and not self._sizes_vary:
+            return
+        if len(self._passed) < _MOST_PATHS:
+            self._passed.add(path)
+        elements = sum(math.prod(shape) for shape, _ in shapes)
+        with Unobserved():
+            outputs = list(tensors_of_batch(output))
+            nodes = autograd_nodes(outputs, since=first_node)
+            held = _held(model, device, [*outputs, *_saved_tensors(nodes)], tape)
+            # A compiled graph is one node, whose size says nothing.
+            extent = extent_of([] if is_compiled else nodes, device.kind.is_host, _saved_shape)
+        sampled = zip(shapes, self._plan.assumptions.inputs, strict=False)
+        if all(f"[{'x'.join(map(str, shape))}]" in said for (shape, _), said in sampled):
+            extent = extent._replace(widths=extent.widths[:1])  # More ops in a row take no more.
+        if not is_compiled and count_compiled(nodes) > self._layout.compiled_calls:
+            self._warner.warn("memory", _LATE_FUNCTION)
+        elif (peak := self._estimate(elements, held, extent)) > self._plan.budget_bytes:
+            is_larger = elements > self._layout.input_elements
+            cause = _LARGER if is_larger else _COMPILED if is_compiled else _OTHER_PATH
+            if tape and tape.refusal:
+                cause = f"{tape.refusal}. Plan again with the settings that training uses."
+            self._warner.warn(
+                "memory",
+                f"This step holds {format_bytes(held)} for backward, where the plan allowed for "
+                f"{format_bytes(self._layout.held_bytes)}. It needs about {format_bytes(peak)} in "
+                f"all, so it may exceed the budget. {cause}",
+            )
+
+    def _estimate(self, elements: int, held: int, extent: Extent) -> int:
+        """All that depends on the batch is taken to grow as the part of it that grew most."""
+        layout, peak = self._layout, self._plan.predicted_peak_bytes or self._plan.budget_bytes
+        sizes = [(held, layout.held_bytes), *zip(extent.widths, layout.widths, strict=False)]
+        growth = max(now / then if then else 0 for now, then in sizes)
+        growth = min(growth, 1) if growth <= _TOLERANCE else growth
+        growth = max(growth, elements / max(1, layout.input_elements))
+        unfolded = max(0, extent.unfolded_bytes - growth * layout.unfolded_bytes) * bool(
+            layout.widths
+        )
+        return int(peak + (growth - 1) * (layout.varying_bytes or peak) + unfolded)
+
+
+def _saved_shape(saved: Any) -> Any:
+    saved = saved[0] if type(saved) is tuple and saved else saved
+    return saved.view.shape if isinstance(saved, Dropped) else getattr(saved, "shape", None)
+
+
+def _held(model: nn.Module, device: Device, tensors: list[Tensor], tape: Tape | None) -> int:
+    storages = {storage for tensor in tensors for storage in storages_of(tensor)}
+    if tape:
+        storages |= tape.held_storages()
+    storages.difference_update(s for p in model.parameters() for s in storages_of(p))
+    return sum(storage.nbytes() for storage in storages if device.holds(storage))
+
+
+def _saved_tensors(nodes: list[Any]) -> Iterator[Tensor]:
+    for node in nodes:
+        for saved in saved_by(node):
+            if type(saved) is tuple and saved and isinstance(saved[0], Tensor):
+                yield saved[0]
+            elif isinstance(saved, Tensor):
+                yield saved
