@@ -93,7 +93,7 @@ class ExcessWatch:
         sizes = [(held, layout.held_bytes), *zip(extent.widths, layout.widths, strict=False)]
         growth = max(now / then if then else 0 for now, then in sizes)
         growth = min(growth, 1) if growth <= _TOLERANCE else growth
-        growth = max(growth, elements / max(1, layout.input_elements))
+        growth = max(growth, elements / (layout.input_elements or math.inf))
         unfolded = max(0, extent.unfolded_bytes - growth * layout.unfolded_bytes) * bool(
             layout.widths
         )

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from cost_models.call import Call
+
 from . import C
 from .modes import Unobserved
 
@@ -23,6 +25,14 @@ _SWITCHES = [
 def backend_flags() -> list[object]:
     precisions = (C._get_fp32_precision_getter(*pair) for pair in _PRECISIONS)
     return [*precisions, *(switch() for switch in _SWITCHES)]
+
+
+def reads_stale_memory(call: Call) -> bool:
+    """LAPACK's `gelsy` takes its pivots as an input too, and torch leaves them unfilled."""
+    if call.name != "linalg_lstsq" or call.inputs[0].device != "cpu" or torch.__version__ >= "2.14":
+        return False
+    is_filled = torch.are_deterministic_algorithms_enabled()
+    return dict(call.kwargs).get("driver") in (None, "gelsy") and not is_filled
 
 
 def unfolded_bytes(

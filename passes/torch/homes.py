@@ -95,6 +95,7 @@ class Homes:
     def adopted(self, source: UntypedStorage) -> UntypedStorage:
         """A copy of a host storage that counts as on the device, and was never there."""
         home = self._lease(source.nbytes(), 0)
+        self.device.synchronize()  # Queued kernels may still use the home's last content.
         torch.from_numpy(home).copy_(as_bytes(source))
         storage = self._memory.mapped(home)
         HOMES[storage] = home

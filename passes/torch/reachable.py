@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.jit._script import OrderedDictWrapper
 from torch.utils.data import Dataset
 
+from . import C
 from .tensors import slots_of
 
 # A model may refer to its trainer, and through that to a whole dataset.
@@ -29,6 +29,9 @@ _LIBRARIES = sys.stdlib_module_names - {"types", "collections", "argparse"}
 # An installed plan's pools must go on matching what is really in use.
 _OURS = tuple(f"{__name__.partition('.')[0]}.{part}" for part in ("runtime", "torch.devices"))
 _INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
+
+# `draws.py` looks after these two.
+_GLOBAL_GENERATORS = [draw.__self__ for draw in (random.random, np.random.rand)]  # type: ignore[union-attr]
 
 UNSET = object()
 
@@ -59,9 +62,13 @@ def reachable(root: Any) -> Iterator[Any]:
 
 
 def places_in(thing: Any) -> list[Place]:
-    if isinstance(thing, (dict, list, OrderedDictWrapper)):  # The last is TorchScript's.
-        keys = range(len(thing)) if isinstance(thing, list) else list(thing.keys())
+    if isinstance(thing, (dict, list)):
+        keys = range(len(thing)) if isinstance(thing, list) else list(thing)
         return [Place(partial(thing.__getitem__, k), partial(thing.__setitem__, k)) for k in keys]
+    if isinstance(thing, C.ScriptModule):
+        own = C._jit_debug_module_iterators(thing)["named_attributes"]
+        names = (name for name, value in own if not isinstance(value, C.ScriptModule))
+        return [Place(partial(thing.getattr, n), partial(thing.setattr, n)) for n in names]
     if isinstance(thing, types.CellType):
         return [_attribute(thing, "cell_contents")]
     if isinstance(thing, types.FunctionType):
@@ -107,7 +114,7 @@ def _parts(thing: Any) -> list[Any]:
         return list(thing)
     if isinstance(thing, (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)):
         owner = thing.__self__
-        is_global = owner is random.random.__self__ or owner is np.random.rand.__self__  # type: ignore[attr-defined]
+        is_global = any(owner is shared for shared in _GLOBAL_GENERATORS)
         return [] if is_global else [owner, getattr(thing, "__func__", None)]
     if isinstance(thing, partial):
         return [thing.func, thing.args, thing.keywords]
@@ -130,7 +137,9 @@ def _is_followed(thing: Any) -> bool:
     """Loggers, queues, locks and loaders belong to other threads too."""
     home = str(type(thing).__module__)
     is_shared = home.partition(".")[0] in _LIBRARIES or home.startswith("torch.utils.data")
-    return not (is_shared or home.startswith(_OURS) or isinstance(thing, Dataset))
+    return not (
+        is_shared or home.startswith(_OURS) or isinstance(thing, (Dataset, types.ModuleType))
+    )
 
 
 def _is_ours(thing: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -13,8 +13,8 @@ from cost_models.hardware import Hardware
 
 from ..ir import Progress
 from ..ir.graph import Extent, Trace
-from ..ir.names import module_of, node_name, numbered
-from ..ir.states import GRADIENTS, OUTPUT, WEIGHTS
+from ..ir.names import module_of, node_name
+from ..ir.states import GRADIENTS
 from ..torch.autocast import outside_autocast
 from ..torch.autograd import HookSwitch, autograd_nodes, rejects_hooks
 from ..torch.compiler import count_compiled
@@ -24,8 +24,8 @@ from ..torch.modes import without_function_modes
 from ..torch.modules import blocks_of, compiled_modules, module_paths, replaced, unwrapped
 from ..torch.sandbox import sandbox
 from ..torch.scopes import Scopes
-from ..torch.tensors import find_tensors, is_plain, storages_of, tensors_of_batch
-from ..torch.workload import Workload, own_loss
+from ..torch.tensors import is_plain, storages_of, tensors_of_batch
+from ..torch.workload import Workload
 from .autograd import BackwardWatch, TracedSaves, sum_gradients_in_place
 from .calls import CallWatcher
 from .cuda_kernels import cuda_kernels
@@ -35,7 +35,9 @@ from .executors import FakeExecutor, RealExecutor
 from .fsdp import Shards, gathered
 from .layer_drop import RiggedDraws
 from .losses import LossSites
+from .notes import notes_on
 from .observer import Observer
+from .states import note_gradients, note_states
 
 
 class RejectsHooks(Exception):
@@ -117,8 +119,10 @@ class Tracer:
         observer.ledger.stopped = True
 
         blocks = {p: block for block, members in blocks_of(model).items() for p in members}
-        self._note_gradients([*trainable, *inputs], workload.grad_accumulation, blocks)
-        self._note_states(blocks, output)
+        note_gradients(
+            observer.ledger, self._watch.accumulated, [*trainable, *inputs], workload, blocks
+        )
+        note_states(observer.ledger, blocks, output)
         self._draws.keep_what_crosses_a_toss(forward_end)
         sum_gradients_in_place(observer)
         shapes = {p: workload.parallelism.resident(originals[p]) for p in trainable}
@@ -144,7 +148,7 @@ class Tracer:
             intercepted=sorted(observer.intercepted),
             compiled=opaque,
             compiled_calls=count_compiled(self._watch.nodes),
-            notes=list(self._notes(workload, output)),
+            notes=list(notes_on(observer, workload, output)),
             extent=extent,
             sparse_rows={
                 id(originals[p]): storages_of(p.grad)[0].nbytes() // (8 * p.grad.sparse_dim())
@@ -198,49 +202,6 @@ class Tracer:
         with without_function_modes():
             nodes = autograd_nodes(tensors_of_batch(output))
             return extent_of(nodes, self._observer.planned.kind.is_host, shape_of)
-
-    def _note_gradients(
-        self, leaves: list[Tensor], accumulates: bool, blocks: Mapping[Any, str]
-    ) -> None:
-        observer, accumulated = self._observer, self._watch.accumulated
-        for leaf in leaves:
-            gradient = leaf.grad if leaf.is_leaf else None
-            is_state = leaf in blocks and gradient is not None and is_plain(gradient)
-            state = node_name(blocks[leaf], GRADIENTS) if is_state else ""
-            for record in observer.ledger.records_of(find_tensors(gradient)):
-                record.kind, done = "gradients", accumulated.get(id(leaf))
-                # Nothing clears the gradient of an input.
-                if done is not None and (accumulates or leaf not in blocks):
-                    # It is added to a gradient that has been there since the last micro-batch.
-                    observer.ledger.hold("gradients", [record.nbytes])[0].state = state
-                    record.kind, record.freed = "temporaries", done + 1
-                elif done is not None:
-                    record.state, record.settled = state, done + 1
-
-    def _note_states(self, blocks: Mapping[Any, str], output: Any) -> None:
-        ledger = self._observer.ledger
-        for parameter in filter(is_plain, blocks):
-            record = ledger.record_of(parameter)
-            record.state = record.state or node_name(blocks[parameter], WEIGHTS)
-        for count, tensor in enumerate(find_tensors(output), 1):
-            if is_plain(tensor) and tensor.grad_fn:
-                record = ledger.record_of(tensor)
-                if record.made_by_step and record.name and not record.no_recompute:
-                    record.state = record.state or node_name("", numbered(OUTPUT, count, "#"))
-
-    def _notes(self, workload: Workload, output: Any) -> Iterator[str]:
-        if workload.loss_fn is None and own_loss(output) is None:
-            yield (
-                "The loss is a stand-in, the mean of each float output. "
-                "Pass loss_fn to count yours."
-            )
-        if self._observer.value_readers:
-            first, *others = (scope or "the root" for scope in self._observer.value_readers)
-            more = f" and {len(others)} more" if others else ""
-            yield (
-                f"Values are read in {first}{more}. Other batches may take other branches: "
-                "they stay exact, and warn if they hold more."
-            )
 
 
 def _generator_states() -> int:

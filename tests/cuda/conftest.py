@@ -16,3 +16,8 @@ def deterministic():
     torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+def pytest_collection_modifyitems(items):
+    """The GPU check takes as long as all the rest, so it starts first."""
+    items.sort(key=lambda item: item.name != "test_the_gpu_check_runs_to_its_end")

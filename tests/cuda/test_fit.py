@@ -207,14 +207,15 @@ def test_synchronous_copies_are_made_by_stock_save_on_cpu(monkeypatch):
     monkeypatch.setattr(torch.autograd.graph, "save_on_cpu", Counting)
     plan = job.plan("min", recompute=False, time_limit=2)
     assert_fits(plan, job)
-    offloaded = sum(d.size_bytes for d in plan.decisions if d.action == "offload")
+    offloaded = sum(d.size_bytes for d in plan.activations if d.action == "offload")
     assert sum(packed) == pytest.approx(3 * offloaded, rel=0.02) and offloaded
 
 
 def test_a_model_may_be_moved_to_the_card_after_apply():
     job = encoder("cpu")
     plan = job.plan("50%", hardware=card_preset(), time_limit=2)
-    plan.apply(job.model).cuda()
+    with pytest.warns(PlanWarning, match="this model has cpu"):
+        plan.apply(job.model).cuda()
     job.batch = job.batch.cuda()
     assert peak_of(job) <= plan.budget_bytes
 

@@ -385,3 +385,11 @@ def test_a_spared_copy_is_made_if_another_path_reads_it():
     job.model.reads_the_copy = plain.model.reads_the_copy = True
     with pytest.warns(PlanWarning, match="read by more than the loss"):
         assert_same(train(job).results, train(plain).results)
+
+
+def test_the_command_line_plans_verifies_and_checks_them(run):
+    source = f"from {__name__} import IDS as sample_input, Heavy\nmodel = Heavy()"
+    flags = "--budget=30%", "--offload-states", "--offload-dir=.", "--time-limit=1", "--verify"
+    status, said = run("model.py", *flags, "-o", "plan.yaml", source=source)
+    assert status == 0 and "bit for bit" in said, said
+    assert run("check", "model.py", "plan.yaml", source=source)[0] == 0

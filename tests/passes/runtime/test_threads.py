@@ -51,6 +51,11 @@ class Noisy(nn.Linear):
         return (super().forward(x) + self.noise(x)).sin().sin()
 
 
+class Listener:
+    def hear(self, *_):
+        random.random()
+
+
 def noisy(noise):
     seed(0)
     return Job(nn.Sequential(Noisy(noise), Noisy(noise)), torch.randn(512, 32))
@@ -75,6 +80,8 @@ def test_planning_beside_an_idle_thread_leaves_the_generators_as_they_were():
         )
 
     for job in (noisy(noise), noisy(lambda x: torch.manual_seed(5) and torch.rand(32))):
+        job.batch.requires_grad_()
+        job.model.register_forward_hook(Listener().hear)
         before = state_of(job.model)
         with another_thread():
             job.plan("min")

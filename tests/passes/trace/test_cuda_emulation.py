@@ -72,10 +72,12 @@ def test_a_plan_for_a_gpu_stays_exact_on_the_cpu(tmp_path):
     job = models.encoder()
     plan = job.plan("min", hardware="t4")
     assert any(decision.action == "offload" for decision in plan.decisions)
+    with pytest.warns(PlanWarning, match="for cuda"):
+        plan.apply(job.model)
     with pytest.raises(PlannerError, match="not on a GPU"):
-        plan.apply(job.model)(job.batch)
-    plan.apply(job.model, offload_dir=tmp_path)
+        job.forward()
     with warnings.catch_warnings(action="ignore", category=PlanWarning):
+        plan.apply(job.model, offload_dir=tmp_path)
         assert_same(train(job).results, train(models.encoder()).results)
 
 

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from planner import PlannerError, optimize
+from planner import PlannerError, PlanWarning, optimize
 from tests.meter import Job, allocator_peak, assert_same, mean_square, seed, train
 
 
@@ -89,9 +89,19 @@ def subclass():
     return Job(job.model, job.batch.as_subclass(Scan))
 
 
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(16, 16)
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return F.linear(x, self.weight, self.bias) / self.calls
+
+
 def scripted():
     with warnings.catch_warnings(action="ignore"):
-        middle = torch.jit.script(nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16)))
+        middle = torch.jit.script(nn.Sequential(nn.Linear(16, 16), nn.Tanh(), Counting()))
     for _ in range(3):  # Its executor changes kernels as it warms up, once for all instances.
         middle(torch.zeros(512, 16, requires_grad=True))
     return Job(nn.Sequential(chained(torch.sin)().model, middle), torch.randn(512, 16))
@@ -208,6 +218,13 @@ def test_every_field_of_a_batch_object_counts():
         return optimize(model, graph, "100%", loss_fn=mean_square).predicted_peak_bytes
 
     assert peak(10**6) - peak(0) == 10**6
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="this torch fills the pivots")
+def test_a_driver_of_lstsq_that_never_repeats_is_named():
+    job = chained(lambda h: h @ torch.linalg.lstsq(h, h.sin()).solution)()
+    with pytest.warns(PlanWarning, match="driver='gelsd'"):
+        job.plan("100%")
 
 
 def test_a_sparse_optimizer_is_counted():

@@ -212,15 +212,17 @@ def test_trainer_under_ddp(on_two_ranks, tmp_path):
     assert 0.9 <= max(on_two_ranks(trainer_under_ddp, tmp_path)) <= 1
 
 
-@pytest.mark.parametrize("precision", ["no", "bf16"])
-def test_accelerate(precision):
+@pytest.mark.parametrize(("precision", "offload_states"), [("no", True), ("bf16", False)])
+def test_accelerate(precision, offload_states, tmp_path):
+    options = {"offload_states": True, "offload_dir": tmp_path} if offload_states else {}
+
     def loop(budget):
         accelerator = accelerate.Accelerator(
             mixed_precision=precision, gradient_accumulation_steps=2, cpu=True
         )
         model, loader = gpt2(), DataLoader(examples(), 4, collate_fn=pad)
         prepared = accelerator.prepare(model, torch.optim.AdamW(model.parameters()), loader)
-        plan = budget and plan_accelerate(accelerator, *prepared, budget)
+        plan = budget and plan_accelerate(accelerator, *prepared, budget, time_limit=3, **options)
         model, optimizer, loader = prepared
 
         def work():

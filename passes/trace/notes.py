@@ -1,0 +1,32 @@
+"""What a user should know about how a step was traced."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..ir.graph import calls_in
+from ..torch.backends import reads_stale_memory
+from ..torch.user_code import warn
+from ..torch.workload import Workload, own_loss
+from .observer import Observer
+
+_LSTSQ = (
+    "Before torch 2.14, lstsq's default driver reads uninitialised memory, so its bits vary from "
+    "run to run, with or without a plan. Pass driver='gelsd', or upgrade torch."
+)
+
+
+def notes_on(observer: Observer, workload: Workload, output: Any) -> Iterator[str]:
+    if workload.loss_fn is None and own_loss(output) is None:
+        yield (
+            "The loss is a stand-in, the mean of each float output. Pass loss_fn to count yours."
+        )
+    if any(map(reads_stale_memory, calls_in(observer.ledger.graph))):
+        warn(_LSTSQ)
+        yield _LSTSQ
+    if observer.value_readers:
+        first, *others = (scope or "the root" for scope in observer.value_readers)
+        more = f" and {len(others)} more" if others else ""
+        yield (
+            f"Values are read in {first}{more}. Other batches may take other branches: "
+            "they stay exact, and warn if they hold more."
+        )
