@@ -31,7 +31,7 @@ _OURS = tuple(f"{__name__.partition('.')[0]}.{part}" for part in ("runtime", "to
 _INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
 
 # `draws.py` looks after these two.
-_GLOBAL_GENERATORS = [draw.__self__ for draw in (random.random, np.random.rand)]  # type: ignore[union-attr]
+_GLOBAL_GENERATORS = [draw.__self__ for draw in (random.random, np.random.rand)]  # type: ignore[attr-defined]
 
 UNSET = object()
 
