@@ -46,8 +46,17 @@ def allocator_peak(work):
             work()
     finally:
         gc.enable()
-    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(accumulate((e.nbytes() for e in events if e.name() == "[memory]"), initial=0))
+    waiting, events = list(profiler.profiler.kineto_results.experimental_event_tree()), []
+    for event in waiting:
+        waiting += event.children
+        if event.name == "[memory]":
+            events.append((event.start_time_ns, event.extra_fields))
+    live, changes = {}, []
+    for _, block in sorted(events, key=lambda event: event[0]):
+        # The profiler may report the end of an older block, at a size left from an earlier run.
+        changes.append(max(0, block.alloc_size) - live.pop(block.ptr, 0) * (block.alloc_size < 0))
+        live[block.ptr] = max(0, block.alloc_size)
+    return max(accumulate(changes, initial=0))
 
 
 def train(job, steps=2):

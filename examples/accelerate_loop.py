@@ -5,7 +5,7 @@ import transformers as hf
 from accelerate import Accelerator
 from torch.utils.data import DataLoader
 
-from planner import plan_accelerate
+from planner import within
 
 
 def pad(rows):
@@ -21,10 +21,16 @@ loader = DataLoader([torch.randint(1, 256, (n,)) for n in range(8, 136, 8)], 4, 
 
 accelerator = Accelerator(mixed_precision="bf16", gradient_accumulation_steps=2)
 model, optimizer, loader = accelerator.prepare(model, torch.optim.AdamW(model.parameters()), loader)
-print(plan_accelerate(accelerator, model, optimizer, loader, "60%"))
+
+
+@within("10MB", optimizer=optimizer)
+def compute_loss(batch):
+    return model(**batch).loss
+
 
 for batch in loader:
     with accelerator.accumulate(model):
-        accelerator.backward(model(**batch).loss)
+        accelerator.backward(compute_loss(batch))
         optimizer.step()
         optimizer.zero_grad()
+print(compute_loss.plan)

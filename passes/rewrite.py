@@ -11,7 +11,7 @@ import inspect
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -125,9 +125,9 @@ def prepare(plan: PlanData, model: nn.Module, offload_dir: PathLike | None) -> R
 
 def install(runner: Runner, model: nn.Module, optimizers: Iterable[Optimizer] = ()) -> None:
     """Replaces any plan that the model already has."""
-    earlier = _states_of(model := unwrapped(model))
+    model = unwrapped(model)
     if runner.states:  # States go straight from the old plan's places to the new one's.
-        runner.states.place(model, [*optimizers, *(earlier.optimizers if earlier else ())])
+        runner.states.place(model, optimizers)
     elif not runner.plan.assumptions.offload_states:
         _bring_back(model)
     _close(model)
@@ -162,14 +162,6 @@ def _bring_back(model: nn.Module) -> None:
         homes = Homes(device_of(model.parameters()), os.curdir)
         for storage in away:
             homes.bring_back(storage)
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """For calls of a planned model's parts."""
-    forward = _planned_forward(model)
-    with forward.runner.evaluating(model) if forward else nullcontext():
-        yield
 
 
 def _lift(model: nn.Module) -> None:

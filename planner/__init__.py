@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     from .api import analyze, optimize, sliced_loss, to_device
     from .integrations.accelerate import plan_accelerate
+    from .integrations.functions import within
     from .integrations.lightning import lightning_callback
     from .integrations.transformers import plan_trainer
     from .measurement import measure
@@ -28,6 +29,7 @@ _HOMES = {
     "measure": ".measurement",
     "plan_accelerate": ".integrations.accelerate",
     "plan_trainer": ".integrations.transformers",
+    "within": ".integrations.functions",
 }
 __all__ = sorted(_HOMES)
 

@@ -9,11 +9,12 @@ from passes.emit import solution_of
 from passes.ir import PathLike
 from passes.ir.errors import PlannerError
 from passes.ir.units import format_bytes
+from passes.lower import Setting
 from passes.rewrite import check_match
 from passes.simulate import Solution
 from passes.solve.search import Search
 from passes.torch.devices.host_memory import why_no_host_memory
-from passes.torch.optimizers import checked_optimizer
+from passes.torch.optimizers import checked_optimizers, instances
 from passes.torch.user_code import warn
 from passes.torch.workload import Workload
 
@@ -40,13 +41,13 @@ class Analysis:
     """What `analyze` returns. Later questions reuse the work of earlier ones."""
 
     def __init__(self, workload: Workload, options: Options) -> None:
-        self.workload, self._options, self._progress = workload, options, ProgressLine()
-        with self._progress:
-            setting = capture(workload, options, self._progress)
-        optimizer, hardware = checked_optimizer(options.optimizer), setting.hardware
-        self.search = Search(setting, options.time_limit, self._progress)
-        self.room = room_for(workload, optimizer, hardware)
-        self._assumptions = assumptions_of(workload, optimizer, hardware, setting.host_budget)
+        self.workload, self._options, self.progress = workload, options, ProgressLine()
+        with self.progress:
+            setting = capture(workload, options, self.progress)
+        optimizers, hardware = checked_optimizers(options.optimizer), setting.hardware
+        self.search = Search(setting, options.time_limit, self.progress)
+        self.room = room_for(workload, optimizers, hardware)
+        self._assumptions = assumptions_of(workload, optimizers, hardware, setting.host_budget)
         if is_guessed(hardware, workload.device):
             setting.trace.notes.append(
                 f"There is no preset for the {hardware.name}, so its rates are a guess: those of "
@@ -70,11 +71,8 @@ class Analysis:
 
     def sweep(self) -> list[Point]:
         """Predicted `peak_bytes` and `overhead`, from the unplanned peak down to the least."""
-        with self._progress:
-            high, low = self.search.baseline.peak, self.search.lowest.peak
-            budgets = (high - (high - low) * n // _POINTS for n in range(_POINTS + 1))
-            found = map(self.search.fastest, budgets)
-            return list(dict.fromkeys(Point(each.peak, each.overhead) for each in found))
+        with self.progress:
+            return _sweep(self.search)
 
     def report(self, path: PathLike, plan: Plan) -> None:
         """Write one offline page that explains a plan.
@@ -84,8 +82,8 @@ class Analysis:
             plan: Any plan for this step.
         """
         check_match(plan, self.workload.model)
-        solution = solution_of(plan, self.search.setting)
-        write_text(path, render(plan, solution, self.search.baseline, self.sweep()))
+        with self.progress:
+            _write_report(path, plan, self.search)
 
     def plan_alone(self, budget: Budget) -> Plan:
         room = self.room.auto_bytes
@@ -96,7 +94,7 @@ class Analysis:
             )
         scale = self.search.baseline.peak if budget.kind == "share" else 1
         nbytes = room if budget.kind == "auto" else math.floor(budget.amount * scale)
-        with self._progress:
+        with self.progress:
             solution = solve(
                 self.search, None if budget.kind == "min" else nbytes, self._with_states
             )
@@ -128,7 +126,7 @@ class Analysis:
         folder = self._options.offload_dir
         expands = min(budget_bytes, self.room.auto_bytes) > self.room.fragmented_bytes
         moves = bool(solution.lowered.states and solution.lowered.states.update)
-        optimizer = checked_optimizer(self._options.optimizer)
+        optimizers = instances(checked_optimizers(self._options.optimizer))
         return emit(
             self.workload,
             self.search,
@@ -138,6 +136,23 @@ class Analysis:
                 update={"expandable_segments": expands or None, "offload_states": moves or None}
             ),
             notes=[_EXPANDS] * expands,
-            optimizer=Remembered(optimizer) if moves and not isinstance(optimizer, str) else None,
+            optimizers=tuple(map(Remembered, optimizers if moves else ())),
             offload_dir=None if folder is None else os.path.abspath(folder),
         )
+
+
+def _sweep(search: Search) -> list[Point]:
+    high, low = search.baseline.peak, search.lowest.peak
+    found = (search.fastest(high - (high - low) * n // _POINTS) for n in range(_POINTS + 1))
+    return list(dict.fromkeys(Point(each.peak, each.overhead) for each in found))
+
+
+def _write_report(path: PathLike, plan: Plan, search: Search) -> None:
+    solution = solution_of(plan, search.setting)
+    write_text(path, render(plan, solution, search.baseline, _sweep(search)))
+
+
+def write_report(path: PathLike, plan: Plan, setting: Setting, time_limit: float) -> None:
+    """For a step whose search was not kept."""
+    with ProgressLine() as progress:
+        _write_report(path, plan, Search(setting, time_limit, progress))

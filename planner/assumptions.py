@@ -1,13 +1,14 @@
 """From options to the step that is planned, and between that and a plan's assumptions."""
 
+import itertools
 import math
 import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from cost_models.hardware import Hardware
 from passes.ir.actions import ACTIONS, Action
@@ -17,7 +18,7 @@ from passes.torch.devices import device_at
 from passes.torch.devices.base import Device
 from passes.torch.devices.host_memory import why_no_host_memory
 from passes.torch.modules import describe_precision
-from passes.torch.optimizers import checked_optimizer
+from passes.torch.optimizers import Optimizers, checked_optimizers, name_of
 from passes.torch.tensors import shape_of, tensors_of_batch
 from passes.torch.workload import Workload, assuming_parallelism, describe_step
 
@@ -26,12 +27,14 @@ from .hardware import presets
 from .options import Options
 
 
-def workload_of(model: nn.Module, sample_input: Any, options: Options) -> Workload:
+def workload_of(
+    model: nn.Module, sample_input: Any, options: Options, kwargs: dict[str, Any] | None = None
+) -> Workload:
     step = options.loss_fn, options.target, options.grad_accumulation
     dtype = options.fsdp_dtype
     dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
     return assuming_parallelism(
-        describe_step(model, sample_input, *step), options.ddp, options.fsdp, dtype
+        describe_step(model, sample_input, *step, kwargs), options.ddp, options.fsdp, dtype
     )
 
 
@@ -59,7 +62,7 @@ def check_states_can_leave(workload: Workload, options: Options, hardware: Hardw
 
 def options_assumed(assumed: Assumptions, own_optimizer: Any) -> dict[str, Any]:
     """Those that a plan was made with. It knows an optimizer instance only by its class."""
-    is_the_one = type(checked_optimizer(own_optimizer)).__name__ == assumed.optimizer
+    is_the_one = name_of(checked_optimizers(own_optimizer)) == assumed.optimizer
     return {
         "optimizer": own_optimizer if is_the_one else assumed.optimizer,
         "grad_accumulation": assumed.grad_accumulation,
@@ -84,16 +87,17 @@ def _host_budget(given: int | str | None, hardware: Hardware) -> int | None:
 
 
 def assumptions_of(
-    workload: Workload, optimizer: str | Optimizer, hardware: Hardware, host_budget: int | None
+    workload: Workload, optimizers: Optimizers, hardware: Hardware, host_budget: int | None
 ) -> Assumptions:
     def short(dtype: torch.dtype) -> Any:
         return str(dtype).removeprefix("torch.")
 
-    named = {"input": workload.args, **workload.kwargs, "target": workload.target}
+    fields = (a.items() if isinstance(a, Mapping) else [("input", a)] for a in workload.args)
+    named = [*itertools.chain(*fields), *workload.kwargs.items(), ("target", workload.target)]
     inputs = (
         f"{name} {short(tensor.dtype)}[{'x'.join(map(str, shape_of(tensor)))}]"
-        + _padding(name, tensor)
-        for name, value in named.items()
+        + _padding(str(name), tensor)
+        for name, value in named
         for tensor in tensors_of_batch(value)
     )
     device, units = workload.device.kind.name, workload.parallelism.units
@@ -102,7 +106,7 @@ def assumptions_of(
     )
     return Assumptions(
         inputs=tuple(inputs),
-        optimizer=optimizer if isinstance(optimizer, str) else type(optimizer).__name__,
+        optimizer=name_of(optimizers),
         grad_accumulation=workload.grad_accumulation,
         precision=describe_precision(workload.model),
         autocast=autocast,

@@ -11,7 +11,6 @@ import torch
 import yaml
 from pydantic import ValidationError
 from torch import Tensor
-from torch.optim import Optimizer
 
 from cost_models.hardware import Hardware
 from passes.ir import PathLike
@@ -19,6 +18,7 @@ from passes.ir.errors import PlannerError
 from passes.ir.graph import Trace, costs_of, storages_in
 from passes.torch.devices.base import Device
 from passes.torch.homes import bytes_on
+from passes.torch.optimizers import Optimizers, instances
 from passes.torch.tensors import storages_of, tensors_of_batch
 from passes.torch.workload import Workload
 
@@ -137,7 +137,7 @@ class Room(NamedTuple):
     """The same, unless expandable segments are switched on."""
 
 
-def room_for(workload: Workload, optimizer: str | Optimizer, hardware: Hardware) -> Room:
+def room_for(workload: Workload, optimizers: Optimizers, hardware: Hardware) -> Room:
     device, capacity = workload.device, hardware.memory_bytes or host_memory_bytes()
     room, can_expand = capacity - hardware.headroom_bytes, True
     if hardware.kind.is_host:
@@ -145,17 +145,17 @@ def room_for(workload: Workload, optimizer: str | Optimizer, hardware: Hardware)
     card, available = device.card(), device.available_bytes()
     if available is not None and card["name"] in (hardware.name, *hardware.cards):
         headroom = max(_LEAST_HEADROOM, int(_HEADROOM_SHARE * capacity))
-        room = min(room, available + _resident_bytes(workload, optimizer) - headroom)
+        room = min(room, available + resident_bytes(workload, optimizers) - headroom)
         can_expand = device.can_expand_segments()
     fragmented = int((1 - _FRAGMENTATION_SHARE) * room)
     return Room(room if can_expand else fragmented, fragmented)
 
 
-def _resident_bytes(workload: Workload, optimizer: str | Optimizer) -> int:
+def resident_bytes(workload: Workload, optimizers: Optimizers) -> int:
     """What is on the device already, of all that the budget counts."""
     model, batch = workload.model, (workload.args, workload.kwargs, workload.target)
     gradients = [parameter.grad for parameter in model.parameters()]
-    state = optimizer.state if isinstance(optimizer, Optimizer) else None
+    state = [optimizer.state for optimizer in instances(optimizers)]
     tensors: list[Tensor] = [*model.parameters(), *model.buffers()]
     tensors += tensors_of_batch((batch, gradients, state))
     return bytes_on(workload.device, (s for tensor in tensors for s in storages_of(tensor)))

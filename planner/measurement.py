@@ -14,7 +14,7 @@ from passes.ir.errors import PlannerError
 from passes.torch.autocast import outside_autocast
 from passes.torch.autograd import autograd_nodes, gradients_restored
 from passes.torch.devices.base import Device
-from passes.torch.optimizers import build_optimizer, checked_optimizer
+from passes.torch.optimizers import Optimizers, build_optimizer, checked_optimizers
 from passes.torch.sandbox import sandbox
 from passes.torch.tensors import storages_of, tensors_of_batch
 from passes.torch.workload import Workload, describe_step, step_failure
@@ -33,7 +33,7 @@ def measure(
     *,
     loss_fn: Callable[..., Any] | None = None,
     target: Any = None,
-    optimizer: str | Optimizer = "adamw",
+    optimizer: str | Optimizer | list[Optimizer] = "adamw",
     grad_accumulation: bool = False,
 ) -> Measurement:
     """The real peak and time of a training step, with or without a plan applied.
@@ -45,15 +45,15 @@ def measure(
         sample_input: The batch, as for `optimize`. So are the other arguments.
     """
     workload = describe_step(model, sample_input, loss_fn, target, grad_accumulation)
-    with training(workload, checked_optimizer(optimizer)) as loop:
+    with training(workload, checked_optimizers(optimizer)) as loop:
         return loop.measure()
 
 
 class Loop:
     """The loop by which a budget is defined."""
 
-    def __init__(self, workload: Workload, optimizer: Optimizer | None) -> None:
-        self.workload, self._optimizer = workload, optimizer
+    def __init__(self, workload: Workload, optimizers: list[Optimizer]) -> None:
+        self.workload, self._optimizers = workload, optimizers
         self.loss: Tensor | None = None
         self._output: Any = None
         batch = (workload.args, workload.kwargs, workload.target)
@@ -78,9 +78,9 @@ class Loop:
 
     def step(self) -> None:
         self.accumulate()
-        if self._optimizer:
+        for optimizer in self._optimizers:
             with outside_autocast():
-                self._optimizer.step()
+                optimizer.step()
         self.workload.model.zero_grad()
 
     def steps(self, count: int) -> None:
@@ -106,7 +106,7 @@ def now(device: Device) -> float:
 
 
 @contextmanager
-def training(original: Workload, optimizer: str | Optimizer) -> Iterator[Loop]:
+def training(original: Workload, optimizers: Optimizers) -> Iterator[Loop]:
     """Train the model's own weights, with a copy on the host to put them back from."""
     if any(parameter.is_meta for parameter in original.model.parameters()):
         raise PlannerError("A model on `meta` can be planned but not run. Build it on a device.")
@@ -123,7 +123,8 @@ def training(original: Workload, optimizer: str | Optimizer) -> Iterator[Loop]:
             executor.back_up(storage)
         with torch.enable_grad(), sandbox(original, executor.stand_in, is_alone=True) as workload:
             stand_ins.update(zip(map(id, parameters), workload.model.parameters(), strict=True))
-            yield Loop(workload, build_optimizer(optimizer, stand_ins))
+            built = (build_optimizer(each, stand_ins) for each in optimizers)
+            yield Loop(workload, list(filter(None, built)))
     except (PlannerError, torch.OutOfMemoryError):
         raise
     except Exception as error:

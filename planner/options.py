@@ -38,7 +38,7 @@ class Options:
     target: Any = _option(None, "If given, the loss is loss_fn(output, target).", trainers=False)
     optimizer: Any = _option(
         "adamw",
-        "An instance, or adamw, adam, adafactor, sgd, sgd_momentum or none. Its memory counts.",
+        "An instance, a list of them, or adamw, adam, adafactor, sgd, sgd_momentum or none.",
         metavar="NAME",
     )
     grad_accumulation: bool = _option(

@@ -17,8 +17,9 @@ from passes.lower.states import state_nodes
 from passes.rewrite import plans_lifted
 from passes.simulate import Solution
 from passes.solve.search import Search
+from passes.torch.callee import covered
 from passes.torch.devices.host_memory import why_no_host_memory
-from passes.torch.optimizers import checked_optimizer
+from passes.torch.optimizers import checked_optimizers
 from passes.torch.probe import cost_model_for
 from passes.torch.workload import Workload
 from passes.trace import trace_step
@@ -33,19 +34,19 @@ from .report.advice import advice, breakdown, refusal
 
 def capture(workload: Workload, options: Options, progress: Progress) -> Setting:
     """Trace the step into a graph, and annotate that with costs."""
-    device, optimizer = workload.device, checked_optimizer(options.optimizer)
+    device, optimizers = workload.device, checked_optimizers(options.optimizer)
     hardware = load_hardware(options.hardware, device)
     allowed, host_budget = permissions(options, hardware, device)
     if options.offload_states:
         check_states_can_leave(workload, options, hardware)
-    with plans_lifted(workload.model):
+    with plans_lifted(workload.model), covered():
         trace = trace_step(workload, progress, None if hardware.kind is device.kind else hardware)
     progress("Measuring kernels", 0, 1)
     on_meta = any(parameter.is_meta for parameter in workload.model.parameters())
-    model = cost_model_for(trace.graph, hardware, None if on_meta else device)
+    model = cost_model_for(trace.graph, hardware, None if on_meta else device, workload.spare_bytes)
     annotate(trace.graph, model, hardware.kind)
     check_is_plausible(hardware, trace)
-    update = memory_of_update(optimizer, trace, workload, hardware)
+    update = memory_of_update(optimizers, trace, workload, hardware)
     outputs = frozenset([OUTPUT] if OFFLOAD in allowed and not why_no_host_memory() else [])
     setting = Setting(trace, hardware, update, allowed, host_budget, {}, outputs)
     if options.offload_states:
@@ -55,11 +56,11 @@ def capture(workload: Workload, options: Options, progress: Progress) -> Setting
 
 
 def freeing_states(setting: Setting, workload: Workload, options: Options) -> Setting:
-    optimizer = checked_optimizer(options.optimizer)
+    optimizers = checked_optimizers(options.optimizer)
     return replace(
         setting,
         movable=setting.movable | {WEIGHTS, GRADIENTS, OPTIMIZER_STATE},
-        update=describe_update(optimizer, setting.optimizer, workload, setting.hardware),
+        update=describe_update(optimizers, setting.optimizer, workload, setting.hardware),
         accumulates=workload.grad_accumulation,
     )
 

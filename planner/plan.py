@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from pydantic import Field
@@ -13,7 +14,7 @@ from passes.ir import PathLike
 from passes.ir.errors import PlannerError
 from passes.ir.plan import PlanData
 from passes.rewrite import install, prepare, uninstall
-from passes.torch.optimizers import checked_optimizer
+from passes.torch.optimizers import checked_optimizers, instances
 
 from .files.plan_file import from_yaml, to_yaml
 from .files.yaml_io import write_text
@@ -30,19 +31,23 @@ class Remembered(weakref.ref[Optimizer]):
         return type(None), ()
 
 
+def still_alive(optimizers: Iterable[Remembered | None]) -> list[Optimizer]:
+    return [alive for each in optimizers if each and (alive := each())]
+
+
 class Plan(PlanData):
     """A decision for each node of a training step, and what is predicted to come of them."""
 
     offload_dir: str | None = Field(default=None, exclude=True, repr=False)
     """As given to `optimize`. It belongs to one machine, so it is not saved."""
-    optimizer: Any = Field(default=None, exclude=True, repr=False)
+    optimizers: tuple[Any, ...] = Field(default=(), exclude=True, repr=False)
     """The same, if the plan offloads states."""
 
     def apply(
         self,
         model: Model,
         *,
-        optimizer: Optimizer | None = None,
+        optimizer: Optimizer | list[Optimizer] | None = None,
         offload_dir: PathLike | None = None,
     ) -> Model:
         """Change the model in place, and return it. This replaces any plan that it has.
@@ -54,13 +59,15 @@ class Plan(PlanData):
             optimizer: Its state is offloaded from now on, and not only from its next step.
             offload_dir: Where the CPU offloads to, unless `optimize` was told.
         """
-        if not isinstance(optimizer, (Optimizer, type(None))):
+        several = optimizer if isinstance(optimizer, (list, tuple)) else [optimizer]
+        if optimizer is None:
+            several = still_alive(self.optimizers)
+        if not all(isinstance(each, Optimizer) for each in several):
             raise PlannerError(f"optimizer must be a torch.optim.Optimizer, not {optimizer!r}.")
-        given = checked_optimizer(optimizer) if optimizer else self.optimizer and self.optimizer()
         runner = same_on_all_ranks(
             model, self, lambda: prepare(self, model, offload_dir or self.offload_dir)
         )
-        install(runner, model, [given] if isinstance(given, Optimizer) else [])
+        install(runner, model, instances(checked_optimizers(several)))
         return model
 
     def remove(self, model: Model) -> Model:

@@ -26,6 +26,11 @@ def planned_together(model: object, make_plan: Callable[[], PlanType]) -> PlanTy
     return own.model_copy(update={name: getattr(chosen, name) for name in PlanData.model_fields})
 
 
+def failing_together(model: object, work: Callable[[], Result]) -> Result:
+    groups = process_groups(model)
+    return _attempt(groups, work, lambda _: None)[0] if groups else work()
+
+
 def same_on_all_ranks(model: object, plan: PlanData, prepare: Callable[[], Result]) -> Result:
     groups = process_groups(model)
     if not groups:

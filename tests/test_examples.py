@@ -38,6 +38,12 @@ def test_mixed_precision(script):
     assert "float16 autocast" in script("mixed_precision.py")
 
 
+@pytest.mark.parametrize("name", ["contrastive.py", "diffusion.py", "preferences.py"])
+def test_within(script, name):
+    said = script(name)
+    assert "Predicted peak" in said and "100% of" not in said
+
+
 def test_accelerate(script, fresh_accelerate):
     assert "int64[4x128]" in script("accelerate_loop.py")
 

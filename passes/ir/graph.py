@@ -140,6 +140,8 @@ class Trace:
     """The rows in a slice, for each loss that this version of the step slices."""
     added_seconds: float = 0.0
     """What that slicing costs."""
+    earlier_output_bytes: int = 0
+    """By how much the output that the loop still holds is larger than this step's."""
 
 
 def op_nodes(graph: fx.Graph) -> list[fx.Node]:

@@ -45,6 +45,8 @@ def fixed_memory(
             hold("held output", storage.nbytes, start, end)
         else:
             hold(storage.kind, storage.nbytes, start, end)
+    if trace.earlier_output_bytes:
+        hold("held output", trace.earlier_output_bytes, 0, trace.forward_end)
     lasting = (s.nbytes for s in storages if s.saves or s.freed == NEVER)
     spare = hardware.workspace_bytes + hardware.kind.scalar_bytes
     hold("temporaries", spare + hardware.kind.margin_bytes(lasting), 0, ticks)

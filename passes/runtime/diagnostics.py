@@ -38,6 +38,11 @@ class LeakWatch:
         self._expects_gradients, self._warner = plan.assumptions.grad_accumulation, Warner()
         self._spare = plan.budget_bytes - (plan.predicted_peak_bytes or plan.budget_bytes)
 
+    @property
+    def awaits_backward(self) -> bool:
+        last = self._last() if self._last else None
+        return last is not None and not last.was_used
+
     def before_forward(self, model: nn.Module) -> None:
         with Unobserved():
             probes = self._some_parameters(model)

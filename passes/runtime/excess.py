@@ -22,8 +22,8 @@ from .tape import Tape
 _TOLERANCE = 1.01
 _MOST_PATHS = 4096
 _WAY_OUT = "Plan again with the largest, padded batch as sample_input."
-_LARGER = f"Its batch is larger than the sample. {_WAY_OUT}"
-_OTHER_PATH = f"Its batch takes another path or other sizes than the sample. {_WAY_OUT}"
+_LARGER = "Its batch is larger than the sample."
+_OTHER_PATH = "Its batch takes another path or other sizes than the sample."
 _COMPILED = "The compiled code saves more. Plan for a lower budget, or leave it uncompiled."
 _LATE_FUNCTION = (
     "A function was compiled after the plan was made. The plan cannot reach into it, so the step "
@@ -38,6 +38,8 @@ class ExcessWatch:
         self._plan, self._layout, self._sizes_vary = plan, plan.layout, sizes_vary
         self._passed: set[Hashable] = set()
         self._warner = Warner()
+        self.way_out: str | None = _WAY_OUT
+        """None if the step is known to exceed its budget."""
 
     def check(
         self,
@@ -49,7 +51,7 @@ class ExcessWatch:
         tape: Tape | None,
         is_compiled: bool,
     ) -> None:
-        if self._warner.has_warned_of("memory"):
+        if self.way_out is None or self._warner.has_warned_of("memory"):
             return
         if tape and tape.fallbacks:
             advice = "so the step may exceed the budget. Plan again with such a batch."
@@ -77,7 +79,8 @@ class ExcessWatch:
             self._warner.warn("memory", _LATE_FUNCTION)
         elif (peak := self._estimate(elements, held, extent)) > self._plan.budget_bytes:
             is_larger = elements > self._layout.input_elements
-            cause = _LARGER if is_larger else _COMPILED if is_compiled else _OTHER_PATH
+            cause = f"{_LARGER if is_larger else _OTHER_PATH} {self.way_out}"
+            cause = _COMPILED if is_compiled and not is_larger else cause
             if tape and tape.refusal:
                 cause = f"{tape.refusal}. Plan again with the settings that training uses."
             self._warner.warn(

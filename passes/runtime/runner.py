@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..ir import PathLike
 from ..ir.errors import PlannerError
 from ..ir.plan import PlanData
 from ..torch.autograd import active_pack_hook, in_functorch_transform, next_sequence_number
+from ..torch.callee import covered
 from ..torch.deferred import Deferred, made_real
 from ..torch.devices import device_of
 from ..torch.devices.base import Device, Store
@@ -28,7 +30,7 @@ from .diagnostics import LeakWatch, explain_out_of_memory
 from .evaluation import losses_sliced
 from .excess import ExcessWatch
 from .offload import Scheduler
-from .outputs import Outputs
+from .outputs import Outputs, Pool
 from .policy import Policy
 from .recorder import Recorder
 from .states import States
@@ -42,18 +44,29 @@ _FRAGMENTS = (
 )
 
 
+@dataclass
+class Shared:
+    """What the plans of one function have in common, so that switching between them is free."""
+
+    tapes: weakref.WeakSet[Tape] = field(default_factory=weakref.WeakSet)
+    stores: dict[tuple[Device, bool], Store] = field(default_factory=dict)
+    pools: dict[tuple[Device, str], Pool] = field(default_factory=dict)
+    states: States | None = None
+
+
 class Runner:
-    def __init__(self, plan: PlanData, offload_dir: PathLike | None) -> None:
-        self.plan, self.offload_dir = plan, offload_dir
+    def __init__(
+        self, plan: PlanData, offload_dir: PathLike | None, shared: Shared | None = None
+    ) -> None:
+        self.plan, self.offload_dir, self._shared = plan, offload_dir, shared or Shared()
         self.store: Store | None = None
         self.states: States | None = None
         self._outputs: Outputs | None = None
         self._device: Device | None = None
         self._policy = None if (policy := Policy(plan)).keeps_all else policy
         self._wrapping: Wrapping | None = None
-        self._tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
         sizes_vary = any(decision.max_size_bytes for decision in plan.decisions)
-        self._excess = ExcessWatch(plan, sizes_vary)
+        self.excess = ExcessWatch(plan, sizes_vary)
         self.coverage = CoverageWatch(plan)
         self._leaks = LeakWatch(plan)
         self._warner = Warner()
@@ -63,21 +76,28 @@ class Runner:
     def _compiled(self) -> CompiledPlan:
         return CompiledPlan(self.plan)
 
+    @property
+    def awaits_backward(self) -> bool:
+        return self._leaks.awaits_backward
+
     def move_to(self, device: Device) -> None:
         """A model may be moved at any time after `apply`."""
         if device is self._device:
             return
-        plan, folder = self.plan, self.offload_dir
+        plan, folder, shared = self.plan, self.offload_dir, self._shared
         if any(d.action == "offload" for d in plan.activations):
-            self.store = device.new_store(folder, bool(plan.layout.window_bytes))
+            key = device, bool(plan.layout.window_bytes)
+            if key not in shared.stores:
+                shared.stores[key] = device.new_store(folder, key[1])
+            self.store = shared.stores[key]
         moves = any(d.action == "offload" for d in (*plan.states, *plan.outputs))
         if moves and (refusal := why_no_host_memory()):
             raise PlannerError(f"This plan offloads states or outputs, but {refusal}.")
-        self._outputs = Outputs(plan, device, folder)
+        self._outputs = Outputs(plan, device, folder, shared.pools)
         if plan.assumptions.offload_states:
-            earlier, self.states = self.states, States(plan, device, folder)
-            if earlier:
-                earlier.close()
+            if not (shared.states and shared.states.serves(plan, device)):
+                shared.states = States(plan, device, folder)
+            self.states = shared.states
         self._device = device
 
     def with_states(self, model: nn.Module) -> AbstractContextManager[None]:
@@ -114,7 +134,7 @@ class Runner:
     ) -> Any:
         """If the whole model is being compiled, `compiled` runs a function under that compiler."""
         self.coverage.on_forward()
-        with self.with_states(model):
+        with self.with_states(model), covered():
             if self._running or self._is_bypassed():
                 return forward(*args, **kwargs)
             output = self._run(model, forward, args, kwargs, compiled)
@@ -172,7 +192,7 @@ class Runner:
                     if store
                     else None
                 )
-                tape = Tape(device, scheduler, self._tapes)
+                tape = Tape(device, scheduler, self._shared.tapes)
                 if self.states and policy.layout.fetches_states:
                     tape.before_reading = self.states.prefetcher.before_reading
                 output = self._record(
@@ -185,7 +205,7 @@ class Runner:
         is_compiled = bool(compiled or wrapping.compiled)
         if is_compiled:
             self._warner.warn("compiled", self._compiled.describe())
-        self._excess.check(model, device, (args, kwargs), output, first_node, tape, is_compiled)
+        self.excess.check(model, device, (args, kwargs), output, first_node, tape, is_compiled)
         self._leaks.after_forward(output)
         return output
 

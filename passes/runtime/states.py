@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import weakref
 from collections.abc import Iterable, Iterator
@@ -59,6 +60,21 @@ class States:
         _watch_optimizers()
         _ACTIVE.add(self)
 
+    def serves(self, plan: PlanData, device: Device) -> bool:
+        away = {state.node for state in plan.states if state.action == "offload"}
+        return away == self._away and device is self.homes.device and self.close.alive
+
+    def give_up(self, parameters: list[nn.Parameter]) -> list[Optimizer]:
+        """Of the plans that share a parameter, the one that ran last places it."""
+        if not any(parameter in self._blocks for parameter in parameters):
+            return []
+        optimizers = list(self.optimizers)
+        self._conveyor.recover()
+        _remove(self._handles)
+        for table in (self._handles, self._hooked, self._blocks, self.optimizers):
+            table.clear()
+        return optimizers
+
     def _is_out(self, parameter: Tensor, kind: str) -> bool:
         block = self._blocks.get(parameter)
         return block is not None and node_name(block, kind) in self._away
@@ -79,11 +95,13 @@ class States:
             )
         blocks = blocks_of(model)
         self._blocks.update((p, block) for block, members in blocks.items() for p in members)
-        for optimizer in optimizers:
+        parameters = [p for members in blocks.values() for p in members]
+        handed_over = [other.give_up(parameters) for other in _active() if other is not self]
+        for optimizer in itertools.chain(optimizers, *handed_over):
             self._attach(optimizer)
         self._conveyor.recover()
         self._is_ending = False
-        self._settle([p for members in blocks.values() for p in members])
+        self._settle(parameters)
         self.prefetcher.follow(model, blocks, self._away)
 
     def _settle(self, parameters: Iterable[Tensor]) -> None:

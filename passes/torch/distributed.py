@@ -106,7 +106,8 @@ def process_groups(model: object) -> list[Any]:
 
 
 def _ddps(model: nn.Module) -> list[DistributedDataParallel]:
-    return [m for m in (*model.modules(), active_ddp()) if isinstance(m, DistributedDataParallel)]
+    modules = dict.fromkeys([*model.modules(), active_ddp()])
+    return [m for m in modules if isinstance(m, DistributedDataParallel)]
 
 
 def _read_units(model: nn.Module) -> tuple[Unit, ...]:

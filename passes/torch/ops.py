@@ -41,6 +41,7 @@ class OpInfo:
     is_decomposition: bool = False
     reads_values: bool = False
     """A value decides Python's control flow or an output's size."""
+    takes_indices: bool = False
     written: tuple[tuple[int, str], ...] = ()
     """Position and name of each argument that it writes."""
     writes_only_if: int | None = None
@@ -113,6 +114,7 @@ def _describe(op: Any) -> OpInfo:
         reads_values=bool(
             {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
         ),
+        takes_indices=namespace == "aten" and any(map(_is_an_index, schema.arguments)),
         written=tuple((names.index(key), key) for key in written),
         writes_only_if=writes_only_if,
         generator_position=names.index("generator") if "generator" in names else None,
@@ -120,6 +122,10 @@ def _describe(op: Any) -> OpInfo:
         dropout_position=names.index("dropout_p") if "dropout_p" in names else None,
         refusal=refusal,
     )
+
+
+def _is_an_index(argument: Any) -> bool:
+    return argument.name in ("index", "indices", "target") and "Tensor" in str(argument.type)
 
 
 def _seeded(op: Any, names: list[str]) -> Any:

@@ -38,11 +38,28 @@ _BY_NAME: dict[str, Callable[[list[Tensor]], Optimizer]] = {
 }
 
 
-def checked_optimizer(optimizer: str | Optimizer | None) -> str | Optimizer:
+Optimizers = list[str | Optimizer]
+
+
+def checked_optimizers(given: object) -> Optimizers:
+    """One, or a list of them."""
+    several = given if isinstance(given, (list, tuple)) else [given]
+    return list(dict.fromkeys(map(_checked, several))) or ["none"]
+
+
+def instances(optimizers: Optimizers) -> list[Optimizer]:
+    return [each for each in optimizers if isinstance(each, Optimizer)]
+
+
+def name_of(optimizers: Optimizers) -> str:
+    return "+".join(each if isinstance(each, str) else type(each).__name__ for each in optimizers)
+
+
+def _checked(optimizer: object) -> str | Optimizer:
     if isinstance(optimizer, Optimizer):
         # Accelerate and Lightning wrap the one that does the work.
         inner = getattr(optimizer, "optimizer", None)
-        return checked_optimizer(inner) if isinstance(inner, Optimizer) else optimizer
+        return _checked(inner) if isinstance(inner, Optimizer) else optimizer
     name = str(optimizer).strip().lower()
     if name not in (names := [*_BY_NAME, "none"]):
         raise PlannerError(

@@ -1,5 +1,6 @@
 """Find the memory that kernels really take by running each distinct call once, on zeros."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -39,9 +40,12 @@ def can_time(call: Call, device: Device) -> bool:
 
 
 def _is_within(call: Call, scale: int) -> bool:
-    nbytes = sum(spec.span * spec.dtype.itemsize for spec in (*call.inputs, *call.outputs))
     is_plain = getattr(call.op, "namespace", "") == "aten" and not OPS[call.op].only_allocates
-    return is_plain and nbytes <= scale * MAX_BYTES and flops(call) <= scale**2 * MAX_FLOPS
+    return is_plain and _nbytes(call) <= scale * MAX_BYTES and flops(call) <= scale**2 * MAX_FLOPS
+
+
+def _nbytes(call: Call) -> int:
+    return sum(spec.span * spec.dtype.itemsize for spec in (*call.inputs, *call.outputs))
 
 
 class Probed:
@@ -61,11 +65,14 @@ class Probed:
         return any(spec.device == self._kind for spec in (*call.inputs, *call.outputs))
 
 
-def cost_model_for(graph: fx.Graph, hardware: Hardware, device: Device | None) -> CostModel:
+def cost_model_for(
+    graph: fx.Graph, hardware: Hardware, device: Device | None, spare_bytes: float = math.inf
+) -> CostModel:
     """`device` is the model's, or None if that is on `meta`."""
     if device is None or device.kind is not hardware.kind:
         return Roofline(hardware)
-    return Probed(Roofline(hardware), calls_in(graph), device)
+    calls = (call for call in calls_in(graph) if _nbytes(call) <= spare_bytes)
+    return Probed(Roofline(hardware), calls, device)
 
 
 def probe(calls: Iterable[Call], device: Device) -> dict[Call, Footprint]:

@@ -28,6 +28,7 @@ _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.
 _LIBRARIES = sys.stdlib_module_names - {"types", "collections", "argparse"}
 # An installed plan's pools must go on matching what is really in use.
 _OURS = tuple(f"{__name__.partition('.')[0]}.{part}" for part in ("runtime", "torch.devices"))
+_OURS += ("planner.",)
 _INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
 
 # `draws.py` looks after these two.
@@ -43,9 +44,10 @@ class Place(NamedTuple):
     put: Callable[[Any], object]
     is_assigned: bool = True
     """False for a global that the code only reads."""
+    name: object = None
 
 
-def reachable(root: Any) -> Iterator[Any]:
+def reachable(root: Any, enters_modules: bool = True) -> Iterator[Any]:
     seen: dict[int, Any] = {}
     waiting = deque([(root, 0)])
     while waiting:
@@ -57,14 +59,17 @@ def reachable(root: Any) -> Iterator[Any]:
         seen[id(thing)] = thing
         yield thing
         depth = 0 if isinstance(thing, nn.Module) else depth
-        if depth <= _MAX_DEPTH:
+        if depth <= _MAX_DEPTH and (enters_modules or not isinstance(thing, nn.Module)):
             waiting.extend((part, depth + 1) for part in _parts(thing))
 
 
 def places_in(thing: Any) -> list[Place]:
     if isinstance(thing, (dict, list)):
         keys = range(len(thing)) if isinstance(thing, list) else list(thing)
-        return [Place(partial(thing.__getitem__, k), partial(thing.__setitem__, k)) for k in keys]
+        return [
+            Place(partial(thing.__getitem__, key), partial(thing.__setitem__, key), name=key)
+            for key in keys
+        ]
     if isinstance(thing, C.ScriptModule):
         own = C._jit_debug_module_iterators(thing)["named_attributes"]
         names = (name for name, value in own if not isinstance(value, C.ScriptModule))
@@ -104,7 +109,7 @@ def _attribute(holder: Any, name: str, is_assigned: bool = True) -> Place:
         else:
             base.__setattr__(holder, name, value)
 
-    return Place(get, put, is_assigned)
+    return Place(get, put, is_assigned, name)
 
 
 def _parts(thing: Any) -> list[Any]:

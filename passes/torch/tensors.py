@@ -182,10 +182,20 @@ def tensors_of_batch(value: Any, depth: int = 4) -> Iterator[Tensor]:
     elif isinstance(value, (Mapping, list, tuple)):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_of_batch(item, depth)
-    elif depth and not isinstance(value, _NO_PART_OF_A_BATCH):
-        slots = [getattr(value, slot.__name__, None) for slot in slots_of(type(value))]  # type: ignore[arg-type]
-        own = [*getattr(value, "__dict__", {}).values(), *slots]
-        yield from tensors_of_batch(own, depth - 1)
+    elif depth:
+        for item in attributes_of(value).values():
+            yield from tensors_of_batch(item, depth - 1)
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Those of an object that may be part of a batch."""
+    if isinstance(value, _NO_PART_OF_A_BATCH):
+        return {}
+    names = [slot.__name__ for slot in slots_of(type(value))]  # type: ignore[arg-type]
+    return {
+        **getattr(value, "__dict__", {}),
+        **{name: getattr(value, name, None) for name in names},
+    }
 
 
 _NO_PART_OF_A_BATCH = (int, float, str, type, types.ModuleType, nn.Module, Dataset, Optimizer)
@@ -204,6 +214,13 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
 
 def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
     return _pytree.tree_map_only(Tensor, change, tree)
+
+
+def map_chosen(changes: Mapping[int, Any], tree: Any) -> Any:
+    """`changes` go by id, and may be for whole containers."""
+    return _pytree.tree_map(
+        lambda x: changes.get(id(x), x), tree, is_leaf=lambda x: id(x) in changes
+    )
 
 
 def count_elements(batch: Any) -> int:

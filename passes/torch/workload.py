@@ -1,6 +1,7 @@
 """The user's description of a step: a model, a batch and a loss."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ir.errors import PlannerError
+from .autograd import autograd_nodes
 from .devices import device_of
 from .devices.base import Device
 from .distributed import Parallelism, assume_parallelism, find_parallelism
@@ -30,6 +32,14 @@ class Workload:
     """Further batches that the loop keeps on the device."""
     no_grad_apart: bool = True
     """As in a plan's layout. Only an older plan that is priced again needs it off."""
+    resident_gradients: frozenset[int] = frozenset()
+    """The ids of parameters that have gradients already, whether or not this step adds to them."""
+    is_made_up: bool = False
+    """The batch was enlarged, so its indices may be out of range."""
+    beside_bytes: int = 0
+    """What else is in the storages of the batch that it was made from."""
+    spare_bytes: float = math.inf
+    """What planning itself may take."""
 
     def forward(self) -> Any:
         return self.model(*self.args, **self.kwargs)
@@ -61,6 +71,7 @@ def describe_step(
     loss_fn: Callable[..., Any] | None = None,
     target: Any = None,
     grad_accumulation: bool = False,
+    keywords: Mapping[str, Any] | None = None,
 ) -> Workload:
     check_is_module(model)
     if loss_fn is not None and not callable(loss_fn):
@@ -73,6 +84,7 @@ def describe_step(
         args, kwargs = (), dict(sample_input)
     else:
         args, kwargs = tuple(sample_input) if type(sample_input) is tuple else (sample_input,), {}
+    kwargs.update(keywords or {})
     for module in filter(is_sharded, model.modules()):
         module.reshard()  # type: ignore[operator]  # A forward alone leaves the root gathered.
     parallelism = find_parallelism(model)
@@ -98,8 +110,15 @@ def step_failure(error: Exception) -> PlannerError:
 
 
 def own_loss(output: Any) -> Tensor | None:
+    """The output itself, its `loss`, or else a scalar in it that all the rest leads to."""
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-    return loss if isinstance(loss, Tensor) and loss.numel() == 1 else None
+    if isinstance(loss, Tensor):
+        return loss if loss.numel() == 1 else None
+    trained = [tensor for tensor in find_tensors(output) if tensor.grad_fn]
+    for scalar in (tensor for tensor in trained if not tensor.dim()):
+        if {tensor.grad_fn for tensor in trained} <= set(autograd_nodes([scalar])):
+            return scalar
+    return None
 
 
 def _stand_in_loss(output: Any) -> Tensor:
@@ -112,7 +131,7 @@ def _stand_in_loss(output: Any) -> Tensor:
 def _nothing_to_train() -> PlannerError:
     return PlannerError(
         "Nothing in the step needs a gradient, so there is no backward pass to plan. "
-        "Unfreeze a parameter, and check that the loss is not detached."
+        "Unfreeze a parameter, and check that the loss is returned, and is not detached."
     )
 
 

@@ -33,7 +33,9 @@ def _trace(
     unhooked: list[str] = []
     is_counted = False
     while True:
-        executor = (RealExecutor if needs_real else FakeExecutor)(workload.device)
+        executor = (RealExecutor if needs_real else FakeExecutor)(
+            workload.device, workload.is_made_up
+        )
         tracer = Tracer(workload, executor, progress, absent, outcome)
         try:
             trace = tracer.run(unhooked, is_counted)

@@ -35,8 +35,8 @@ class NeedsRealData(Exception):
 class RealExecutor:
     """Runs every op. The tracer drops what autograd saves, so few activations are ever held."""
 
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(self, device: Device, is_made_up: bool = False) -> None:
+        self.device, self._checks_indices = device, is_made_up and not device.kind.is_host
         self._backups: dict[UntypedStorage, UntypedStorage] = {}
 
     def stand_in(self, tensor: Tensor) -> Tensor:
@@ -47,6 +47,10 @@ class RealExecutor:
         return tensor.data
 
     def run(self, op: Any, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._checks_indices and info.takes_indices:
+            # On the host a bad index raises. On a card it would end the process's context.
+            on_host = map_items(Tensor, _on_host, (*args, *kwargs.values()))
+            op(*on_host[: len(args)], **dict(zip(kwargs, on_host[len(args) :], strict=True)))
         return run_aside(op, info, args, kwargs)
 
     def has_values(self, tensor: Tensor) -> bool:
@@ -76,14 +80,21 @@ class RealExecutor:
         self._backups.clear()
 
 
+def _on_host(tensor: Tensor) -> Tensor:
+    """Only integers are worth copying."""
+    if tensor.is_floating_point():
+        return torch.empty(tensor.shape, dtype=tensor.dtype)
+    return tensor.to("cpu", copy=True)
+
+
 class FakeExecutor(RealExecutor):
     """Parameters are fake, and so is whatever is computed from them. The rest runs for real.
 
     The fake mode is entered for one op at a time: libraries take other branches under it.
     """
 
-    def __init__(self, device: Device) -> None:
-        super().__init__(device)
+    def __init__(self, device: Device, is_made_up: bool = False) -> None:
+        super().__init__(device, is_made_up)
         self._mode = new_fake_mode()
         self._fake_storages: dict[UntypedStorage, UntypedStorage] = {}
         # Real storages into which a fake value has been written.
@@ -125,13 +136,13 @@ class FakeExecutor(RealExecutor):
             raise NeedsRealData("the step uses sparse tensors")
         if all(map(self.has_values, tensors)):
             if info.written or not info.allocates:
-                return run_aside(op, info, args, kwargs)
+                return super().run(op, info, args, kwargs)
             try:
                 fake = self._run_fake(op, args, kwargs)
             except RuntimeError:  # Its size depends on values, which are at hand.
-                return run_aside(op, info, args, kwargs)
+                return super().run(op, info, args, kwargs)
             size = sum(t.numel() * t.element_size() for t in tensors_in([fake]))
-            return fake if size > _MAX_REAL_BYTES else run_aside(op, info, args, kwargs)
+            return fake if size > _MAX_REAL_BYTES else super().run(op, info, args, kwargs)
         for tensor in info.written_tensors(args, kwargs):
             self._stale.update(storages_of(tensor))
         result = self._run_fake(op, args, kwargs)

@@ -25,7 +25,7 @@ from ..torch.distributed import Parallelism
 from ..torch.draws import draws_aside
 from ..torch.modules import blocks_of
 from ..torch.ops import OpInfo
-from ..torch.optimizers import foreach_by_default, fresh_twin
+from ..torch.optimizers import Optimizers, foreach_by_default, fresh_twin
 from ..torch.pieces import InPieces, cut, updates_are_independent
 from ..torch.probe import cost_model_for
 from ..torch.scopes import Scopes
@@ -127,6 +127,17 @@ class _SizesOnly(FakeExecutor):
 
 
 def memory_of_update(
+    optimizers: Optimizers, trace: Trace, workload: Workload, hardware: Hardware
+) -> OptimizerMemory:
+    return _in_turn([_memory_of_one(each, trace, workload, hardware) for each in optimizers])
+
+
+def _in_turn(memories: list[OptimizerMemory]) -> OptimizerMemory:
+    states, temporaries = zip(*memories, strict=True)
+    return OptimizerMemory(sum(states), max(temporaries))
+
+
+def _memory_of_one(
     optimizer: str | Optimizer,
     trace: Trace,
     workload: Workload,
@@ -155,9 +166,22 @@ def memory_of_update(
 
 
 def describe_update(
+    optimizers: Optimizers, whole: OptimizerMemory, workload: Workload, hardware: Hardware
+) -> Update:
+    """What a plan that offloads states needs to know of the optimizers."""
+    updates = [_update_of_one(each, whole, workload, hardware) for each in optimizers]
+    split = [update.in_pieces for update in updates if update.in_pieces]
+    return Update(
+        state={b: [n for update in updates for n in update.state[b]] for b in updates[0].state},
+        in_pieces=_in_turn(split) if len(split) == len(updates) else None,
+        piece_bytes=max(update.piece_bytes for update in updates),
+        piece_state_bytes=max(update.piece_state_bytes for update in updates),
+    )
+
+
+def _update_of_one(
     optimizer: str | Optimizer, whole: OptimizerMemory, workload: Workload, hardware: Hardware
 ) -> Update:
-    """What a plan that offloads states needs to know of the optimizer."""
     kind, blocks = hardware.kind, blocks_of(workload.model)
     trained: list[Tensor] = [p for p in workload.model.parameters() if p.requires_grad]
     if optimizer == "adafactor" and trained:

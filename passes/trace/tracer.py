@@ -95,6 +95,7 @@ class Tracer:
             observer.ledger.records_of([buffer], "buffers", name)
         batch = [each.nbytes for each in observer.ledger.records_of(inputs, "inputs", "input")]
         observer.ledger.hold("inputs", batch * workload.waiting_batches)
+        observer.ledger.hold("inputs", filter(None, [workload.beside_bytes]))
 
         shards, compiled = Shards(workload, originals, observer), compiled_modules(model)
         opaque = [path for path, _, _ in compiled if path and not workload.traces_eagerly]
@@ -129,15 +130,16 @@ class Tracer:
         unreached = [p for p in trainable if id(p) not in self._watch.accumulated]
         self.may_have_skipped = bool(unreached and self._draws.tosses)
         branches = self._draws.tosses or (self._is_real and observer.value_readers)
-        if branches or workload.parallelism.replicas:  # Another step or rank may reach them.
-            born = 0 if workload.grad_accumulation else backward_start
-            held = observer.ledger.hold("gradients", (shapes[p].dense_bytes for p in unreached))
-            for record, parameter in zip(held, unreached, strict=True):
-                record.born, record.made_by_step = born, True
-                if is_plain(parameter) and parameter in blocks:
-                    record.state = node_name(blocks[parameter], GRADIENTS)
-        else:
-            shapes = {p: shape for p, shape in shapes.items() if id(p) in self._watch.accumulated}
+        if not (branches or workload.parallelism.replicas):  # Another step or rank may reach them.
+            absent = {p for p in unreached if id(originals[p]) not in workload.resident_gradients}
+            shapes = {p: shape for p, shape in shapes.items() if p not in absent}
+            unreached = [p for p in unreached if p not in absent]
+        held = observer.ledger.hold("gradients", (shapes[p].dense_bytes for p in unreached))
+        for record, parameter in zip(held, unreached, strict=True):
+            record.born = 0 if workload.grad_accumulation else backward_start
+            record.made_by_step = True
+            if is_plain(parameter) and parameter in blocks:
+                record.state = node_name(blocks[parameter], GRADIENTS)
         trace = Trace(
             graph=observer.ledger.graph,
             losses=self._losses.finish(self._watch.nodes, self._watch.runs),

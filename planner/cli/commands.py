@@ -13,7 +13,7 @@ from passes.ir.errors import PlannerError
 from passes.ir.units import format_bytes
 from passes.rewrite import check_match
 from passes.torch.devices import device_at
-from passes.torch.optimizers import checked_optimizer
+from passes.torch.optimizers import checked_optimizers
 from passes.torch.workload import Workload
 
 from ..analysis import Analysis
@@ -174,7 +174,7 @@ def _schedule(of: Plan) -> object:
 
 
 def _add_verification(answer: _Answer, found: Plan, workload: Workload, options: Options) -> None:
-    result = verify(found, workload, checked_optimizer(options.optimizer))
+    result = verify(found, workload, checked_optimizers(options.optimizer))
     planned, plain = result.planned, result.unplanned
     rows = [
         ["", "Predicted", "Measured"],

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 import torch
-from torch.optim import Optimizer
 
 from passes.ir.errors import PlannerError
 from passes.rewrite import plans_lifted
 from passes.torch.devices import device_at
+from passes.torch.optimizers import Optimizers
 from passes.torch.tensors import storages_of
 from passes.torch.workload import Workload
 
@@ -24,7 +24,7 @@ class Verification:
     equal: bool | None
 
 
-def verify(plan: Plan, workload: Workload, optimizer: str | Optimizer) -> Verification:
+def verify(plan: Plan, workload: Workload, optimizers: Optimizers) -> Verification:
     if plan.assumptions.device != workload.device.kind.name:
         raise PlannerError(
             f"The plan is for {plan.assumptions.hardware}: verify it on that device."
@@ -32,20 +32,20 @@ def verify(plan: Plan, workload: Workload, optimizer: str | Optimizer) -> Verifi
     with plans_lifted(workload.model):
         plan.apply(workload.model)
         try:
-            planned, results = _train(workload, optimizer)
+            planned, results = _train(workload, optimizers)
         finally:
             plan.remove(workload.model)
         fits = planned.peak_bytes <= plan.budget_bytes
         try:
-            unplanned, expected = _train(workload, optimizer)
+            unplanned, expected = _train(workload, optimizers)
         except torch.OutOfMemoryError:
             return Verification(planned, None, fits, None)
     return Verification(planned, unplanned, fits, results == expected)
 
 
-def _train(workload: Workload, optimizer: str | Optimizer) -> tuple[Measurement, list[int]]:
+def _train(workload: Workload, optimizers: Optimizers) -> tuple[Measurement, list[int]]:
     """Also returns checksums of the last loss and gradients, the weights, and the generator."""
-    with training(workload, optimizer) as loop:
+    with training(workload, optimizers) as loop:
         measurement, model = loop.measure(), loop.workload.model
         loop.accumulate()
         gradients = (parameter.grad for parameter in model.parameters())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -10,9 +11,13 @@ from torch.optim import Optimizer
 from passes.ir.errors import PlannerError
 from passes.torch.workload import on_device
 
+from ..analysis import Analysis
+from ..assumptions import workload_of
+from ..budget import parse_budget
+from ..options import Options
 from ..plan import Plan
+from ..ranks import planned_together
 from .batches import largest_batch
-from .loss_function import StepPlanner
 
 
 def plan_accelerate(
@@ -37,19 +42,24 @@ def plan_accelerate(
         options: As for `plan_trainer`. For another call than `model(**batch)`, give the model's
             largest arguments as `sample_input`.
     """
-    request, accumulates = StepPlanner(budget, options), accelerator.gradient_accumulation_steps > 1
+    wanted, given = parse_budget(budget), options.pop("sample_input", None)
+    Options.of(options, for_a_trainer=True)
+    accumulates = accelerator.gradient_accumulation_steps > 1
+    known = {"optimizer": optimizer, "grad_accumulation": accumulates}
+    chosen = Options(loss_fn=loss_fn, target=target, **known | options)
 
-    def sample() -> Any:
-        batch = largest_batch(dataloader) if request.sample_input is None else request.sample_input
-        if batch is None or (request.sample_input is None and isinstance(batch, (list, tuple))):
+    def plan_alone() -> Plan:
+        batch = largest_batch(dataloader) if given is None else given
+        if batch is None or (given is None and isinstance(batch, (list, tuple))):
             raise PlannerError(
                 "The loader does not show what the model is called with at most. Give that as "
                 "sample_input, with loss_fn and target if the model computes no loss."
             )
-        return on_device(batch, accelerator.device)
+        workload = workload_of(model, on_device(batch, accelerator.device), chosen)
+        workload = replace(workload, traces_eagerly=True, waiting_batches=2)
+        return Analysis(workload, chosen).plan_alone(wanted)
 
-    known = {"optimizer": optimizer, "grad_accumulation": accumulates}
     with accelerator.no_sync(model) if accumulates else nullcontext():
-        plan = request.plan_for(model, sample, 2, loss_fn=loss_fn, target=target, **known)
+        plan = planned_together(model, plan_alone)
     plan.apply(model)
     return plan

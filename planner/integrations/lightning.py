@@ -12,12 +12,13 @@ from passes.runtime.states import before_step
 from passes.torch.modules import Slot, replaced
 
 from ..plan import Plan
+from ..shapes.budgeted import Loop
 from .batches import largest_batch
-from .loss_function import LossFunction, StepPlanner
+from .trainers import StepPlanner
 
 
 def lightning_callback(budget: int | str, **options: Any) -> Any:
-    """A callback that makes `training_step` fit the budget. Its `plan` is set in the first step.
+    """A callback that makes `training_step` fit the budget. It has `plan` and `plans`.
 
     Args:
         budget: As for `optimize`.
@@ -57,6 +58,10 @@ class _Hooks:
     def plan(self) -> Plan | None:
         return self._planner.plan
 
+    @property
+    def plans(self) -> list[Plan]:
+        return self._planner.plans
+
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         if not module.automatic_optimization or isinstance(batch, Iterator):
             raise PlannerError(
@@ -79,16 +84,12 @@ class _Hooks:
         @functools.wraps(training_step)
         def planned(batch: Any, *args: Any, **kwargs: Any) -> Any:
             # Lightning clears gradients after the forward, and its loader may be a batch ahead.
-            loop = {
-                "optimizer": trainer.optimizers[0],
-                "grad_accumulation": True,
-                "waiting_batches": 1,
-            }
-            with replaced([(Slot(vars(module), "log", module.log), _no_log)]):
-                step = self._planner.planned(
-                    LossFunction(module, training_step), (batch, args, kwargs), largest, **loop
-                )
-            return step(batch, args, kwargs)
+            known = {"optimizer": trainer.optimizers[0], "grad_accumulation": True}
+            silent = [(Slot(vars(module), "log", module.log), _no_log)]
+            loop = Loop({"model": module}, known, 1, lambda: replaced(silent))
+            return self._planner.step(
+                lambda each: training_step(each, *args, **kwargs), batch, loop, largest
+            )
 
         slot = Slot(vars(module), "training_step", training_step)
         self._undo.enter_context(replaced([(slot, planned)]))

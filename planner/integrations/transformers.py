@@ -9,20 +9,22 @@ from torch import nn
 from passes.ir.errors import PlannerError
 from passes.torch.workload import on_device
 
+from ..shapes.budgeted import Loop
 from .batches import largest_batch
-from .loss_function import LossFunction, StepPlanner
+from .trainers import StepPlanner
 
 
 def plan_trainer(trainer: Any, budget: int | str, **options: Any) -> StepPlanner:
-    """Make `trainer.train()` fit the budget. The result's `plan` is set in the first step.
+    """Make `trainer.train()` fit the budget.
 
-    Batch shape, precision, accumulation and the optimizer are read from the trainer.
+    Precision, accumulation and the optimizer are read from the trainer. The result has `plans`,
+    one for each size of batch, and `plan`, that of the largest.
 
     Args:
         trainer: A `transformers.Trainer`, or one that derives from it.
         budget: As for `optimize`.
-        options: `sample_input`, in place of the largest batch of the training set, and those of
-            `optimize` that do not describe the step.
+        options: Those of `optimize` that do not describe the step. With `sample_input`, that batch
+            is planned first, so that a budget too low for it is refused at once.
     """
     if not all(hasattr(trainer, name) for name in ("compute_loss", "callback_handler")):
         raise PlannerError(
@@ -42,10 +44,11 @@ def plan_trainer(trainer: Any, budget: int | str, **options: Any) -> StepPlanner
                 return compute_loss(model, inputs, *args, **kwargs)
         # It loads a whole update's batches at once, and its loader is one more ahead.
         micro_batches = trainer.args.gradient_accumulation_steps
-        loop = {"optimizer": trainer.optimizer, "grad_accumulation": micro_batches > 1}
-        loop["waiting_batches"] = micro_batches + 1
-        step = LossFunction(model, functools.partial(compute_loss, model))
-        return planner.planned(step, (inputs, args, kwargs), largest, **loop)(inputs, args, kwargs)
+        known = {"optimizer": trainer.optimizer, "grad_accumulation": micro_batches > 1}
+        loop = Loop({"model": model}, known, micro_batches + 1)
+        return planner.step(
+            lambda batch: compute_loss(model, batch, *args, **kwargs), inputs, loop, largest
+        )
 
     vars(planned)["unplanned"] = compute_loss
     trainer.compute_loss = planned

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from passes.torch.devices.cuda import allocator_settings, set_allocator_settings
-from planner import PlanWarning
+from planner import PlanWarning, within
 from tests.cuda.rig import encoder, in_a_fresh_process, peak_of
 from tests.meter import Job
 
@@ -50,6 +50,27 @@ def test_auto_leaves_the_users_settings_alone_and_room_for_fragmentation():
     plan, peak, _, after = in_a_fresh_process(train_on_auto, settings)
     assert peak <= plan.budget_bytes and after == (settings, False)
     assert "expandable" not in " ".join(plan.notes)
+
+
+def train_within_auto():
+    other, model = fill_the_card(left=9 * 10**9), mlp().model
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    @within("auto", optimizer=optimizer, offload=False, time_limit=1)
+    def loss_of(x):
+        return model(x).mean()
+
+    for length in [*random.Random(0).sample(range(10_000, 40_000), 40), 40_000]:
+        loss_of(torch.randn(length, 1024, device="cuda")).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return loss_of.plans, torch.cuda.max_memory_allocated() - other.nbytes
+
+
+def test_within_auto_trains_on_varying_lengths():
+    plans, peak = in_a_fresh_process(train_within_auto)
+    assert 0.9 * plans[-1].budget_bytes < peak <= plans[-1].budget_bytes
+    assert plans[0].predicted_overhead < plans[-1].predicted_overhead and len(plans) <= 12
 
 
 def run_under_other_settings():

@@ -167,12 +167,13 @@ class Stream(IterableDataset):
         return iter(examples())
 
 
-def test_trainer_plans_again_when_a_stream_brings_a_larger_batch(tmp_path):
+def test_trainer_on_a_stream_has_a_plan_for_each_length(tmp_path):
     plain = run_trainer(trainer_for(tmp_path, data=Stream(), max_steps=4))
     trainer = trainer_for(tmp_path, data=Stream(), max_steps=4)
     planner = plan_trainer(trainer, plain.peak * 6 // 10)
     run = run_trainer(trainer)
     assert_holds(planner.plan, run, plain)
+    assert planner.plans[0].predicted_overhead == 0 < planner.plan.predicted_overhead
 
 
 def test_trainer_refuses_before_it_changes_anything(tmp_path):
@@ -281,7 +282,7 @@ def lightning_module():
     return Module()
 
 
-def fit(callbacks, module=None, **settings):
+def fit(callbacks, module=None, data=None, **settings):
     module, lightning = module or lightning_module(), pytest.importorskip("lightning")
     quiet = dict.fromkeys(["enable_checkpointing", "enable_progress_bar", "logger"], False)
     trainer = lightning.Trainer(
@@ -292,7 +293,7 @@ def fit(callbacks, module=None, **settings):
         **quiet,
         **settings,
     )
-    loader = DataLoader(examples(), 4, collate_fn=pad)
+    loader = DataLoader(data or examples(), 4, collate_fn=pad)
     run = metered(module, lambda: trainer.fit(module, loader))
     run.results.update(losses=module.losses, logged=dict(trainer.logged_metrics))
     assert not {"training_step", "log"} & vars(module).keys()
@@ -314,8 +315,8 @@ def test_lightning(settings):
 def test_lightning_with_offloaded_states(tmp_path):
     pytest.importorskip("lightning")
     callback = lightning_callback("min", offload_states=True, offload_dir=tmp_path, time_limit=1)
-    run = fit([callback])
-    assert_holds(callback.plan, run, fit([]), 1.2)
+    run = fit([callback], data=examples()[-8:])
+    assert_holds(callback.plan, run, fit([], data=examples()[-8:]), 1.2)
     assert {d.action for d in callback.plan.states} == {"offload"}
 
 

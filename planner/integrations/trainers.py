@@ -1,0 +1,55 @@
+"""What the trainers share. They plan the function that gives a batch's loss, as `within` does.
+
+So whatever that function does is in the budget, and generation and saving see no plan.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from passes.torch.devices import device_of
+from passes.torch.draws import OpsAside
+from passes.torch.sandbox import state_restored
+from passes.torch.tensors import find_tensors
+
+from ..options import Options
+from ..plan import Plan
+from ..shapes.budgeted import Budgeted, Loop
+
+
+class StepPlanner(Budgeted):
+    """It plans in the first step, where autocast, wrappers and the optimizer are all in place."""
+
+    def __init__(self, budget: int | str, options: Mapping[str, Any]) -> None:
+        self._given, options = (budget, dict(options)), dict(options)
+        self._sample_input = options.pop("sample_input", None)
+        Options.of(options, for_a_trainer=True)
+        super().__init__(budget, options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._given
+
+    @property
+    def plan(self) -> Plan | None:
+        """That of the largest batch so far."""
+        return plans[-1] if (plans := self.plans) else None
+
+    def step(
+        self, function: Callable[[Any], Any], batch: Any, loop: Loop, largest: Callable[[Any], Any]
+    ) -> Any:
+        """`largest` makes a batch of the user's sample or, given None, looks for one in the data.
+
+        Only a share, or the least, needs that: it says what the budget is a share of.
+        """
+        wants_one = self._sample_input is not None or self.planning.is_relative
+        if wants_one and not (self.planning.has_begun or torch.compiler.is_compiling()):
+            with (
+                state_restored(function, device_of(find_tensors(batch))),
+                OpsAside(),
+            ):  # It may draw.
+                sample = largest(self._sample_input)
+            if sample is not None:
+                self.entry_for(function, ((sample,), {}), loop)
+            del sample
+        return self(function, ((batch,), {}), loop)

@@ -1,0 +1,46 @@
+"""How often a run plans. The plans are made up, so that long runs take no time."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from planner.shapes.calls import Call, volume
+from planner.shapes.shelf import Entry, Shelf
+
+NO_TRACE = SimpleNamespace(trace=SimpleNamespace(graph=SimpleNamespace(nodes=[])))
+DRAWS = {
+    "uniform": lambda draw, step: ((8, draw.randint(1, 4096)),),
+    "ascending": lambda draw, step: ((8, 1 + step // 3),),
+    "source and target": lambda draw, step: tuple((8, draw.randint(5, 900)) for _ in "st"),
+    "tokens in all": lambda draw, step: ((8192 // (n := draw.randint(16, 1024)), n),),
+    "boxes in each image": lambda draw, step: tuple((draw.randint(1, 60), 4) for _ in range(4)),
+}
+
+
+def run(shapes):
+    """The shelf, and for each call its size and that of its plan."""
+    calls = [Call(None, sizes, (), {"step": step}) for step, sizes in enumerate(shapes)]
+    shelf, used = Shelf(calls[0]), []
+    for call in calls:
+        if not shelf.fastest(call, 0) or shelf.deserves_a_closer_plan(call, 0):
+            target = next(shelf.targets(call, 0), call)
+            size = volume(target.sizes)
+            plan = SimpleNamespace(predicted_overhead=size, baseline_peak_bytes=size)
+            shelf.add(Entry(target, plan, NO_TRACE, True, 0))
+        shelf.note(call)
+        used.append((volume(call.sizes), volume(shelf.fastest(call, 0).call.sizes)))
+    return shelf, used
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_ten_thousand_batches_cause_a_few_dozen_plannings(name):
+    draw = random.Random(0)
+    shelf, used = run([DRAWS[name](draw, step) for step in range(10_000)])
+    own, planned = map(sum, zip(*used, strict=True))
+    assert shelf.plannings <= 48 and planned <= 2 * own, (shelf.plannings, planned / own)
+
+
+def test_a_frequent_shape_gets_a_plan_of_its_own():
+    _, used = run([((5, 10),)] + [((33, 10),)] * 40)
+    assert used[1] == (330, 400) and used[-1] == (330, 330)
