@@ -40,6 +40,25 @@ def in_full(*sizes):
     return model, batch | {"input_ids": ids, "labels": ids}, options | {"grad_accumulation": True}
 
 
+def with_lora(*sizes):
+    """On one 80 GB card, which may offload."""
+    import peft
+
+    model, batch = llama(*sizes)
+    with torch.device("meta"):
+        model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+    ids = batch["input_ids"][:2].reshape(1, -1)
+    return model, batch | {"input_ids": ids, "labels": ids}, {"budget": "40GB", "hardware": "h100"}
+
+
+def sharded(*sizes):
+    """One of 64 ranks."""
+    model, batch = llama(*sizes)
+    ids = batch["input_ids"].reshape(2, -1)
+    options = {"budget": "80GB", "hardware": "h100", "fsdp": 64, "fsdp_dtype": torch.bfloat16}
+    return model.float(), batch | {"input_ids": ids, "labels": ids}, options
+
+
 def unequal(layers):
     with torch.device("meta"):
         blocks = (
@@ -52,6 +71,8 @@ def unequal(layers):
 CASES = {
     "Llama-3-8B, 32 layers": (llama, 32, 4096, 14336),
     "Llama-3-8B in full, states offloaded": (in_full, 32, 4096, 14336),
+    "Llama-3-8B with LoRA and offload": (with_lora, 32, 4096, 14336),
+    "Llama-3-70B under FSDP": (sharded, 80, 8192, 28672),
     "Llama-3-70B, 80 layers": (llama, 80, 8192, 28672),
     "Llama-3-8B at 320 layers": (llama, 320, 4096, 14336),
     "24 blocks that all differ": (unequal, 24),
@@ -68,7 +89,8 @@ def plan_once(name):
     )
     seconds = time.perf_counter() - start
     gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    return f"| {name} | {seconds:.0f} s | {gigabytes:.2f} GB | {plan.solver_gap:.1%} |"
+    figures = f"{plan.solver_gap:.1%} | {plan.predicted_overhead:+.1%}"
+    return f"| {name} | {seconds:.0f} s | {gigabytes:.2f} GB | {figures} |"
 
 
 def recording_cost(budget):

@@ -16,23 +16,61 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
 import torch
 import transformers
+from torch import nn
 
 from planner import PlannerError
 
+from . import fine_tuning  # noqa: F401  It adds its steps.
 from .architectures import ARCHITECTURES
 from .meter import train
+from .peers import whole_blocks
 
 PAGE = Path(__file__).parents[1] / "docs/architectures.md"
 HEADER = (
-    "| Architecture | Library | Kind | Unplanned | Least budget | Peak / budget | Fits | Exact |"
+    "| Architecture | Library | Kind | Unplanned | Least budget | Against checkpointing "
+    "| Peak / budget | Fits | Exact |"
 )
 STEPS = 3
+
+
+def blocks_in(module):
+    """The innermost members of lists that have parts of their own, and a sibling of their class."""
+    found = []
+    for child in module.children():
+        kinds = [type(each) for each in module.children()]
+        is_listed = (
+            isinstance(module, (nn.ModuleList, nn.Sequential)) and kinds.count(type(child)) > 1
+        )
+        inner = blocks_in(child)
+        is_stage = (
+            2 * sum(map(size_of, inner)) > size_of(child) and "expert" not in str(child).lower()
+        )
+        is_block = is_listed and list(child.children()) and not isinstance(child, nn.ModuleList)
+        found += [child] if is_block and not is_stage else inner
+    return found
+
+
+def size_of(module):
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def checkpointed_peak(build):
+    """By the library's own switch, or else around each block."""
+    job = build()
+    switch = getattr(job.model, "model", None) if hasattr(job.model, "trainer") else job.model
+    if getattr(switch, "supports_gradient_checkpointing", False):
+        switch.gradient_checkpointing_enable({"use_reentrant": False})
+    elif getattr(switch, "_supports_gradient_checkpointing", False):
+        switch.enable_gradient_checkpointing()
+    else:
+        whole_blocks(blocks_in(job.model))
+    return train(job, steps=STEPS).peak
 
 
 def examine(build):
     """The table's cells, and the verdict. It trains at the least budget, and halfway to it."""
     plain, shares, exact = train(build(), steps=STEPS), [], True
-    least = None
+    least, peaks = None, []
     for _ in range(2):
         job = build()
         try:
@@ -40,15 +78,18 @@ def examine(build):
             plan.apply(job.model)
             run = train(job, steps=STEPS)
         except PlannerError as error:
-            return [f"{plain.peak / 1e6:.0f} MB", f"refused: {error}", "", "", ""], "refused"
+            return [f"{plain.peak / 1e6:.0f} MB", f"refused: {error}", "", "", "", ""], "refused"
         least = least or plan.budget_bytes
+        peaks.append(run.peak)
         shares.append(run.peak / plan.budget_bytes)
         exact = exact and run.bits == plain.bits
     fits = max(shares) <= 1
     cells = [f"{plain.peak / 1e6:.0f} MB", f"{least / plain.peak:.0%}"]
+    against = round(peaks[0] / checkpointed_peak(build), 2)
+    cells += [f"{against:.2f}" if against <= 1 else f"**{against:.2f}**"]
     cells += [", ".join(f"{share:.3f}" for share in shares)]
     cells += ["yes" if holds else "**no**" for holds in (fits, exact)]
-    return cells, "passed" if fits and exact else "failed"
+    return cells, "passed" if fits and exact and against <= 1 else "failed"
 
 
 def main():
@@ -60,7 +101,7 @@ def main():
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
-    lines, verdicts = [HEADER, "| --- " * 8 + "|"], []
+    lines, verdicts = [HEADER, "| --- " * 9 + "|"], []
     for name in names or ARCHITECTURES:
         kind, library, build = ARCHITECTURES[name]
         cells, verdict = examine(build)
@@ -69,7 +110,7 @@ def main():
         print(lines[-1], flush=True)
     total = (
         f"With torch {torch.__version__.partition('+')[0]}, {verdicts.count('passed')} of "
-        f"{len(verdicts)} plan, fit and are exact, {verdicts.count('refused')} are refused, and "
+        f"{len(verdicts)} pass, {verdicts.count('refused')} are refused, and "
         f"{verdicts.count('failed')} fail."
     )
     print(total)

@@ -17,14 +17,19 @@ def family(call: Call) -> str:
 
 
 def family_of(name: str) -> str:
-    if name in MATMULS:
+    if name in MATMULS or is_foreign_matmul(name):
         return "matmul"
     suffix = "_backward" if "backward" in name else ""
-    if "attention" in name:
+    if "attention" in name or "attn" in name:
         return "attention" + suffix
     if "convolution" in name:
         return "convolution" + suffix
     return stem(name)
+
+
+def is_foreign_matmul(name: str) -> bool:
+    """Other libraries' ops are known by their names alone."""
+    return any(word in name for word in ("gemm", "gemv", "_matmul"))
 
 
 def flops(call: Call) -> int:
@@ -50,6 +55,11 @@ def flops(call: Call) -> int:
             outputs = [next(produced) if wanted else None for wanted in call.args[-1]]
         keywords = {key: _shapes(value) for key, value in call.kwargs}
         return formula(*_shapes(call.args), **keywords, out_val=outputs[0] if single else outputs)
+    inputs = call.inputs
+    if is_foreign_matmul(call.name) and inputs and call.outputs and call.outputs[0].shape:
+        return 2 * inputs[0].numel * call.outputs[0].shape[-1]
+    if "attn" in call.name and len(inputs) > 2 and len(inputs[1].shape) == 4:
+        return (10 if "backward" in call.name else 4) * inputs[0].numel * inputs[1].shape[1]
     largest = max((spec.numel for spec in (*call.inputs, *call.outputs)), default=0)
     if call.name in LOOKUPS:
         return call.outputs[0].numel

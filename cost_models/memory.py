@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .call import Call, TensorSpec
-from .flops import family
+from .flops import family, is_foreign_matmul
 from .op_facts import ARITHMETIC, ELEMENTWISE_LOSSES, NEED_CONTIGUOUS
 
 
@@ -25,6 +25,10 @@ def scratch_margin(call: Call) -> int:
     kind, inputs = family(call), call.inputs
     if kind.startswith("convolution"):
         return sum(spec.dense_bytes for spec in (*inputs, *call.outputs))
+    if is_foreign_matmul(call.name) and call.outputs:
+        # Packed weights may be unpacked whole, at two values to the byte.
+        packed = sum(spec.numel for spec in inputs if spec.dtype.itemsize == 1)
+        return 2 * packed * call.outputs[0].dtype.itemsize
     if kind == "matmul":
         return sum(spec.dense_bytes for spec in inputs if _needs_copy_for_blas(spec))
     if kind == "soft_margin_loss_backward":

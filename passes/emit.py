@@ -13,12 +13,14 @@ from .cross_entropy.kernel import default_rows
 from .ir.actions import KEEP, KEPT, OFFLOAD, RECOMPUTE, Action
 from .ir.errors import PlannerError
 from .ir.graph import NEVER, LossSite, Op, Storage, Trace, op_nodes, ops_of, storages_in
-from .ir.names import module_of, op_of, split_name
+from .ir.names import module_of, node_name, op_of, split_name
 from .ir.plan import Decision, Layout, PlanData
+from .ir.regions import MODULE_CALL, Regions
 from .ir.states import OUTPUT
 from .lower import Setting
 from .lower.fixed import freed_without_our_saves
 from .lower.problem import why_immovable
+from .lower.regions import Offer
 from .lower.states import state_nodes
 from .simulate import Solution, evaluate
 from .simulate.copies import fetch_order
@@ -74,6 +76,29 @@ def _reason(action: Action, is_saved: bool, runs: int, why_kept: str | None) -> 
         return f"rebuilt {runs} times to lower the peak"
     on_the_way = {KEEP: "a replay starts from it", RECOMPUTE: "on the way to a rebuilt node"}
     return action.reason if is_saved else on_the_way.get(action, action.reason)
+
+
+def name_regions(offers: Sequence[Offer], regions: Regions, lists_blocks: bool) -> list[Decision]:
+    """With `lists_blocks`, those that are kept are there too, for a reviewer to change."""
+    words = {True: "offload", False: "checkpoint", None: "keep"}
+    reasons = {
+        True: "checkpointed whole, with its inputs on the host",
+        False: "checkpointed whole",
+        None: KEEP.reason,
+    }
+    return [
+        Decision(
+            node=node_name(offer.path, MODULE_CALL),
+            module=offer.path,
+            action=words[regions.get(offer.path)],  # type: ignore[arg-type]
+            size_bytes=sum(storage.nbytes for storage in offer.freed),
+            recompute_flops=offer.flops,
+            reason=reasons[regions.get(offer.path)],
+        )
+        for offer in offers
+        if offer.path in regions
+        or (lists_blocks and offer.is_block and offer.inside.isdisjoint(regions))
+    ]
 
 
 def name_states(solution: Solution, setting: Setting) -> list[Decision]:
@@ -152,6 +177,8 @@ def describe_layout(
         steps_in_pieces=bool(update and update.in_pieces),
         fetches_states=bool(update and lowered.states and lowered.states.fetches),
         no_grad_apart=workload.no_grad_apart,
+        drawing=tuple(trace.drawing),
+        replaces_checkpointing=trace.replaces_checkpointing,
         buffer_bytes=buffer_bytes(workload.model),
         varying_bytes=int(np.max(sum(p for k, p in solution.by_kind().items() if k in _VARYING))),
         widths=trace.extent.widths,
@@ -213,7 +240,7 @@ def solution_of(plan: PlanData, setting: Setting) -> Solution:
         lowered.problem.nodes, lowered.storages, lowered.why_kept, strict=True
     ):
         name = storage.name if storage.made_by_step else ""
-        if name and op_of(name) not in known:
+        if name and op_of(name) not in known and not plan.assumptions.regions:
             raise _mismatch(f"The step makes {name}, which the plan does not know")
         decision = decisions.pop(name, None)
         choices.append(decision.choice if decision else KEPT)

@@ -1,19 +1,22 @@
 """One traced step, and the questions that can be asked of it."""
 
+import gc
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from torch import fx
 
 from passes.emit import solution_of
 from passes.ir import PathLike
-from passes.ir.errors import PlannerError
+from passes.ir.errors import BudgetError, PlannerError
+from passes.ir.regions import IllegalRegion
 from passes.ir.units import format_bytes
 from passes.lower import Setting
 from passes.rewrite import check_match
 from passes.simulate import Solution
 from passes.solve.search import Search
-from passes.torch.devices.host_memory import why_no_host_memory
 from passes.torch.optimizers import checked_optimizers, instances
 from passes.torch.user_code import warn
 from passes.torch.workload import Workload
@@ -23,12 +26,14 @@ from .budget import Budget, parse_budget
 from .files.yaml_io import write_text
 from .hardware import is_guessed, room_for
 from .options import Options
-from .pipeline import capture, emit, freeing_states, solve
+from .pipeline import emit, search_for, solve
 from .plan import Plan, Remembered
 from .ranks import planned_together
+from .report.advice import WayOut
 from .report.charts import Point
 from .report.page import render
 from .report.terminal import ProgressLine
+from .ways_out import ways_out
 
 _POINTS = 8
 _EXPANDS = (
@@ -41,11 +46,11 @@ class Analysis:
     """What `analyze` returns. Later questions reuse the work of earlier ones."""
 
     def __init__(self, workload: Workload, options: Options) -> None:
-        self.workload, self._options, self.progress = workload, options, ProgressLine()
-        with self.progress:
-            setting = capture(workload, options, self.progress)
+        self.workload, self._options, self._progress = workload, options, ProgressLine()
+        with self.working():
+            self.search = search_for(workload, options, self._progress)
+        setting = self.search.setting
         optimizers, hardware = checked_optimizers(options.optimizer), setting.hardware
-        self.search = Search(setting, options.time_limit, self.progress)
         self.room = room_for(workload, optimizers, hardware)
         self._assumptions = assumptions_of(workload, optimizers, hardware, setting.host_budget)
         if is_guessed(hardware, workload.device):
@@ -55,6 +60,18 @@ class Analysis:
                 "rates with `python -m planner calibrate`, and pass that file as hardware."
             )
             warn(setting.trace.notes[-1])
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """The collector would go over a long step's many small objects again and again."""
+        was_on = gc.isenabled()
+        gc.disable()
+        try:
+            with self._progress:
+                yield
+        finally:
+            if was_on:
+                gc.enable()
 
     @property
     def graph(self) -> fx.Graph:
@@ -71,7 +88,7 @@ class Analysis:
 
     def sweep(self) -> list[Point]:
         """Predicted `peak_bytes` and `overhead`, from the unplanned peak down to the least."""
-        with self.progress:
+        with self.working():
             return _sweep(self.search)
 
     def report(self, path: PathLike, plan: Plan) -> None:
@@ -81,9 +98,16 @@ class Analysis:
             path: The HTML file.
             plan: Any plan for this step.
         """
-        check_match(plan, self.workload.model)
-        with self.progress:
-            _write_report(path, plan, self.search)
+        with self.working():
+            _write_report(path, plan, self._solution_of(plan), self.search)
+
+    def report_refusal(self, path: PathLike, refusal: BudgetError) -> None:
+        """The page of the plan with the least peak, under the budget that was refused."""
+        with self.working():
+            solution = self.search.lowest
+            plan = self.plan_of(solution, self._asked_bytes)
+            plan = plan.model_copy(update={"notes": tuple(str(refusal).split("\n- "))})
+            _write_report(path, plan, solution, self.search)
 
     def plan_alone(self, budget: Budget) -> Plan:
         room = self.room.auto_bytes
@@ -94,10 +118,9 @@ class Analysis:
             )
         scale = self.search.baseline.peak if budget.kind == "share" else 1
         nbytes = room if budget.kind == "auto" else math.floor(budget.amount * scale)
-        with self.progress:
-            solution = solve(
-                self.search, None if budget.kind == "min" else nbytes, self._with_states
-            )
+        self._asked_bytes = nbytes
+        with self.working():
+            solution = solve(self.search, None if budget.kind == "min" else nbytes, self._ways_out)
         nbytes = nbytes or solution.peak
         if nbytes > room and not self.search.setting.hardware.kind.is_host:
             warn(
@@ -106,20 +129,22 @@ class Analysis:
             )
         return self.plan_of(solution, nbytes)
 
-    def _with_states(self) -> Search | None:
-        if self._options.offload_states or self.workload.parallelism or why_no_host_memory():
-            return None
+    def _ways_out(self, is_hopeless: bool) -> list[WayOut]:
+        return list(
+            ways_out(self.search, self.workload, self._options, self._progress, is_hopeless)
+        )
+
+    def _solution_of(self, plan: Plan) -> Solution:
+        check_match(plan, self.workload.model)
         try:
-            setting = freeing_states(self.search.setting, self.workload, self._options)
-        except PlannerError:  # Its optimizer cannot be followed that closely.
-            return None
-        return self.search.varied(setting)
+            return solution_of(plan, self.search.setting_with(plan.regions))
+        except IllegalRegion as error:
+            path, why = next(iter(error.args[0].items()))
+            raise PlannerError(f"{path} cannot be checkpointed whole, since {why}.") from None
 
     def repriced(self, plan: Plan) -> Plan:
         """The same actions and budget, with predictions that may be over that budget."""
-        check_match(plan, self.workload.model)
-        solution = solution_of(plan, self.search.setting)
-        priced = self.plan_of(solution, plan.budget_bytes)
+        priced = self.plan_of(self._solution_of(plan), plan.budget_bytes)
         return priced.model_copy(update={"solver_gap": plan.solver_gap})
 
     def plan_of(self, solution: Solution, budget_bytes: int) -> Plan:
@@ -133,7 +158,11 @@ class Analysis:
             solution,
             budget_bytes=budget_bytes,
             assumptions=self._assumptions.model_copy(
-                update={"expandable_segments": expands or None, "offload_states": moves or None}
+                update={
+                    "expandable_segments": expands or None,
+                    "offload_states": moves or None,
+                    "regions": "modules" if self._options.regions == "modules" else None,
+                }
             ),
             notes=[_EXPANDS] * expands,
             optimizers=tuple(map(Remembered, optimizers if moves else ())),
@@ -147,12 +176,13 @@ def _sweep(search: Search) -> list[Point]:
     return list(dict.fromkeys(Point(each.peak, each.overhead) for each in found))
 
 
-def _write_report(path: PathLike, plan: Plan, search: Search) -> None:
-    solution = solution_of(plan, search.setting)
+def _write_report(path: PathLike, plan: Plan, solution: Solution, search: Search) -> None:
     write_text(path, render(plan, solution, search.baseline, _sweep(search)))
 
 
-def write_report(path: PathLike, plan: Plan, setting: Setting, time_limit: float) -> None:
-    """For a step whose search was not kept."""
+def write_report(
+    path: PathLike, plan: Plan, own: Setting, plain: Setting, time_limit: float
+) -> None:
+    """For a step whose search was not kept. `own` has the plan's module regions."""
     with ProgressLine() as progress:
-        _write_report(path, plan, Search(setting, time_limit, progress))
+        _write_report(path, plan, solution_of(plan, own), Search(plain, time_limit, progress))

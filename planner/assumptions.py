@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,9 +34,11 @@ def workload_of(
     step = options.loss_fn, options.target, options.grad_accumulation
     dtype = options.fsdp_dtype
     dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
-    return assuming_parallelism(
-        describe_step(model, sample_input, *step, kwargs), options.ddp, options.fsdp, dtype
+    workload = replace(
+        describe_step(model, sample_input, *step, kwargs),
+        replaces_checkpointing=options.recompute and options.regions == "nodes",
     )
+    return assuming_parallelism(workload, options.ddp, options.fsdp, dtype)
 
 
 def permissions(
@@ -69,6 +72,7 @@ def options_assumed(assumed: Assumptions, own_optimizer: Any) -> dict[str, Any]:
         "offload_states": bool(assumed.offload_states),
         "hardware": assumed.hardware if assumed.hardware in presets() else None,
         "host_budget": assumed.host_budget_bytes,
+        "regions": assumed.regions or "nodes",
         "ddp": bool(assumed.ddp),
         "fsdp": assumed.fsdp,
         "fsdp_dtype": assumed.fsdp_dtype,

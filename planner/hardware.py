@@ -34,6 +34,14 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
+def preset_at_hand() -> str | None:
+    """That of this machine's card, if it has one."""
+    card = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    return next(
+        (name for name, path in presets().items() if card and card in _read(path).cards), None
+    )
+
+
 def load_hardware(hardware: PathLike | None, device: Device) -> Hardware:
     """From a preset's name or a file's path, or else for the device that the model is on."""
     known = presets()

@@ -25,6 +25,8 @@ from passes.trace.executors import RealExecutor
 class Measurement:
     peak_bytes: int
     step_seconds: float
+    """The fastest of three steps."""
+    slowest_seconds: float = 0.0
 
 
 def measure(
@@ -61,7 +63,8 @@ class Loop:
         self._ours = set(map(id, (*workload.model.parameters(), *self._inputs)))
 
     def measure(self) -> Measurement:
-        return Measurement(self.peak_bytes(), min(self.timed_step() for _ in range(3)))
+        peak, seconds = self.peak_bytes(), [self.timed_step() for _ in range(3)]
+        return Measurement(peak, min(seconds), max(seconds))
 
     def accumulate(self) -> None:
         for _ in range(2 if self.workload.grad_accumulation else 1):

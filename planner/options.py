@@ -54,6 +54,11 @@ class Options:
     offload_states: bool = _option(
         False, "Weights, gradients and optimizer state may leave it too.", action="store_true"
     )
+    regions: str = _option(
+        "nodes",
+        "With modules, only whole modules are checkpointed, and plan.code() needs only torch.",
+        choices=["nodes", "modules"],
+    )
     offload_dir: PathLike | None = _option(None, "Where the CPU offloads to.", metavar="DIR")
     host_budget: int | str | None = _option(
         None, "The most to offload. By default, half of the host's RAM.", metavar="SIZE"
@@ -86,6 +91,10 @@ class Options:
         limit = self.time_limit
         if isinstance(limit, bool) or not (isinstance(limit, (int, float)) and limit >= 0):
             raise PlannerError(f"time_limit must be a number of seconds, not {limit!r}.")
+        if self.regions not in ("nodes", "modules"):
+            raise PlannerError(f"regions must be 'nodes' or 'modules', not {self.regions!r}.")
+        if self.regions == "modules" and self.offload_states:
+            raise PlannerError("Stock torch cannot offload states. Leave out regions='modules'.")
 
     @classmethod
     def of(cls, given: Mapping[str, Any], for_a_trainer: bool = False) -> Options:

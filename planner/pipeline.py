@@ -5,20 +5,24 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from cost_models.hardware import Hardware
 from passes.annotate import annotate
-from passes.emit import describe_layout, name_decisions, name_losses, name_states
+from passes.emit import describe_layout, name_decisions, name_losses, name_regions, name_states
 from passes.ir import Progress
 from passes.ir.actions import OFFLOAD
 from passes.ir.errors import PlannerError
+from passes.ir.graph import Trace
+from passes.ir.regions import IllegalRegion, Regions
 from passes.ir.states import GRADIENTS, OPTIMIZER_STATE, OUTPUT, WEIGHTS
 from passes.lower import Setting
 from passes.lower.pins import resolve_pins
 from passes.lower.states import state_nodes
 from passes.rewrite import plans_lifted
 from passes.simulate import Solution
-from passes.solve.search import Search
+from passes.solve.regions import RegionSearch, Retracer
 from passes.torch.callee import covered
 from passes.torch.devices.host_memory import why_no_host_memory
+from passes.torch.modules import present_modes
 from passes.torch.optimizers import checked_optimizers
 from passes.torch.probe import cost_model_for
 from passes.torch.workload import Workload
@@ -29,7 +33,7 @@ from .assumptions import check_states_can_leave, permissions
 from .hardware import check_is_plausible, load_hardware
 from .options import Options
 from .plan import Plan
-from .report.advice import advice, breakdown, refusal
+from .report.advice import WayOut, advice, breakdown, refusal
 
 
 def capture(workload: Workload, options: Options, progress: Progress) -> Setting:
@@ -39,12 +43,7 @@ def capture(workload: Workload, options: Options, progress: Progress) -> Setting
     allowed, host_budget = permissions(options, hardware, device)
     if options.offload_states:
         check_states_can_leave(workload, options, hardware)
-    with plans_lifted(workload.model), covered():
-        trace = trace_step(workload, progress, None if hardware.kind is device.kind else hardware)
-    progress("Measuring kernels", 0, 1)
-    on_meta = any(parameter.is_meta for parameter in workload.model.parameters())
-    model = cost_model_for(trace.graph, hardware, None if on_meta else device, workload.spare_bytes)
-    annotate(trace.graph, model, hardware.kind)
+    trace = annotated_trace(workload, hardware, progress)
     check_is_plausible(hardware, trace)
     update = memory_of_update(optimizers, trace, workload, hardware)
     outputs = frozenset([OUTPUT] if OFFLOAD in allowed and not why_no_host_memory() else [])
@@ -53,6 +52,40 @@ def capture(workload: Workload, options: Options, progress: Progress) -> Setting
         setting = freeing_states(setting, workload, options)
     states = [s.name for s in state_nodes(trace, hardware, setting.update, setting.movable, {})]
     return replace(setting, pins=resolve_pins(options.pin or {}, trace, allowed, states))
+
+
+def annotated_trace(workload: Workload, hardware: Hardware, progress: Progress) -> Trace:
+    device = workload.device
+    with plans_lifted(workload.model), covered():
+        trace = trace_step(workload, progress, None if hardware.kind is device.kind else hardware)
+    progress("Measuring kernels", 0, 1)
+    on_meta = any(parameter.is_meta for parameter in workload.model.parameters())
+    model = cost_model_for(trace.graph, hardware, None if on_meta else device, workload.spare_bytes)
+    annotate(trace.graph, model, hardware.kind)
+    return trace
+
+
+def search_for(workload: Workload, options: Options, progress: Progress) -> RegionSearch:
+    """It traces again if it needs module regions, in the modes that hold now."""
+    setting, as_before = capture(workload, options, progress), present_modes(workload.model)
+    workload = replace(
+        workload, replaces_checkpointing=setting.trace.replaces_checkpointing, is_apart=True
+    )
+
+    def retrace(regions: Regions) -> Trace:
+        try:
+            with as_before():
+                return annotated_trace(
+                    replace(workload, regions=regions), setting.hardware, progress
+                )
+        except PlannerError as error:
+            why = f"the step then fails: {error.__cause__ or error}".partition("\n")[0]
+            raise IllegalRegion(dict.fromkeys(regions, why)) from error
+
+    retracer = Retracer(setting.trace, retrace)
+    return RegionSearch(
+        setting, options.time_limit, progress, retracer, options.regions == "modules"
+    )
 
 
 def freeing_states(setting: Setting, workload: Workload, options: Options) -> Setting:
@@ -66,11 +99,11 @@ def freeing_states(setting: Setting, workload: Workload, options: Options) -> Se
 
 
 def solve(
-    search: Search, budget_bytes: int | None, with_states: Callable[[], Search | None]
+    search: RegionSearch, budget_bytes: int | None, ways_out: Callable[[bool], list[WayOut]]
 ) -> Solution:
     """Lower the graph, solve, and simulate the answer. With no budget, for the least peak.
 
-    `with_states` gives the same search under `offload_states`, for a refusal to point to.
+    `ways_out` is for a refusal. It is told whether the states alone are over the budget.
     """
     is_hopeless = budget_bytes is not None and budget_bytes < search.resident_bytes
     if budget_bytes is None:
@@ -78,28 +111,41 @@ def solve(
     else:
         solution = search.quick if is_hopeless else search.fastest(budget_bytes)
     if budget_bytes is not None and solution.peak > budget_bytes:
-        notes, other = advice(search.setting, solution, search.baseline), with_states()
-        least = (other.quick if is_hopeless else other.lowest).peak if other else None
-        raise refusal(budget_bytes, solution, search.setting, notes, least, is_hopeless)
+        setting = search.setting_with(solution.lowered.trace.regions)
+        notes = [*search.notes, *advice(search.setting, solution, search.baseline)]
+        raise refusal(budget_bytes, solution, setting, notes, ways_out(is_hopeless), is_hopeless)
     if solution.host_bytes > (search.setting.host_budget or math.inf):
         raise PlannerError("The nodes pinned to offload exceed host_budget. Pin fewer.")
     return solution
 
 
-def emit(workload: Workload, search: Search, solution: Solution, **fields: Any) -> Plan:
+def emit(workload: Workload, search: RegionSearch, solution: Solution, **fields: Any) -> Plan:
     """Name the solver's choices."""
-    trace, baseline = search.setting.trace, search.baseline
-    decisions = name_decisions(solution) + name_losses(trace, solution.lowered.trace.slices)
-    decisions += name_states(solution, search.setting) if solution.lowered.states else []
-    notes = (*trace.notes, *advice(search.setting, solution, baseline), *fields.pop("notes"))
+    regions, baseline = solution.lowered.trace.regions, search.baseline
+    setting, modules_only = search.setting_with(regions), bool(fields["assumptions"].regions)
+    decisions = name_regions(search.offers, regions, modules_only)
+    notes = [*setting.trace.notes, *fields.pop("notes")]
+    if modules_only:
+        notes += search.notes
+    else:
+        decisions += name_decisions(solution)
+        decisions += name_losses(setting.trace, solution.lowered.trace.slices)
+        decisions += name_states(solution, setting) if solution.lowered.states else []
+        notes += advice(search.setting, solution, baseline)
+    layout = describe_layout(workload, decisions, solution)
+    every_block = search.every_block
     return Plan(
         predicted_peak_bytes=solution.peak,
         baseline_peak_bytes=baseline.peak,
         predicted_overhead=round(solution.overhead, 5),
         solver_gap=round(solution.gap, 3),
         peak_breakdown=breakdown(solution),
-        notes=notes,
+        checkpointing_peak_bytes=every_block and every_block[0],
+        checkpointing_overhead=every_block and round(every_block[1], 5),
+        notes=tuple(notes),
         decisions=tuple(decisions),
-        layout=describe_layout(workload, decisions, solution),
+        layout=layout.model_copy(update={"unneeded": (), "writers": ()})
+        if modules_only
+        else layout,
         **fields,
     )

@@ -19,7 +19,8 @@ from passes.torch.optimizers import checked_optimizers, instances
 from .files.plan_file import from_yaml, to_yaml
 from .files.yaml_io import write_text
 from .ranks import same_on_all_ranks
-from .report.summary import summarize
+from .report.code import as_code
+from .report.summary import as_html, summarize
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -75,6 +76,13 @@ class Plan(PlanData):
         uninstall(model)
         return model
 
+    def code(self) -> str:
+        """The source of a function `apply(model)` that imports only torch.
+
+        The plan must have been made with `regions="modules"`.
+        """
+        return as_code(self)
+
     def save(self, path: PathLike) -> None:
         """Write it as YAML to `path`, whole or not at all."""
         write_text(path, to_yaml(self))
@@ -85,11 +93,18 @@ class Plan(PlanData):
         return from_yaml(cls, path)
 
     def __eq__(self, other: object) -> bool:
-        """A plan equals its saved copy, which has no `offload_dir`."""
-        return isinstance(other, Plan) and self.model_dump() == other.model_dump()
+        """A plan equals its saved copy, which has no `offload_dir` and groups its decisions."""
+        return isinstance(other, Plan) and _contents(self) == _contents(other)
 
     def __hash__(self) -> int:
-        return hash((self.budget_bytes, self.decisions))
+        return hash((self.budget_bytes, frozenset(self.decisions)))
+
+    def _repr_html_(self) -> str:
+        return as_html(self)
 
     def __str__(self) -> str:
         return summarize(self)
+
+
+def _contents(plan: Plan) -> tuple[object, ...]:
+    return plan.model_dump(exclude={"decisions"}), set(plan.decisions)

@@ -35,7 +35,9 @@ def same_on_all_ranks(model: object, plan: PlanData, prepare: Callable[[], Resul
     groups = process_groups(model)
     if not groups:
         return prepare()
-    digest = hashlib.sha256(repr((plan.budget_bytes, plan.decisions)).encode()).digest()
+    digest = hashlib.sha256(
+        repr((plan.budget_bytes, sorted(map(repr, plan.decisions)))).encode()
+    ).digest()
     prepared, digests = _attempt(groups, prepare, lambda _: digest)
     if len(set(digests.values())) > 1:
         raise PlannerError(

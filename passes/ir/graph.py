@@ -48,6 +48,8 @@ class Storage:
     no_recompute: str | None = None
     max_bytes: int | None = None
     """Set where the size depends on the data: its bound, or `NEVER` if there is none."""
+    on_context: bool = False
+    """A custom Function keeps it as an attribute, so it lives as long as the loss does."""
     state: str = ""
     """The state that it is part of, if it could live on the host."""
     settled: int = 0
@@ -106,6 +108,17 @@ class LossSite:
     """The node of an upcast that nothing but the loss reads, so that slicing spares it."""
 
 
+class ModuleCall(NamedTuple):
+    path: str
+    kind: str
+    """Its class."""
+    ticks: range
+    parent: int
+    """The position of the call around it, or -1."""
+    movable: tuple[Storage, ...]
+    """Its positional inputs, if `save_on_cpu` would give them back as they are."""
+
+
 class Extent(NamedTuple):
     """How large a forward is, as far as its autograd graph shows."""
 
@@ -136,6 +149,15 @@ class Trace:
     extent: Extent
     sparse_rows: dict[int, int]
     """By the id of each parameter whose gradient is sparse, how many entries that has."""
+    calls: list[ModuleCall]
+    regions: dict[str, bool]
+    """The module regions that it ran with."""
+    drawing: list[str]
+    """Those of them that draw random numbers."""
+    replaces_checkpointing: bool
+    """It ran without the checkpointing that was switched on in the model."""
+    region_seconds: float = 0.0
+    """What the regions add to its ops' time."""
     slices: dict[str, int] = field(default_factory=dict)
     """The rows in a slice, for each loss that this version of the step slices."""
     added_seconds: float = 0.0

@@ -17,6 +17,7 @@ from pydantic import (
 
 from .actions import ACTIONS, Choice
 from .names import natural_order, split_block
+from .regions import is_region
 from .states import OUTPUT, state_kind
 
 Count = Annotated[int, Field(ge=0, strict=True)]
@@ -90,6 +91,7 @@ class Assumptions(Frozen):
     expandable_segments: bool | None = None
     """The budget needs CUDA's allocator not to fragment, so the first forward sets that."""
     offload_states: bool | None = None
+    regions: Literal["modules"] | None = None
 
 
 class Layout(Frozen):
@@ -123,6 +125,10 @@ class Layout(Frozen):
     """Offloaded states are copied to the device for their use."""
     no_grad_apart: bool = False
     """Calls and ops under `no_grad` are counted apart in names."""
+    drawing: Names = ()
+    """Module regions that draw random numbers."""
+    replaces_checkpointing: bool = False
+    """The checkpointing that a library has switched on in the model is skipped."""
     buffer_bytes: Count | None = None
     varying_bytes: Count | None = None
     """The most of the peak that grows with the batch."""
@@ -146,6 +152,9 @@ class PlanData(Frozen):
     """The share of the overhead that a better pick from the solver's options might save."""
     peak_breakdown: dict[str, Count] | None
     """What fills the memory at the predicted peak."""
+    checkpointing_peak_bytes: Count | None = None
+    checkpointing_overhead: float | None = None
+    """These two are estimates for stock checkpointing of every block, if the model has blocks."""
     assumptions: Assumptions
     notes: tuple[str, ...] = ()
     decisions: tuple[Decision, ...] = Field(repr=False)
@@ -153,7 +162,13 @@ class PlanData(Frozen):
 
     @property
     def activations(self) -> list[Decision]:
-        return [d for d in self.decisions if state_kind(d.node) is None]
+        return [d for d in self.decisions if not (state_kind(d.node) or is_region(d.node))]
+
+    @property
+    def regions(self) -> dict[str, bool]:
+        """By path, the modules under `checkpoint`, and whether their inputs are offloaded."""
+        chosen = (d for d in self.decisions if is_region(d.node) and d.action != "keep")
+        return {d.module: d.action == "offload" for d in chosen}
 
     @property
     def states(self) -> list[Decision]:
@@ -167,5 +182,5 @@ class PlanData(Frozen):
     @field_validator("decisions")
     @classmethod
     def _by_block(cls, decisions: Iterable[Decision]) -> tuple[Decision, ...]:
-        """Blocks go by name and keep the forward's order inside, as they do in a saved plan."""
+        """Blocks go by name, and keep their order inside."""
         return tuple(sorted(decisions, key=lambda d: natural_order(split_block(d.node)[0])))

@@ -1,7 +1,7 @@
 """From the annotated graph to the problem that the solver sees."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from cost_models.hardware import Hardware
 from cost_models.optimizer import OptimizerMemory, Update
@@ -28,13 +28,17 @@ class Setting:
     update: Update | None = None
     """Set if the user lets states leave."""
     accumulates: bool = False
+    _sliced: dict[object, Trace] = field(default_factory=dict, init=False, repr=False)
 
     def lowered(
         self, slices: dict[str, int] | None = None, without: Collection[Action | str] = ()
     ) -> Lowered:
         """`without` has the actions to leave out, and the kinds of state to keep."""
         hardware, update = self.hardware, self.update
-        trace = with_sliced_losses(self.trace, slices, hardware) if slices else self.trace
+        key = tuple((slices or {}).items())
+        if slices and key not in self._sliced:
+            self._sliced[key] = with_sliced_losses(self.trace, slices, hardware)
+        trace = self._sliced.get(key, self.trace)
         optimizer = (update and update.in_pieces) or self.optimizer
         lowered = lower(trace, hardware, optimizer, self.allowed.difference(without))
         nodes = state_nodes(trace, hardware, update, self.movable.difference(without), self.pins)

@@ -38,9 +38,8 @@ def fixed_memory(
         start = 0 if end == NEVER and not storage.made_by_step else storage.born
         if end == NEVER and storage.kind in ("activations", "temporaries"):
             # The last step's copy lives until the model, or the loss, has returned again.
-            replaced = (
-                trace.forward_end if storage.born < trace.forward_end else trace.backward_start
-            )
+            is_the_models = storage.born < trace.forward_end and not storage.on_context
+            replaced = trace.forward_end if is_the_models else trace.backward_start
             hold("held output", storage.nbytes, 0, replaced)
             hold("held output", storage.nbytes, start, end)
         else:

@@ -144,7 +144,7 @@ def why_immovable(storage: Storage, trace: Trace) -> str | None:
     if any(tick < trace.backward_start for save in storage.saves for tick in save.unpacked):
         return "the forward itself differentiates through it"
     if not storage.name:
-        return "it is part of a sparse or subclassed tensor"
+        return "a checkpointed module makes it, or it is part of a sparse or subclassed tensor"
     return storage.must_keep or (None if storage.nbytes else "it takes no device memory")
 
 

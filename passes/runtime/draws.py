@@ -9,6 +9,7 @@ from torch import Tensor
 from ..ir.errors import PlannerError
 from ..torch.devices import device_at
 from ..torch.draws import generator_at, generator_of, has_other_threads, run_with
+from ..torch.modes import Unobserved
 from ..torch.ops import OpInfo
 from ..torch.tensors import memory_of, tensors_in
 
@@ -23,23 +24,29 @@ class Draw:
         self._info, self._generator = info, generator_of(info, args, kwargs)
         self._start = self._generator.get_state()
 
-    def ran(self, result: Any) -> None:
+    def ran(self, result: Any) -> bool:
+        """Whether it has to be repeated from the same state."""
         self._end = self._checksum = None
+        if not self._info.is_random:  # Nothing says whether such a custom op draws.
+            with Unobserved():
+                if torch.equal(self._start, self._generator.get_state()):
+                    return False
         if has_other_threads():
-            self._end = _digest(self._generator)
+            self._end = digest(self._generator)
             if self._generator.device.type == "cpu":  # On a GPU, reading it would stall the queue.
                 self._checksum = _checksum(result)
+        return True
 
     def repeat(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if self._info.seeded:
             private = generator_at(self._start, self._generator.device)
             result = run_with(private, self._info, args, kwargs)
-            end = self._end and _digest(private)
+            end = self._end and digest(private)
         else:
             current = self._generator.get_state()
             self._generator.set_state(self._start)
             try:
-                result, end = op(*args, **kwargs), self._end and _digest(self._generator)
+                result, end = op(*args, **kwargs), self._end and digest(self._generator)
             finally:
                 self._generator.set_state(current)
         # A draw just after the op moved the generator too, but did no harm.
@@ -53,7 +60,7 @@ class Draw:
         return result
 
 
-def _digest(generator: torch.Generator) -> int:
+def digest(generator: torch.Generator) -> int:
     state = generator.get_state()
     return 1 + zlib.crc32(memory_of(state.untyped_storage()))
 

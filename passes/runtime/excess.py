@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..ir.graph import Extent
 from ..ir.plan import PlanData
 from ..ir.units import format_bytes
-from ..torch.autograd import autograd_nodes, next_sequence_number, saved_by
+from ..torch.autograd import autograd_nodes, context_of, next_sequence_number, saved_by
 from ..torch.compiler import count_compiled
 from ..torch.devices.base import Device
 from ..torch.extent import extent_of
@@ -118,6 +118,7 @@ def _held(model: nn.Module, device: Device, tensors: list[Tensor], tape: Tape | 
 
 def _saved_tensors(nodes: list[Any]) -> Iterator[Tensor]:
     for node in nodes:
+        yield from (t for t in context_of(node).values() if isinstance(t, Tensor))
         for saved in saved_by(node):
             if type(saved) is tuple and saved and isinstance(saved[0], Tensor):
                 yield saved[0]

@@ -41,15 +41,20 @@ class Policy:
         busy.update(layout.writers)
         self.idle = {s for s in self.choices if s not in busy and module_of(s) not in parents}
         """Traced scopes that need no recording: only hooks, while a dropped tensor is about."""
-        self.quiet = _quiet_modules(layout, self.choices, busy)
+        self.quiet = _quiet_modules(layout, [*self.choices, *_in_regions(plan)], busy)
         """Blocks that are idle throughout, whose modules need not be followed."""
         self.unhooked, self.intercepted = set(layout.unhooked), set(layout.intercepted)
         self.writers = set(layout.writers)
         self.fetch_order = {node: rank for rank, node in enumerate(layout.fetch_order)}
-        recomputed = [decision for decision in plan.decisions if decision.action == "checkpoint"]
+        recomputed = [decision for decision in plan.activations if decision.action == "checkpoint"]
         self.recomputes = len(recomputed) > len(self.slicings)
         self.regions = 1 + sum(each.recompute_flops for each in recomputed) // _FLOPS_PER_REGION
         """How many checkpoint regions the plan's replays are long enough to pay for."""
+
+
+def _in_regions(plan: PlanData) -> list[str]:
+    regions = plan.regions.keys()
+    return [path for path in plan.layout.modules if regions and regions & {path, *enclosing(path)}]
 
 
 def _quiet_modules(layout: Layout, traced: Iterable[str], busy: set[str]) -> frozenset[str]:

@@ -72,6 +72,7 @@ class Recorder(DispatchMode):
     @contextmanager
     def paused(self) -> Iterator[None]:
         self._switch(False)
+        self._interceptor.set(False)
         was_paused, self._is_paused = self._is_paused, True
         try:
             yield

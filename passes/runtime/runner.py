@@ -33,6 +33,7 @@ from .offload import Scheduler
 from .outputs import Outputs, Pool
 from .policy import Policy
 from .recorder import Recorder
+from .regions import stock_region
 from .states import States
 from .tape import Tape
 from .wrappers import Wrapping
@@ -181,25 +182,17 @@ class Runner:
         self._has_run = True
         self._leaks.before_forward(model)
         first_node, self._running = next_sequence_number(), True
+        call = partial(forward, *args, **kwargs)
         try:
-            if compiled:
-                with self._compiled.tagging("", wrapping.paths):
-                    output = compiled(call_with, forward, args, kwargs)
-            elif policy := self._policy:
-                store = self.store
-                scheduler = (
-                    Scheduler(store, policy.layout.window_bytes, policy.fetch_order)
-                    if store
-                    else None
-                )
-                tape = Tape(device, scheduler, self._shared.tapes)
-                if self.states and policy.layout.fetches_states:
-                    tape.before_reading = self.states.prefetcher.before_reading
-                output = self._record(
-                    model, partial(forward, *args, **kwargs), policy, wrapping, tape
-                )
-            else:
-                output = forward(*args, **kwargs)
+            with replaced([*wrapping.their_checkpoints, *_regions(wrapping, device, compiled)]):
+                if compiled:
+                    with self._compiled.tagging("", wrapping.paths):
+                        output = compiled(call_with, forward, args, kwargs)
+                elif policy := self._policy:
+                    tape = self._new_tape(policy, device)
+                    output = self._record(model, call, policy, wrapping, tape)
+                else:
+                    output = call()
         finally:
             self._running = False
         is_compiled = bool(compiled or wrapping.compiled)
@@ -208,6 +201,14 @@ class Runner:
         self.excess.check(model, device, (args, kwargs), output, first_node, tape, is_compiled)
         self._leaks.after_forward(output)
         return output
+
+    def _new_tape(self, policy: Policy, device: Device) -> Tape:
+        window, order = policy.layout.window_bytes, policy.fetch_order
+        scheduler = Scheduler(self.store, window, order) if self.store else None
+        tape = Tape(device, scheduler, self._shared.tapes)
+        if self.states and policy.layout.fetches_states:
+            tape.before_reading = self.states.prefetcher.before_reading
+        return tape
 
     def _record(
         self,
@@ -229,12 +230,16 @@ class Runner:
 
         changes = [(slot, partial(unrecorded, slot)) for slot in wrapping.parallel_slots]
         changes += [(slot, partial(carried, path, slot)) for path, slot in wrapping.compiled]
+        for _, slot in wrapping.regions:
+            changes.append(
+                (slot, partial(unrecorded, slot._replace(function=slot.holder[slot.key])))
+            )
         with replaced(changes), recorder.recording(model):
             return call()
 
     def _is_bypassed(self) -> bool:
         is_bypassed = in_functorch_transform() or bool(self._policy and active_pack_hook())
-        if is_bypassed and self._policy:
+        if is_bypassed and (self._policy or self.plan.regions):
             self._warner.warn(
                 "bypass",
                 "The model runs inside torch.func, or inside saved-tensor hooks such as "
@@ -254,3 +259,14 @@ class Runner:
                 "only their shards. Leave it on, or plan while it is off.",
             )
         return self._wrapping
+
+
+def _regions(
+    wrapping: Wrapping, device: Device, compiled: Function | None
+) -> Iterator[tuple[Slot, Function]]:
+    for region, slot in wrapping.regions:
+        function = slot.holder.get(slot.key) or region.modules[0].forward
+        yield (
+            slot,
+            partial(stock_region, function) if compiled else partial(region.run, function, device),
+        )

@@ -90,9 +90,9 @@ class Tape:
         for storage in targets:
             self._protect(storage, info.is_custom)
 
-        if entry and info.is_random and info.draws(args):
-            entry.draw = Draw(info, args, kwargs)
-            entry.draw.ran(result := op(*args, **kwargs))
+        if entry and (info.is_foreign or (info.is_random and info.draws(args))):
+            draw = Draw(info, args, kwargs)
+            entry.draw = draw if draw.ran(result := op(*args, **kwargs)) else None
         else:
             result = op(*args, **kwargs)
 

@@ -7,7 +7,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..ir.errors import PlannerError
+from ..ir.names import enclosing
 from ..ir.plan import PlanData
+from ..torch.checkpointing import region_slots, their_checkpoints
 from ..torch.distributed import active_ddp, ddp_slots, describe_units, find_parallelism
 from ..torch.fsdp import fsdp_slots
 from ..torch.modules import (
@@ -18,6 +20,7 @@ from ..torch.modules import (
     module_paths,
     parameters_of,
 )
+from .regions import ModuleRegion
 
 
 class Wrapping:
@@ -40,10 +43,22 @@ class Wrapping:
         for module in others:
             if isinstance(module, DistributedDataParallel):
                 self.parallel_slots += ddp_slots(module)
+        self.regions = [
+            (ModuleRegion(path, module, plan.regions[path], path in plan.layout.drawing), slot)
+            for path, (module, slot) in (
+                region_slots(model, set(plan.regions)) if plan.regions else {}
+            ).items()
+        ]
+        self.their_checkpoints = list(
+            their_checkpoints(model) if plan.layout.replaces_checkpointing else ()
+        )
+        inside = {region.path for region, _ in self.regions}
         self.compiled = [
             (path, slot)
             for path, slot, _ in compiled_modules(model)
-            if path and path not in plan.layout.compiled
+            if path
+            and path not in plan.layout.compiled
+            and inside.isdisjoint([path, *enclosing(path)])
         ]
         """Modules that were compiled after they were traced."""
         outermost = next(filter(is_sharded, modules), None)

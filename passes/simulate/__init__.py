@@ -45,7 +45,9 @@ class Solution:
 
     @property
     def overhead(self) -> float:
-        return self.seconds / max(1e-9, self.lowered.step_seconds)
+        return self.seconds / max(
+            1e-9, self.lowered.step_seconds - self.lowered.trace.region_seconds
+        )
 
 
 def evaluate(lowered: Lowered, choices: Choices, away: Away = ()) -> Solution:

@@ -21,6 +21,7 @@ from .solver import MenuCache, Solver
 # A loss that saves less than this share of the unplanned peak is not worth a second solve.
 _WORTH_SLICING = 0.005
 _LARGEST_WINDOW = 0.04
+_LONG_STEP = 5000
 
 
 class _Way(NamedTuple):
@@ -64,8 +65,12 @@ class Search:
             return self.baseline
         self._menus.start_picking()
         found: list[Solution] = []
-        for way in self._ways():
-            if not found or self._menus.picking.remaining > 0:
+        is_long = len(self.setting.trace.graph.nodes) > _LONG_STEP
+        ways = self._ways()
+        for way in sorted(ways, key=lambda way: way.copies != "overlapped") if is_long else ways:
+            # Where overlapped copies fit, the other ways could gain no more than their window.
+            is_settled = is_long and found and way.copies != "overlapped"
+            if not found or (self._menus.picking.remaining > 0 and not is_settled):
                 found += filter(None, [self._fastest_with(way, budget)])
         return min(found, key=lambda each: each.seconds, default=None) or self.lowest
 

@@ -10,10 +10,11 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, chain
+from typing import NamedTuple
 
 import networkx as nx
 import numpy as np
@@ -31,22 +32,29 @@ _LONGEST = 80
 _LINK_LOAD = 0.7
 
 
-@dataclass
-class Span:
+class Place(NamedTuple):
+    """Where a span is. It covers the segments from `first` to just before `end`."""
+
     first: int
     end: int
-    """It covers the segments from `first` to just before `end`."""
+    nodes: list[int]
+    """The whole problem's number for each of its nodes."""
+    fixed: Profile
+    """Memory in its windows that neither its own choices nor an earlier span's change."""
+    form: Hashable
+    """Places of one form have equal spans. It is far quicker to find than the span."""
+
+
+@dataclass
+class Span:
     problem: Problem
     turn: int
     """Its own ticks are the forward window, this one for all the time between, then backward."""
-    nodes: list[int]
-    """The whole problem's number for each of its nodes."""
     segments: tuple[int, ...]
     """Where each of its segments starts, in its own ticks."""
     homes: tuple[int, ...]
     """For each node, the segment that it belongs to, counted from `first`."""
     fixed: Profile
-    """Memory in its windows that neither its own choices nor an earlier span's change."""
 
     def crossings(self) -> list[set[int]]:
         """For each inner border, the recomputable nodes that are made before it and used after."""
@@ -97,12 +105,16 @@ class Segments:
         self._values_of: list[list[int]] = [[] for _ in problem.nodes]
         for number, value in enumerate(problem.values):
             self._values_of[value.node].append(number)
-        self._needs = _rebuilding_graph(problem)
+        self._needs = [set(own) for _, own in _rebuilding_graph(problem).adjacency()]
         self._saved_in: list[list[int]] = [[] for _ in range(self.count)]
         for number, node in enumerate(problem.nodes):
             if node.releases:
                 self._saved_in[self._home[number]].append(number)
         self._crossing = self._saves_of_later_segments()
+        self._replays = [RECOMPUTE in node.allowed for node in self.problem.nodes]
+        self._forms: dict[Hashable, int] = {}
+        self._traits = [self._traits_of(number) for number in range(len(problem.nodes))]
+        self._ends = np.array([self._born, self._home], np.int64)
 
     @property
     def turn_bytes(self) -> int:
@@ -132,8 +144,60 @@ class Segments:
                 crossing[border + 1].append(number)
         return crossing
 
-    def span(self, first: int, end: int) -> Span:
-        whole = self.problem
+    def _traits_of(self, number: int) -> tuple[int, list[int], list[int]]:
+        """A number for all about a node that is the same anywhere, its ticks, and its values."""
+        problem, own = self.problem, self._values_of[number]
+        node, values = problem.nodes[number], [problem.values[value] for value in own]
+        ops = [problem.ops[value.op] for value in values if value.op >= 0]
+        form = (
+            node.nbytes, node.allowed, node.watch_seconds, len(node.releases), len(node.unpacks),
+            tuple(p._replace(value=[*own, -1].index(p.value)) for p in node.parkings),
+            tuple(value.op >= 0 for value in values),
+            tuple((len(op.reads), len(op.makes), len(op.overwrites), *op[4:]) for op in ops),
+        )  # fmt: skip
+        ticks = [*node.releases, *node.unpacks, *(t for v in values for t in (v.born, v.until))]
+        linked = [v for op in ops for v in (*op.reads, *op.makes, *chain(*op.overwrites))]
+        return self._forms.setdefault(form, len(self._forms)), ticks, own + linked
+
+    def place(self, first: int, end: int) -> Place:
+        whole, nodes = self.problem, sorted(self._reach(first, end))
+        start, stop = self.forward[first], self.forward[end]
+        opens, closes = self.backward[end], self.backward[first]
+        turn = stop - start
+        fixed = np.concatenate([self._fixed[start:stop], [0], self._fixed[opens:closes]])
+        for node in map(whole.nodes.__getitem__, self._crossing[end]):
+            since, until = whole.values[node.final].until, max(node.releases)
+            fixed[turn + 1 + max(0, since - opens) : turn + 1 + max(0, until - opens)] += (
+                node.nbytes
+            )
+
+        traits = [self._traits[number] for number in nodes]
+        ticks = np.array([tick for _, own, _ in traits for tick in own], np.int64)
+        later = np.where(ticks < opens, -1, turn + 1 + np.minimum(ticks, closes) - opens)
+        own = {
+            v: at for at, v in enumerate(sorted(chain(*map(self._values_of.__getitem__, nodes))))
+        }
+        form = (
+            tuple([form for form, _, _ in traits]),
+            np.where(ticks < stop, np.maximum(0, ticks - start), later).tobytes(),
+            tuple([own.get(value) for _, _, values in traits for value in values]),
+            np.clip(self._ends[:, nodes] - first, -1, end - first).tobytes(),
+            (self._ends[0, nodes] == self._ends[1, nodes]).tobytes(),
+            tuple(tick - start for tick in self.forward[first : end + 1]),
+            len(fixed),
+            self._hidden_seconds(first, end),
+        )
+        return Place(first, end, nodes, fixed, form)
+
+    def _hidden_seconds(self, first: int, end: int) -> tuple[float, float]:
+        start, stop = self.forward[first], self.forward[end]
+        return (
+            _seconds(self._clock, start, max(start, min(stop, self._last_change))),
+            _seconds(self._clock, self.backward[end], self.backward[first]),
+        )
+
+    def span(self, place: Place) -> Span:
+        whole, first, end = self.problem, place.first, place.end
         start, stop = self.forward[first], self.forward[end]
         opens, closes = self.backward[end], self.backward[first]
         turn, ticks = stop - start, stop - start + 1 + closes - opens
@@ -156,8 +220,9 @@ class Segments:
                 else tuple(action for action in legal if not action.replays)
             )
 
-        found, op_numbers = self._reach(first, end, allowed)
-        node_at = {number: at for at, number in enumerate(sorted(found))}
+        node_at = {number: at for at, number in enumerate(place.nodes)}
+        rebuilt = (number for number in node_at if RECOMPUTE in allowed(number))
+        op_numbers = {whole.values[value].op for n in rebuilt for value in self._values_of[n]}
         numbers = [value for number in node_at for value in self._values_of[number]]
         value_at = {number: at for at, number in enumerate(numbers)}
         op_at = {number: at for at, number in enumerate(sorted(op_numbers))}
@@ -196,33 +261,26 @@ class Segments:
                 )
             )
 
-        fixed = np.concatenate([self._fixed[start:stop], [0], self._fixed[opens:closes]])
-        for node in map(whole.nodes.__getitem__, self._crossing[end]):
-            since = max(turn + 1, local(whole.values[node.final].until))
-            fixed[since : local(max(node.releases))] += node.nbytes
         problem = whole._replace(
             nodes=tuple(nodes),
             values=tuple(values),
             ops=tuple(ops),
             ticks=ticks,
-            hidden_seconds=(
-                _seconds(self._clock, start, max(start, min(stop, self._last_change))),
-                _seconds(self._clock, opens, closes),
-            ),
+            hidden_seconds=self._hidden_seconds(first, end),
         )
         segments = tuple(tick - start for tick in self.forward[first:end])
         homes = tuple(min(self._home[number], end) - first for number in node_at)
-        return Span(first, end, problem, turn, list(node_at), segments, homes, fixed)
+        return Span(problem, turn, segments, homes, place.fixed)
 
-    def _reach(
-        self, first: int, end: int, allowed: Callable[[int], tuple[Action, ...]]
-    ) -> tuple[set[int], set[int]]:
-        """The span's saved nodes, and the nodes and ops that could take part in rebuilding them."""
-        saved = [number for segment in self._saved_in[first:end] for number in segment]
-        usable = nx.subgraph_view(self._needs, filter_edge=lambda n, _: RECOMPUTE in allowed(n))
-        nodes = {number for layer in nx.bfs_layers(usable, saved) for number in layer}
-        rebuilt = (number for number in nodes if RECOMPUTE in allowed(number))
-        return nodes, {self.problem.values[v].op for n in rebuilt for v in self._values_of[n]}
+    def _reach(self, first: int, end: int) -> set[int]:
+        """The span's saved nodes, and those that could take part in rebuilding them."""
+        found = set(chain(*self._saved_in[first:end]))
+        waiting = list(found)  # This runs for every span, for which networkx is too slow.
+        for number in waiting:
+            if self._replays[number] and self._born[number] >= first and self._home[number] < end:
+                waiting += (new := self._needs[number] - found)
+                found |= new
+        return found
 
 
 def _rebuilding_graph(problem: Problem) -> nx.DiGraph[int]:

@@ -15,6 +15,7 @@ _GOOD_ENOUGH = 0.005
 _HINT_STATES = 600
 # With more segments than this, the errors of the optimistic sweep add up to a useless bound.
 _SHALLOW = 40
+_ZOOMS, _PRICES = 4, 13
 _NEVER = np.iinfo(np.int64).max // 2
 
 
@@ -85,7 +86,7 @@ def select(
     candidates = [candidate for candidate in candidates if _room_for(candidate, room) <= budget]
     times = [nanoseconds(candidate.seconds) for candidate in candidates]
     hint = _hint(candidates, times, room, budget, host_budget)
-    bound = _priced_bound(candidates, turn_bytes, budget)
+    bound = _priced_bound(candidates, turn_bytes, budget, host_budget)
     if len(room) <= _SHALLOW:
         bound = max(bound, _sweep(candidates, times, room, budget, optimistic=True)[1])
     segments = len(room) - 1
@@ -191,8 +192,7 @@ def _sweep(
     fronts: dict[int, np.ndarray] = {}
     table = np.array([(o.first, o.end, o.held, _room_for(o, room)) for o in candidates])
     steps = np.stack([table[:, 2], costs])
-    order = np.lexsort((table[:, 1], table[:, 0]))
-    for numbers in np.split(order, 1 + np.flatnonzero(np.diff(table[order, :2], axis=0).any(1))):
+    for numbers in _by_span(table[:, :2]):
         first, end = table[numbers[0], :2]
         if first not in fronts:
             fronts[first] = _front(arriving[first], optimistic)
@@ -219,18 +219,38 @@ def unbeaten(scores: np.ndarray) -> np.ndarray:
     return np.logical_not((no_worse & (np.triu(no_worse, 1) | ~no_worse.T)).any(0))
 
 
-def _priced_bound(candidates: Sequence[Candidate], turn_bytes: int, budget: int) -> int:
-    """A lower bound from putting a price on memory. Unlike the sweep's, it is tight at depth."""
-    prices = np.geomspace(1e-6, 1e3, 400)  # Nanoseconds per byte.
-    costs = {max(candidate.end for candidate in candidates): prices * turn_bytes}
-    for candidate in sorted(candidates, key=lambda candidate: -candidate.first):
-        if candidate.end in costs:
-            memory = np.maximum(
-                prices * candidate.peak, prices * candidate.held + costs[candidate.end]
-            )
-            cost = nanoseconds(candidate.seconds) + memory
-            costs[candidate.first] = np.minimum(costs.get(candidate.first, cost), cost)
-    return int(0.9999 * (costs[0] - prices * budget).max())
+def _priced_bound(
+    candidates: Sequence[Candidate], turn_bytes: int, budget: int, host_budget: int | None
+) -> int:
+    """A lower bound from prices on both memories. Unlike the sweep's, it is tight at depth."""
+    table = np.array(
+        [(o.first, o.end, o.held, o.peak, o.host_bytes, 1e9 * o.seconds) for o in candidates]
+    )
+    groups = [table[numbers] for numbers in _by_span(table[:, :2])][::-1]
+
+    def bounds(device: np.ndarray, host: np.ndarray) -> np.ndarray:
+        costs = {table[:, 1].max(): device * turn_bytes}
+        for group in (group for group in groups if group[0, 1] in costs):
+            (first, end), (held, peak, sent, time) = group[0, :2], group.T[2:, :, None]
+            memory = np.maximum(device * peak, device * held + costs[end])
+            cost = (time + host * sent + memory).min(0)
+            costs[first] = np.minimum(costs.get(first, cost), cost)
+        return costs[0] - device * budget - host * (host_budget or 0)
+
+    centre, reach, best = np.array([-1.5, -1.5]), 4.5, 0.0  # Powers of ten of nanoseconds per byte.
+    for _ in range(_ZOOMS):
+        steps = np.linspace(-reach, reach, _PRICES)
+        grid = np.meshgrid(centre[0] + steps, [-99] if host_budget is None else centre[1] + steps)
+        found = bounds(*(10.0 ** axis.ravel() for axis in grid))
+        centre = np.array([axis.ravel()[found.argmax()] for axis in grid])
+        best, reach = max(best, found.max()), reach / 4
+    return int(0.9999 * best)
+
+
+def _by_span(ends: np.ndarray) -> list[np.ndarray]:
+    """The rows of each first and end, in that order."""
+    order = np.lexsort((ends[:, 1], ends[:, 0]))
+    return np.split(order, 1 + np.flatnonzero(np.diff(ends[order], axis=0).any(1)))
 
 
 def _front(parts: list[np.ndarray], optimistic: bool) -> np.ndarray:

@@ -12,13 +12,13 @@ from ..ir.actions import KEPT, OFFLOAD, RECOMPUTE, Choices
 from ..ir.problem import Profile
 from ..lower.problem import Lowered
 from ..simulate import Solution, evaluate
-from ..simulate.references import Outcome, simulate
+from ..simulate.references import simulate
 from . import Work
 from .greedy import drop_everything, greedy_menu, least_seconds
 from .local_search import local_search
 from .menus import menu
 from .nesting import nested_choices
-from .segments import Segments, Span
+from .segments import Place, Segments, Span
 from .selection import Candidate, least_budget, least_peak, select, unbeaten
 from .states import state_candidates
 
@@ -39,6 +39,9 @@ _NEAR_THE_FLOOR = 0.1
 _ATTEMPTS = 5
 _QUICK_LENGTH = 2
 
+Kind = tuple[Span, list[Place]]
+"""A span, and all the places that have it."""
+
 
 class MenuCache:
     """Shared by the variants of one step, most of whose spans are the same."""
@@ -47,7 +50,7 @@ class MenuCache:
         self.time_limit, self.work = time_limit, Work(_MENU_SHARE * time_limit)
         self.trials = Work(_TRIAL_SHARE * time_limit)
         self.start_picking()
-        self.priced: dict[Hashable, list[tuple[Choices, Profile, Outcome]]] = {}
+        self.priced: dict[Hashable, list[tuple[Choices, Profile, float, int]]] = {}
 
     def start_picking(self) -> None:
         """Each budget has this much, so that its plan does not depend on those before."""
@@ -144,7 +147,7 @@ class Solver:
         if self._menus.work.remaining <= 0 and not away:
             tick, excess = int(self.baseline.profile.argmax()), self.baseline.peak - target
             bound = least_seconds(self._lowered.problem, tick, excess)
-        solution.gap = max(0.0, 1 - bound / seconds) if seconds else 0.0
+        solution.gap = max(0.0, seconds - bound) / max(seconds, solution.seconds, 1e-9)
         return solution, least_peak(picked, turn_bytes)[0]
 
     @cached_property
@@ -152,25 +155,25 @@ class Solver:
         return Segments(self._lowered)
 
     @cached_property
-    def _short_kinds(self) -> list[list[Span]]:
+    def _short_kinds(self) -> list[Kind]:
         longest = _QUICK_LENGTH if self._is_quick else len(_MENU_POINTS)
         return self._kinds(range(1, 1 + min(self._segments.count, longest)))
 
-    def _kinds(self, lengths: Iterable[int]) -> list[list[Span]]:
-        """Spans with equal problems, shortest first."""
+    def _kinds(self, lengths: Iterable[int]) -> list[Kind]:
+        """Shortest first."""
         segments = self._segments.count
-        kinds: dict[Hashable, list[Span]] = {}
+        forms: dict[Hashable, list[Place]] = {}
         for length in lengths:
             stride = 1 if length <= len(_MENU_POINTS) else max(1, length // 4)
             for first in sorted({*range(0, segments - length + 1, stride), segments - length}):
-                span = self._segments.span(first, first + length)
-                if all(span.crossings()):
-                    kinds.setdefault((span.problem, span.segments, span.homes), []).append(span)
-        return list(kinds.values())
+                place = self._segments.place(first, first + length)
+                forms.setdefault(place.form, []).append(place._replace(form=None))
+        kinds = ((self._segments.span(places[0]), places) for places in forms.values())
+        return [(span, places) for span, places in kinds if all(span.crossings())]
 
     @cached_property
     def _plain_candidates(self) -> list[Candidate]:
-        singles = sum(len(spans[0].segments) == 1 for spans in self._short_kinds)
+        singles = sum(len(span.segments) == 1 for span, _ in self._short_kinds)
         trials = int(min(self._menus.time_limit, 30) * _NODE_TRIALS_PER_SECOND / max(8, singles))
 
         def choices_for(span: Span) -> list[Choices]:
@@ -202,31 +205,27 @@ class Solver:
         )
 
     def _candidates(
-        self, task: str, kinds: list[list[Span]], choices_for: Callable[[Span], list[Choices]]
+        self, task: str, kinds: list[Kind], choices_for: Callable[[Span], list[Choices]]
     ) -> list[Candidate]:
         candidates = []
-        for done, spans in enumerate(kinds):
+        for done, (span, places) in enumerate(kinds):
             self._progress(task, done, len(kinds))
-            problem, turn = spans[0].problem, spans[0].turn
-            key = task, problem, spans[0].segments, spans[0].homes, self._prices_the_host
-            if key not in self._menus.priced:
-                outcomes = {c: simulate(problem, c) for c in dict.fromkeys(choices_for(spans[0]))}
-                self._menus.priced[key] = [(c, o.profile(), o) for c, o in outcomes.items()]
-            priced = self._menus.priced[key]
-            for span in spans:
+            problem = span.problem
+            key = task, problem, span.segments, span.homes, self._prices_the_host
+            if (priced := self._menus.priced.get(key)) is None:
+                outcomes = {c: simulate(problem, c) for c in dict.fromkeys(choices_for(span))}
+                priced = [(c, o.profile(), o.seconds, o.host_bytes) for c, o in outcomes.items()]
+                self._menus.priced[key] = priced
+            profiles = np.stack([profile for _, profile, _, _ in priced])
+            holds = profiles[:, span.turn].tolist()
+            for first, end, nodes, fixed, _ in places:
+                peaks = (profiles + fixed).max(1).tolist()
                 candidates += _undominated(
                     [
-                        Candidate(
-                            1 + span.first,
-                            1 + span.end,
-                            int(profile[turn]),
-                            int((span.fixed + profile).max()),
-                            outcome.seconds,
-                            span.nodes,
-                            choices,
-                            outcome.host_bytes,
+                        Candidate(1 + first, 1 + end, held, peak, seconds, nodes, choices, host)
+                        for (choices, _, seconds, host), held, peak in zip(
+                            priced, holds, peaks, strict=True
                         )
-                        for choices, profile, outcome in priced
                     ]
                 )
         return candidates

@@ -76,6 +76,10 @@ def active_pack_hook() -> Any:
     return hooks and hooks[0]
 
 
+def active_hooks() -> tuple[Any, Any]:
+    return AUTOGRAD._top_saved_tensors_default_hooks(True)
+
+
 def in_backward() -> bool:
     return C._current_graph_task_id() != -1
 
@@ -111,6 +115,11 @@ def sequence_number(node: Any) -> int:
 @functools.cache
 def _saved_slots(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def context_of(node: Any) -> dict[str, Any]:
+    """What a custom Function has stored on its `ctx`."""
+    return getattr(node, "__dict__", {})
 
 
 def saved_by(node: Any) -> Iterator[Any]:

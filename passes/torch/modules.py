@@ -7,7 +7,7 @@ import itertools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -47,6 +47,22 @@ def module_paths(model: nn.Module) -> dict[int, str]:
 
 def buffer_bytes(model: nn.Module) -> int:
     return sum(buffer.numel() * buffer.element_size() for buffer in model.buffers())
+
+
+def present_modes(model: nn.Module) -> Callable[[], AbstractContextManager[None]]:
+    """A way to go back, for a while, to the autocast and the training modes that hold now."""
+    kinds = [kind for kind in ("cpu", "cuda") if kind == "cpu" or torch.cuda.is_initialized()]
+    casts = [(k, torch.get_autocast_dtype(k), torch.is_autocast_enabled(k)) for k in kinds]
+    modes = [(Slot(vars(m), "training", m.training), m.training) for m in model.modules()]  # type: ignore[arg-type]
+
+    @contextmanager
+    def again() -> Iterator[None]:
+        with ExitStack() as stack, replaced(modes):  # type: ignore[arg-type]
+            for cast in casts:
+                stack.enter_context(torch.autocast(*cast))
+            yield
+
+    return again
 
 
 def describe_precision(model: nn.Module) -> str:
@@ -151,6 +167,14 @@ def children_of(module: nn.Module) -> dict[str, Any]:
 
 def parameters_of(module: nn.Module) -> dict[str, Any]:
     return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def forward_hooks_of(module: nn.Module) -> tuple[Any, ...]:
+    return *module._forward_pre_hooks.values(), *module._forward_hooks.values()
 
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:

@@ -18,6 +18,7 @@ from cost_models.op_facts import (
     stem,
 )
 
+from .reachable import has_state
 from .tensors import is_plain, tensors_in
 
 STAND_INS = "planner_cuda"
@@ -37,6 +38,12 @@ class OpInfo:
     is_random: bool = False
     is_collective: bool = False
     is_custom: bool = False
+    is_foreign: bool = False
+    """It is from another library, so it may draw without saying so."""
+    has_effects: bool = False
+    """Beyond what it writes."""
+    varies: bool = False
+    """Its bits may change from run to run."""
     is_heavy: bool = False
     is_decomposition: bool = False
     reads_values: bool = False
@@ -56,6 +63,9 @@ class OpInfo:
         """Attention counts as random even without dropout."""
         at = self.dropout_position
         return self.is_random and (at is None or (at < len(args) and bool(args[at])))
+
+    def may_draw(self, args: Sequence[Any]) -> bool:
+        return self.is_foreign or self.draws(args)
 
     def written_tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         if not self.written or (self.writes_only_if is not None and not args[self.writes_only_if]):
@@ -87,15 +97,18 @@ def _describe(op: Any) -> OpInfo:
     names = [argument.name for argument in schema.arguments]
     written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
     refusal = writes_only_if = None
+    is_foreign = namespace not in ("aten", STAND_INS)
+    has_effects = is_foreign and _has_effects(op)
+    varies = torch.Tag.nondeterministic_bitwise in op.tags or name in NEVER_REPEAT
     if namespace in _COLLECTIVES:
         refusal = f"{name} is a collective, which every rank must run exactly once"
         if namespace == "c10d":  # These schemas do not declare their writes.
             written = [a.name for a in schema.arguments if "Tensor" in str(a.type)]
-    elif namespace not in ("aten", STAND_INS):
-        refusal = f"{schema.name} is a custom op, which may have effects of its own"
+    elif has_effects or (is_foreign and (schema.is_mutable or aliased or not returns_tensors)):
+        refusal = f"{schema.name} is a custom op that has effects of its own"
     elif name in RESIZES or any(a.is_out for a in schema.arguments):
         refusal = f"{name} may resize or replace a storage"
-    elif torch.Tag.nondeterministic_bitwise in op.tags or name in NEVER_REPEAT:
+    if varies:
         refusal = f"{name} may give other bits when it is run again"
     updates_statistics = "running_mean" in names and ("training" in names or "stats" in name)
     if updates_statistics and not written and "backward" not in name:
@@ -110,6 +123,9 @@ def _describe(op: Any) -> OpInfo:
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
         is_collective=namespace in _COLLECTIVES,
         is_custom=namespace != "aten",
+        is_foreign=is_foreign,
+        varies=varies,
+        has_effects=has_effects,
         is_heavy=family_of(name).startswith(MATRIX_FAMILIES),
         reads_values=bool(
             {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
@@ -121,6 +137,18 @@ def _describe(op: Any) -> OpInfo:
         seeded=_seeded(op, names) if torch.Tag.nondeterministic_seeded in op.tags else None,
         dropout_position=names.index("dropout_p") if "dropout_p" in names else None,
         refusal=refusal,
+    )
+
+
+def _has_effects(op: Any) -> bool:
+    from torch._higher_order_ops.effects import has_effects
+    from torch._library.custom_ops import OPDEFS
+
+    if (defined := OPDEFS.get(op._schema.name)) and has_state(defined._init_fn):
+        return True
+    arguments = op._schema.arguments  # An object or a raw handle may hold any state.
+    return has_effects(op) or any(
+        "__torch__" in str(a.type) or "PyObject" in str(a.type) for a in arguments
     )
 
 

@@ -21,6 +21,8 @@ def fresh_twin(optimizer: Optimizer, stand_in: Callable[[Tensor], Tensor | None]
     twin = copy.copy(optimizer)  # As in pickling, this carries over only the standard attributes.
     vars(twin).update({k: v for k, v in vars(optimizer).items() if k not in vars(twin)})
     vars(twin).pop("step", None)  # A scheduler's wrapper would step the original.
+    if vars(twin).get("is_paged"):  # Such state fills the card too, and is never given back.
+        vars(twin)["is_paged"] = False
     twin.state = defaultdict(dict)
     twin.param_groups = [
         {**group, "params": [p for p in map(stand_in, group["params"]) if p is not None]}

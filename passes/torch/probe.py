@@ -40,7 +40,12 @@ def can_time(call: Call, device: Device) -> bool:
 
 
 def _is_within(call: Call, scale: int) -> bool:
-    is_plain = getattr(call.op, "namespace", "") == "aten" and not OPS[call.op].only_allocates
+    info = OPS[call.op]
+    is_plain = getattr(call.op, "namespace", "") == "aten" and not info.only_allocates
+    is_all_effect = info.is_collective or info.has_effects or (info.refusal and not info.written)
+    if info.is_foreign and not is_all_effect:
+        # Its kernel need not check an index.
+        is_plain = not any(spec.dtype in (torch.int32, torch.int64) for spec in call.inputs)
     return is_plain and _nbytes(call) <= scale * MAX_BYTES and flops(call) <= scale**2 * MAX_FLOPS
 
 
@@ -55,11 +60,22 @@ class Probed:
         self.seconds, self._estimate, self._kind = base.seconds, base.footprint, device.kind.name
         own = [call for call in calls if self._is_own(call) and can_probe(call, device)]
         self._measured = probe(own, device)
+        self._ratios: dict[Any, tuple[int, float]] = {}
+        """No formula knows a custom op. One too large to run is taken to be like its largest."""
+        for call, footprint in self._measured.items():
+            if OPS[call.op].is_foreign and (nbytes := _nbytes(call)):
+                own_ratio = nbytes, footprint.scratch_bytes / nbytes
+                self._ratios[call.op] = max(own_ratio, self._ratios.get(call.op, own_ratio))
 
     def footprint(self, call: Call) -> Footprint:
         if not self._is_own(call):  # It runs on the host.
             return Footprint(0, ())
-        return self._measured.get(call) or self._estimate(call)
+        if call in self._measured:
+            return self._measured[call]
+        estimate, ratio = self._estimate(call), self._ratios.get(call.op, (0, 0.0))[1]
+        return estimate._replace(
+            scratch_bytes=max(estimate.scratch_bytes, int(ratio * _nbytes(call)))
+        )
 
     def _is_own(self, call: Call) -> bool:
         return any(spec.device == self._kind for spec in (*call.inputs, *call.outputs))
@@ -138,7 +154,7 @@ def _attempt(call: Call, args: list[Any], kwargs: dict[str, Any]) -> list[torch.
         return tensors_in(
             [run_as_inside_a_mode(partial(run_aside, call.op, OPS[call.op], args, kwargs))]
         )
-    except (RuntimeError, IndexError, TypeError, ValueError):
+    except Exception:  # A custom op may raise anything.
         return None
 
 

@@ -25,10 +25,13 @@ _MAX_DEPTH = 8
 _MAX_ITEMS = 100_000
 CONTAINERS = (dict, list, set, deque)
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+_CONSTANTS = (types.ModuleType, types.NoneType, int, float, str, tuple, torch.dtype)
 _LIBRARIES = sys.stdlib_module_names - {"types", "collections", "argparse"}
 # An installed plan's pools must go on matching what is really in use.
-_OURS = tuple(f"{__name__.partition('.')[0]}.{part}" for part in ("runtime", "torch.devices"))
-_OURS += ("planner.",)
+_OURS = (
+    *(f"{__name__.partition('.')[0]}.{p}" for p in ("runtime", "trace", "torch.devices")),
+    "planner.",
+)
 _INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
 
 # `draws.py` looks after these two.
@@ -136,6 +139,19 @@ def _parts(thing: Any) -> list[Any]:
         inspect.getattr_static(type(thing), "forward") if isinstance(thing, nn.Module) else None
     )
     return [getattr(thing, "__dict__", None), type(thing), forward, *held]
+
+
+def has_state(function: Any) -> bool:
+    """Whether a function of the user's gets at anything mutable, by its closure or its globals."""
+    if not isinstance(function, types.FunctionType):
+        return False
+    if function.__code__.co_filename.startswith(_INSTALLED):
+        return False
+    places = [*places_in(function), *(p for c in function.__closure__ or () for p in places_in(c))]
+    steps = {step.opname for step in dis.get_instructions(function)}
+    assigns = "STORE_GLOBAL" in steps or ("STORE_DEREF" in steps and bool(function.__closure__))
+    values = (value for place in places if (value := place.get()) is not UNSET)
+    return assigns or not all(callable(v) or isinstance(v, _CONSTANTS) for v in values)
 
 
 def _is_followed(thing: Any) -> bool:

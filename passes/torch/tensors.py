@@ -94,7 +94,7 @@ def is_plain(tensor: Tensor) -> bool:
     """Whether a storage, a dtype, an offset, sizes and strides tell kernels all about it."""
     kind = type(tensor)
     return (
-        (kind in _PLAIN_TYPES or not (handles_dispatch(kind) or issubclass(kind, nn.Parameter)))
+        (kind in _PLAIN_TYPES or not (handles_dispatch(kind) or nn.parameter.is_lazy(tensor)))
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
         and not tensor.is_inference()

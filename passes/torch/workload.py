@@ -32,8 +32,15 @@ class Workload:
     """Further batches that the loop keeps on the device."""
     no_grad_apart: bool = True
     """As in a plan's layout. Only an older plan that is priced again needs it off."""
+    regions: Mapping[str, bool] = dataclasses.field(default_factory=dict)
+    """Module regions to run it with."""
+    replaces_checkpointing: bool = False
+    dtype: torch.dtype | None = None
+    """Plan as if its float32 tensors were cast to this."""
     resident_gradients: frozenset[int] = frozenset()
     """The ids of parameters that have gradients already, whether or not this step adds to them."""
+    is_apart: bool = False
+    """Other ranks may not be tracing now, so its collectives must not reach them."""
     is_made_up: bool = False
     """The batch was enlarged, so its indices may be out of range."""
     beside_bytes: int = 0
@@ -43,6 +50,10 @@ class Workload:
 
     def forward(self) -> Any:
         return self.model(*self.args, **self.kwargs)
+
+    def cast(self, stand_in: Tensor) -> Tensor:
+        is_cast = self.dtype and stand_in.dtype is torch.float32
+        return stand_in.to(self.dtype) if is_cast else stand_in
 
     def loss(self, output: Any) -> Tensor:
         if self.loss_fn is None:

@@ -1,10 +1,13 @@
 """Capture one whole step, forward and backward, and leave the model as it was."""
 
+from dataclasses import replace
+
 from cost_models.hardware import Hardware
 
 from ..ir import Progress, no_progress
 from ..ir.errors import PlannerError
-from ..ir.graph import Trace
+from ..ir.graph import Trace, ops_of
+from ..ir.regions import IllegalRegion
 from ..torch.tensors import tensors_of_batch
 from ..torch.workload import Workload, step_failure
 from .census import LongForward, refuse_if_too_long
@@ -18,6 +21,10 @@ def trace_step(
 ) -> Trace:
     """`absent` is a GPU whose kernels are swapped in, for a model that is not on one."""
     trace, may_have_skipped = _trace(workload, progress, absent, HIGH)
+    forward = ops_of(trace.graph)[: trace.forward_end] if trace.replaces_checkpointing else []
+    if any(not storage.made_by_step for op in forward for storage in op.writes):
+        # Their checkpointing updates such a buffer twice, and so must the planned model.
+        return trace_step(replace(workload, replaces_checkpointing=False), progress, absent)
     if not may_have_skipped:
         return trace
     other, _ = _trace(workload, progress, absent, LOW)
@@ -34,7 +41,7 @@ def _trace(
     is_counted = False
     while True:
         executor = (RealExecutor if needs_real else FakeExecutor)(
-            workload.device, workload.is_made_up
+            workload.device, workload.is_made_up, workload.is_apart
         )
         tracer = Tracer(workload, executor, progress, absent, outcome)
         try:
@@ -45,7 +52,7 @@ def _trace(
             is_counted = True
         except RejectsHooks as rejection:
             unhooked.append(rejection.args[0])
-        except PlannerError:
+        except (PlannerError, IllegalRegion):
             raise
         except Exception as error:
             if needs_real:

@@ -81,6 +81,25 @@ def unpack(saved: Any) -> None:
 class TracedSaves:
     def __init__(self, observer: Observer) -> None:
         self._observer, self._order = observer, itertools.count()
+        self._keeps_values = False
+
+    @contextmanager
+    def with_values(self) -> Iterator[None]:
+        """For a region's inputs, since its second run must take the same branches."""
+        before, self._keeps_values = self._keeps_values, True
+        try:
+            yield
+        finally:
+            self._keeps_values = before
+
+    @never_a_compiled_frame
+    def pack_on_host(self, tensor: Tensor) -> Any:
+        """As `save_on_cpu` does. It also gets what a derivative in the forward saves."""
+        packed = self.pack(tensor)
+        if isinstance(packed, _Packed) and packed.record.made_by_step:
+            packed.record.saves.pop()
+            packed.is_on_host = True
+        return packed
 
     @never_a_compiled_frame
     def pack(self, tensor: Tensor) -> Any:
@@ -97,6 +116,7 @@ class TracedSaves:
                 return _Packed(ledger, record, save, tensor, tensor.detach())
             # Backward may index with integers, or read a scalar.
             needs_values = not tensor.is_floating_point() or tensor.nbytes <= _SMALL_BYTES
+            needs_values |= self._keeps_values
             copy = None
             if needs_values and observer.executor.has_values(tensor.data):
                 with Unobserved():
@@ -110,14 +130,20 @@ class TracedSaves:
         record, save, spec, values = packed.record, packed.save, packed.spec, packed.values
         if not record.made_by_step:
             return values
-        save.unpacked.append(ledger.tick)
-        ledger.append(unpack, Op(None, observer.scopes.current, (record,)))
+        if packed.is_on_host:
+            (record,) = ledger.take("temporaries", [spec.dense_bytes])
+        else:
+            save.unpacked.append(ledger.tick)
+            ledger.append(unpack, Op(None, observer.scopes.current, (record,)))
         with without_function_modes():
             if values is None:
                 tensor = observer.executor.blank(spec, packed.offset, packed.device)
             else:
                 with Unobserved():
                     tensor = values.clone().as_strided(spec.shape, spec.stride, packed.offset).data
+            if packed.is_on_host:
+                ledger.watch(tensor.untyped_storage(), record, record, "freed")
+                return tensor
             # Autograd's copy may outlive the save itself.
             alias = Save(save.packed, save.in_forward, order=save.order)
             record.saves.append(alias)
@@ -131,7 +157,7 @@ class _Packed:
     ) -> None:
         self.ledger, self.record, self.save, self.values = ledger, record, save, values
         self.spec, self.offset = TensorSpec.of(tensor), tensor.storage_offset()
-        self.device = tensor.device
+        self.device, self.is_on_host = tensor.device, False
 
     def __del__(self) -> None:
         if not self.ledger.stopped:

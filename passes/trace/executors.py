@@ -9,6 +9,7 @@ from torch import Tensor, UntypedStorage, nn
 from cost_models.call import TensorSpec
 from cost_models.op_facts import OPAQUE_WORKSPACES
 
+from ..torch.alone import without_other_ranks
 from ..torch.devices.base import Device
 from ..torch.draws import run_aside
 from ..torch.modes import Unobserved
@@ -18,6 +19,7 @@ from ..torch.tensors import (
     as_bytes,
     fake_of_meta,
     is_bare,
+    is_plain,
     map_items,
     new_fake_mode,
     storages_of,
@@ -35,8 +37,9 @@ class NeedsRealData(Exception):
 class RealExecutor:
     """Runs every op. The tracer drops what autograd saves, so few activations are ever held."""
 
-    def __init__(self, device: Device, is_made_up: bool = False) -> None:
-        self.device, self._checks_indices = device, is_made_up and not device.kind.is_host
+    def __init__(self, device: Device, is_made_up: bool = False, is_apart: bool = False) -> None:
+        self.device, self._is_apart = device, is_apart
+        self._checks_indices = is_made_up and not device.kind.is_host
         self._backups: dict[UntypedStorage, UntypedStorage] = {}
 
     def stand_in(self, tensor: Tensor) -> Tensor:
@@ -47,6 +50,8 @@ class RealExecutor:
         return tensor.data
 
     def run(self, op: Any, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        if info.is_collective and self._is_apart:
+            return without_other_ranks(op, args, kwargs)
         if self._checks_indices and info.takes_indices:
             # On the host a bad index raises. On a card it would end the process's context.
             on_host = map_items(Tensor, _on_host, (*args, *kwargs.values()))
@@ -93,8 +98,8 @@ class FakeExecutor(RealExecutor):
     The fake mode is entered for one op at a time: libraries take other branches under it.
     """
 
-    def __init__(self, device: Device, is_made_up: bool = False) -> None:
-        super().__init__(device, is_made_up)
+    def __init__(self, device: Device, is_made_up: bool = False, is_apart: bool = False) -> None:
+        super().__init__(device, is_made_up, is_apart)
         self._mode = new_fake_mode()
         self._fake_storages: dict[UntypedStorage, UntypedStorage] = {}
         # Real storages into which a fake value has been written.
@@ -103,7 +108,7 @@ class FakeExecutor(RealExecutor):
     def stand_in(self, tensor: Tensor) -> Tensor:
         if not (isinstance(tensor, nn.Parameter) or tensor.requires_grad or tensor.is_meta):
             return tensor.data
-        if not is_bare(tensor):
+        if not (is_bare(tensor) or (isinstance(tensor, nn.Parameter) and is_plain(tensor))):
             raise NeedsRealData("a parameter is sparse or a tensor subclass")
         real = tensor.untyped_storage()
         shared = self._fake_storages.setdefault(real, UntypedStorage(real.nbytes(), device="meta"))

@@ -61,7 +61,7 @@ class Legality:
             own = filter(self._ledger.is_counted, given)
             copied = {tensor.untyped_storage() for tensor in own if is_copied(tensor)}
             op.tape_bytes = sum(planned.kind.allocated_bytes(s.nbytes()) for s in copied)
-        if info.draws(args) and planned.kind.is_host:
+        if info.may_draw(args) and planned.kind.is_host:
             op.tape_bytes += torch.get_rng_state().numel()
         for storage in op.reads:
             self._readers.setdefault(storage, []).append(op)

@@ -58,11 +58,11 @@ class Observer(DispatchMode):
         """The runtime will not see these ops, so they get no names and are never replayed."""
         if intercepted and self.ledger.phase == "forward":
             self.intercepted.add(module_of(self.scopes.current))
-        self._unrecorded = reason
+        outer, self._unrecorded = self._unrecorded, reason
         try:
             yield
         finally:
-            self._unrecorded = None
+            self._unrecorded = outer
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(map(handles_dispatch, types)):

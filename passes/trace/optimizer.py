@@ -22,14 +22,14 @@ from ..ir.errors import PlannerError
 from ..ir.graph import NEVER, Trace, ops_of, storages_in
 from ..torch.devices.base import Device
 from ..torch.distributed import Parallelism
-from ..torch.draws import draws_aside
 from ..torch.modules import blocks_of
 from ..torch.ops import OpInfo
 from ..torch.optimizers import Optimizers, foreach_by_default, fresh_twin
 from ..torch.pieces import InPieces, cut, updates_are_independent
 from ..torch.probe import cost_model_for
+from ..torch.sandbox import state_restored
 from ..torch.scopes import Scopes
-from ..torch.tensors import find_tensors, is_plain
+from ..torch.tensors import find_tensors, is_bare, is_plain
 from ..torch.workload import Workload
 from .executors import FakeExecutor, RealExecutor
 from .observer import Observer
@@ -69,7 +69,18 @@ def trace_optimizer(
         twin = fresh_twin(optimizer, stand_in)
         if in_pieces:
             twin.param_groups = InPieces(twin)
-        with draws_aside(device), foreach_by_default(not planned_for.is_host), observer:
+        # Some look a parameter's settings up through the module that holds it.
+        extras = {k: v for k, v in vars(twin).items() if k not in ("state", "param_groups")}
+        tables = {
+            t.untyped_storage()
+            for t in find_tensors(extras)
+            if is_bare(t) and not isinstance(t, nn.Parameter)
+        }
+        with (
+            state_restored(extras, device, {id(own): fake for own, fake in fakes.items()}),
+            foreach_by_default(not planned_for.is_host),
+            observer,
+        ):
             twin.step()
             twin.step()
     except Exception as error:
@@ -83,7 +94,8 @@ def trace_optimizer(
         executor.restore()
 
     graph = observer.ledger.graph
-    state, changes = 0, np.zeros(observer.ledger.tick + 1, np.int64)
+    state = sum(planned_for.allocated_bytes(table.nbytes()) for table in tables)
+    changes = np.zeros(observer.ledger.tick + 1, np.int64)
     for storage in storages_in(graph):
         nbytes = planned_for.allocated_bytes(storage.nbytes)
         if storage.freed == NEVER:
@@ -156,13 +168,19 @@ def _memory_of_one(
     else:
         rows = {key: n * (1 + workload.grad_accumulation) for key, n in trace.sparse_rows.items()}
         place = workload.device, hardware, workload.parallelism
-        dense = fresh_twin(optimizer, lambda p: None if id(p) in rows else p)
+        dense = fresh_twin(optimizer, lambda p: None if id(p) in rows else _cast(p, workload))
         memory = trace_optimizer(dense, *place)[0]
         if rows:
             twin = fresh_twin(optimizer, lambda p: p if id(p) in rows else None)
             sparse = trace_optimizer(twin, *place, sparse_rows=rows)[0]
             memory = OptimizerMemory(*map(operator.add, memory, sparse))
     return with_clipping(memory, len(trained), hardware.kind)
+
+
+def _cast(parameter: Tensor, workload: Workload) -> Tensor:
+    if not workload.dtype:
+        return parameter
+    return workload.cast(parameter.detach().to("meta")).requires_grad_(parameter.requires_grad)
 
 
 def describe_update(

@@ -16,7 +16,8 @@ from ..ir.graph import Extent, Trace
 from ..ir.names import module_of, node_name
 from ..ir.states import GRADIENTS
 from ..torch.autocast import outside_autocast
-from ..torch.autograd import HookSwitch, autograd_nodes, rejects_hooks
+from ..torch.autograd import HookSwitch, autograd_nodes, context_of, rejects_hooks
+from ..torch.checkpointing import their_checkpoints
 from ..torch.compiler import count_compiled
 from ..torch.devices import device_at, emulating
 from ..torch.extent import extent_of
@@ -24,7 +25,7 @@ from ..torch.modes import without_function_modes
 from ..torch.modules import blocks_of, compiled_modules, module_paths, replaced, unwrapped
 from ..torch.sandbox import sandbox
 from ..torch.scopes import Scopes
-from ..torch.tensors import is_plain, storages_of, tensors_of_batch
+from ..torch.tensors import find_tensors, is_plain, storages_of, tensors_of_batch
 from ..torch.workload import Workload
 from .autograd import BackwardWatch, TracedSaves, sum_gradients_in_place
 from .calls import CallWatcher
@@ -37,6 +38,7 @@ from .layer_drop import RiggedDraws
 from .losses import LossSites
 from .notes import notes_on
 from .observer import Observer
+from .regions import TracedRegions, module_calls
 from .states import note_gradients, note_states
 
 
@@ -70,7 +72,8 @@ class Tracer:
         parameters = list(users.model.parameters())
 
         def stand_in(tensor: Tensor) -> Tensor:
-            return executor.stand_in(gathered(tensor, users.parallelism, self._is_real))
+            whole = gathered(tensor, users.parallelism, self._is_real)
+            return users.cast(executor.stand_in(whole))
 
         with (
             _undisturbed(),
@@ -101,20 +104,27 @@ class Tracer:
         opaque = [path for path, _, _ in compiled if path and not workload.traces_eagerly]
         saves = TracedSaves(observer)
         hooks = HookSwitch(saves.pack, saves.unpack)
+        regions = TracedRegions(workload.regions, observer, saves)
+        theirs = list(their_checkpoints(model)) if workload.replaces_checkpointing else []
         with (
+            replaced(theirs),
             replaced((slot, plain) for path, slot, plain in compiled if path not in opaque),
             replicas_emulated(workload, observer),
             shards.emulated(),
             self._observing(),
         ):
             with cuda_kernels(self._absent.capability) if self._absent else nullcontext():
-                output = self._forward(workload, hooks, unhooked)
+                with regions.around_forward(model), module_calls(model, observer) as calls:
+                    output = self._forward(workload, hooks, unhooked)
                 forward_end, observer.ledger.phase = observer.ledger.tick, "loss"
                 extent = self._extent(output)
                 with hooks.switched_on():
                     loss = workload.loss(output)
             backward_start, observer.ledger.phase = observer.ledger.tick, "backward"
-            with outside_autocast(), self._watch.around(loss, [*trainable, *inputs]):
+            with (
+                outside_autocast(),
+                self._watch.around(loss, [*trainable, *inputs]),
+            ):
                 loss.backward()
             shards.finish(forward_end)
         observer.ledger.stopped = True
@@ -124,9 +134,15 @@ class Tracer:
             observer.ledger, self._watch.accumulated, [*trainable, *inputs], workload, blocks
         )
         note_states(observer.ledger, blocks, output)
+        for node in self._watch.nodes:
+            for record in observer.ledger.records_of(find_tensors(context_of(node))):
+                record.on_context = True
         self._draws.keep_what_crosses_a_toss(forward_end)
         sum_gradients_in_place(observer)
-        shapes = {p: workload.parallelism.resident(originals[p]) for p in trainable}
+        shapes = {
+            p: workload.parallelism.resident(p if workload.dtype else originals[p])
+            for p in trainable
+        }
         unreached = [p for p in trainable if id(p) not in self._watch.accumulated]
         self.may_have_skipped = bool(unreached and self._draws.tosses)
         branches = self._draws.tosses or (self._is_real and observer.value_readers)
@@ -152,6 +168,10 @@ class Tracer:
             compiled_calls=count_compiled(self._watch.nodes),
             notes=list(notes_on(observer, workload, output)),
             extent=extent,
+            calls=calls,
+            regions=dict(workload.regions),
+            drawing=sorted(regions.drawing),
+            replaces_checkpointing=bool(theirs),
             sparse_rows={
                 id(originals[p]): storages_of(p.grad)[0].nbytes() // (8 * p.grad.sparse_dim())
                 for p in trainable

@@ -14,7 +14,8 @@ from .model_file import users_line
 
 _OVER_BUDGET, _BAD_INPUT = 1, 2
 
-_MODEL_HELP = "a Python file that defines model and sample_input, or build()"
+_FILE_HELP = "a Python file that defines model and sample_input, or build()"
+_MODEL_HELP = f"{_FILE_HELP}; or a name on the Hugging Face hub, or a folder with a config.json"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(words)
     if command == "plan" and arguments.budget is None:
         needs_one = arguments.output or arguments.largest_batch or arguments.verify
+        needs_one = needs_one or arguments.longest or arguments.code
         if needs_one or not arguments.sweep:
             parser.error("--budget is required, except with --sweep alone")
     try:
@@ -67,8 +69,11 @@ def _plan_parser() -> argparse.ArgumentParser:
     add("--autocast", choices=["bfloat16", "float16"], help="the step runs under autocast")
     add("--report", metavar="HTML", help="write a page that explains the plan")
     add("--sweep", action="store_true", help="show what other budgets would cost")
-    add("--largest-batch", action="store_true", help="plan for the most rows that fit")
-    _add_answer_options(parser)
+    search = parser.add_mutually_exclusive_group().add_argument
+    search("--largest-batch", action="store_true", help="plan for the most rows that fit")
+    search("--longest", action="store_true", help="plan for the longest sequence that fits")
+    add("--code", action="store_true", help="print the plan as stock torch, with --regions modules")
+    _add_shared_options(parser)
     return parser
 
 
@@ -83,20 +88,32 @@ def _check_parser() -> argparse.ArgumentParser:
     add("plan", help="the plan's YAML file")
     add("-o", "--output", metavar="PLAN", help="write it with fresh predictions")
     add_flags(parser, "hardware", "offload_dir")
-    _add_answer_options(parser)
+    _add_shared_options(parser)
     return parser
 
 
-def _add_answer_options(parser: argparse.ArgumentParser) -> None:
+def _add_shared_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--verify", action="store_true", help="run real steps, with and without the plan")
     add("--json", action="store_true", help="print JSON instead of tables")
+    add = parser.add_argument_group("for a model by name").add_argument
+    add("--length", type=_count, metavar="TOKENS", help="default: 2048, or the model's most")
+    add("--batch", type=_count, metavar="ROWS", help="default: 1")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the config's")
+    add("--lora", type=_count, metavar="RANK", help="train adapters on all linear layers")
+    add("--quantize", choices=["nf4"], help="hold the frozen weights in 4 bits")
+
+
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and 0 < int(text) <= 1 << 24):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {1 << 24}")
+    return int(text)
 
 
 def _calibrate_parser() -> argparse.ArgumentParser:
     parser = _parser("calibrate", "Time this machine, and write a hardware file for --hardware.")
     add = parser.add_argument
-    add("model", nargs="?", help=f"{_MODEL_HELP}; each of its ops is then timed too")
+    add("model", nargs="?", help=f"{_FILE_HELP}; each of its ops is then timed too")
     add("-o", "--output", metavar="FILE", required=True, help="the hardware file to write")
     add_flags(parser, "offload_dir")
     return parser

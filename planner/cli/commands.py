@@ -3,13 +3,16 @@
 import json
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout, suppress
 from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from passes.ir.errors import PlannerError
+from passes.ir.errors import BudgetError, PlannerError
 from passes.ir.units import format_bytes
 from passes.rewrite import check_match
 from passes.torch.devices import device_at
@@ -18,16 +21,20 @@ from passes.torch.workload import Workload
 
 from ..analysis import Analysis
 from ..assumptions import options_assumed, workload_of
+from ..batch_size import batch_size, largest_size, with_batch_size
 from ..budget import Budget, parse_budget
 from ..calibrate import calibrate_here
-from ..hardware import presets, save_hardware
+from ..hardware import preset_at_hand, presets, save_hardware
+from ..measurement import Measurement
 from ..options import Options, flags_given
 from ..plan import Plan
 from ..report.charts import Point
 from ..report.terminal import ProgressLine, table
-from .largest_batch import batch_size, largest_batch, with_batch_size
 from .model_file import load_model_file
+from .named_model import NamedModel
 from .verify import verify
+
+_LENGTH_STEP, _MOST_TOKENS = 256, 1 << 20
 
 
 class _Answer:
@@ -56,15 +63,24 @@ def plan(arguments: Namespace) -> bool:
     answer, budget = _Answer(), parse_budget(arguments.budget or "100%")
     # Whatever the user's code prints must not end up in the middle of our output.
     with redirect_stdout(sys.stderr):
-        model, sample_input, defined = load_model_file(arguments.model)
+        model, sample_input, defined, named = _load(arguments)
         options = Options(**defined | flags_given(arguments))
         workload = workload_of(model, sample_input, options)
         with _autocast(workload, arguments.autocast):
             if arguments.largest_batch:
                 workload = _at_largest_batch(workload, options, budget, answer)
+            if named and arguments.longest:
+                workload = _at_longest(named, workload, options, budget, answer)
             analysis = Analysis(workload, options)
-            found = analysis.plan_alone(budget)
-            if arguments.budget:
+            try:
+                found = analysis.plan_alone(budget)
+            except BudgetError as refusal:
+                if arguments.report:
+                    analysis.report_refusal(arguments.report, refusal)
+                raise
+            if arguments.code:
+                answer.add(found.code().rstrip(), code=found.code())
+            elif arguments.budget:
                 answer.add_plan(found)
             if arguments.output:
                 found.save(arguments.output)
@@ -85,13 +101,17 @@ def check(arguments: Namespace) -> bool:
             f"{arguments.plan} is for {assumed.hardware}. Give its file as --hardware."
         )
     with redirect_stdout(sys.stderr):
-        model, sample_input, defined = load_model_file(arguments.model)
+        model, sample_input, defined, _ = _load(arguments)
         defined |= options_assumed(assumed, defined.get("optimizer"))
         options = Options.of(
             defined | {"offload_dir": "."} | given
         )  # Pricing writes nothing there.
         workload = workload_of(model, sample_input, options)
-        workload = replace(workload, no_grad_apart=saved.layout.no_grad_apart)
+        workload = replace(
+            workload,
+            no_grad_apart=saved.layout.no_grad_apart,
+            replaces_checkpointing=saved.layout.replaces_checkpointing,
+        )
         with _autocast(workload, assumed.autocast):
             try:
                 check_match(saved, model)  # Before the trace, which takes longer.
@@ -123,6 +143,17 @@ def calibrate(arguments: Namespace) -> bool:
     return True
 
 
+def _load(arguments: Namespace) -> tuple[Any, Any, dict[str, Any], NamedModel | None]:
+    path = Path(arguments.model)
+    if path.is_dir() or not (path.exists() or path.suffix == ".py"):
+        named = NamedModel(arguments)
+        return named.model, named.batch(named.length), {"hardware": preset_at_hand()}, named
+    for flag in ("length", "batch", "dtype", "lora", "quantize", "longest"):
+        if getattr(arguments, flag, None):
+            raise PlannerError(f"--{flag} is for a model by name. In a model file, build it so.")
+    return *load_model_file(arguments.model), None
+
+
 def _autocast(workload: Workload, dtype: str | None) -> AbstractContextManager[Any]:
     return (
         torch.autocast(workload.device.kind.name, getattr(torch, dtype)) if dtype else nullcontext()
@@ -132,16 +163,42 @@ def _autocast(workload: Workload, dtype: str | None) -> AbstractContextManager[A
 def _at_largest_batch(
     workload: Workload, options: Options, budget: Budget, answer: _Answer
 ) -> Workload:
-    if budget.kind in ("share", "min"):
-        raise PlannerError("--largest-batch needs a budget in bytes, or auto.")
-
-    def least_peak(rows: int) -> int:
-        return Analysis(with_batch_size(workload, rows), options).search.lowest.peak
-
-    nbytes = int(budget.amount) or Analysis(workload, options).room.auto_bytes
-    rows = largest_batch(least_peak, nbytes, batch_size(workload))
+    rows = _most(partial(with_batch_size, workload), batch_size(workload), options, budget)
     answer.add(f"The largest batch that fits has {rows} rows. Its plan:", largest_batch=rows)
     return with_batch_size(workload, max(1, rows))  # One row raises the BudgetError.
+
+
+def _at_longest(
+    named: NamedModel, workload: Workload, options: Options, budget: Budget, answer: _Answer
+) -> Workload:
+    limit = named.most_tokens or _MOST_TOKENS
+    step = min(_LENGTH_STEP, max(1, limit // 16))
+
+    def sized(steps: int) -> Workload:
+        return replace(workload, kwargs=named.batch(steps * step))
+
+    steps = _most(sized, max(1, named.length // step), options, budget, limit // step)
+    text = f"The longest sequence that fits has {steps * step} tokens, in steps of {step}"
+    text += ", which is the most that the model takes" * (steps == limit // step)
+    answer.add(f"{text}. Its plan:", longest=steps * step)
+    return sized(max(1, steps))
+
+
+def _most(
+    sized: Callable[[int], Workload],
+    start: int,
+    options: Options,
+    budget: Budget,
+    limit: int = 1 << 20,
+) -> int:
+    if budget.kind in ("share", "min"):
+        raise PlannerError("--largest-batch and --longest need a budget in bytes, or auto.")
+
+    def least_peak(size: int) -> int:
+        return Analysis(sized(size), options).search.lowest.peak
+
+    nbytes = int(budget.amount) or Analysis(sized(start), options).room.auto_bytes
+    return largest_size(least_peak, nbytes, start, limit)
 
 
 def _add_sweep(answer: _Answer, curve: list[Point]) -> None:
@@ -173,13 +230,17 @@ def _schedule(of: Plan) -> object:
     return of.layout.drain_at, of.layout.fetch_order
 
 
+def _timing(measured: Measurement) -> str:
+    return f"{measured.step_seconds:.3f} s, at worst {measured.slowest_seconds:.3f} s"
+
+
 def _add_verification(answer: _Answer, found: Plan, workload: Workload, options: Options) -> None:
     result = verify(found, workload, checked_optimizers(options.optimizer))
     planned, plain = result.planned, result.unplanned
     rows = [
         ["", "Predicted", "Measured"],
         ["Peak", format_bytes(found.predicted_peak_bytes or 0), format_bytes(planned.peak_bytes)],
-        ["Step", "", f"{planned.step_seconds:.3f} s"],
+        ["Step", "", _timing(planned)],
     ]
     if plain:
         extra = planned.step_seconds / plain.step_seconds - 1
@@ -189,6 +250,7 @@ def _add_verification(answer: _Answer, found: Plan, workload: Workload, options:
                 format_bytes(found.baseline_peak_bytes or 0),
                 format_bytes(plain.peak_bytes),
             ],
+            ["Unplanned step", "", _timing(plain)],
             ["Extra time", f"{found.predicted_overhead:+.1%}", f"{extra:+.1%}"],
         ]
     equality = {
@@ -198,6 +260,10 @@ def _add_verification(answer: _Answer, found: Plan, workload: Workload, options:
         None: "The unplanned model does not fit, so results were not compared.",
     }[result.equal]
     fit = "The peak is within the budget." if result.fits else "The peak is OVER the budget."
+    if plain and abs(planned.step_seconds - plain.step_seconds) < max(
+        each.slowest_seconds - each.step_seconds for each in (planned, plain)
+    ):
+        equality += " The times differ by less than their spread."
     answer.add(f"{table(rows, right=(1, 2))}\n\n{fit} {equality}", verification=asdict(result))
     if not result.fits or result.equal is False:
         answer.is_met = False

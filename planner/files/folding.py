@@ -1,4 +1,4 @@
-"""Group names by block, and fold equal blocks into one entry such as `layers.{0-5,7}`."""
+"""Group names by block, and fold what blocks share into one group such as `layers.{0-5,7}`."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,14 +13,18 @@ _ITSELF = "."
 
 
 def fold(items: Iterable[tuple[str, Any]]) -> dict[str, dict[str, Any]]:
-    blocks: dict[str, dict[str, Any]] = {}
+    """Each distinct entry stands once, under the blocks that have it."""
+    holders: dict[tuple[str, str, str], tuple[Any, list[str]]] = {}
     for name, value in items:
-        block, rest = split_block(name)
-        blocks.setdefault(block or _ITSELF, {})[rest or _ITSELF] = value
-    alike: dict[tuple[str, str], list[str]] = {}
-    for block in sorted(blocks, key=natural_order):
-        alike.setdefault((block.rstrip("0123456789"), repr(blocks[block])), []).append(block)
-    return {_label(stem, members): blocks[members[0]] for (stem, _), members in alike.items()}
+        block, rest = (part or _ITSELF for part in split_block(name))
+        holders.setdefault((block.rstrip("0123456789"), rest, repr(value)), (value, []))[1].append(
+            block
+        )
+    groups: dict[tuple[str, ...], dict[str, Any]] = {}
+    for (_, rest, _), (value, blocks) in holders.items():
+        groups.setdefault(tuple(sorted(blocks, key=natural_order)), {})[rest] = value
+    order = sorted(groups, key=lambda blocks: (natural_order(blocks[0]), -len(blocks), blocks))
+    return {_label(blocks[0].rstrip("0123456789"), blocks): groups[blocks] for blocks in order}
 
 
 def unfold(folded: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
@@ -37,7 +41,7 @@ def unfold(folded: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     return names
 
 
-def _label(stem: str, members: list[str]) -> str:
+def _label(stem: str, members: tuple[str, ...]) -> str:
     if len(members) == 1:
         return members[0]
     numbers = [int(member.removeprefix(stem)) for member in members]

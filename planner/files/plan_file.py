@@ -28,6 +28,8 @@ _PREDICTIONS = {
     "overhead": "predicted_overhead",
     "solver_gap": "solver_gap",
     "peak_breakdown": "peak_breakdown",
+    "checkpointing_peak_bytes": "checkpointing_peak_bytes",
+    "checkpointing_overhead": "checkpointing_overhead",
 }
 _COMMENTS = {
     "predicted": "Predictions for the plan as it was written. Any edit voids them; to price it\n"
@@ -53,6 +55,7 @@ def to_yaml(plan: PlanData) -> str:
     predicted = None
     if plan.predicted_peak_bytes is not None:
         predicted = {key: getattr(plan, field) for key, field in _PREDICTIONS.items()}
+        predicted = {key: value for key, value in predicted.items() if value is not None}
         predicted["priced_for"] = _digest(plan)
     layout = plan.layout.model_dump(mode="json", exclude_defaults=True)
     for key, value in layout.items():

@@ -1,6 +1,7 @@
 """What fills the memory, and what the user can do about it."""
 
 import math
+from typing import NamedTuple
 
 from passes.cross_entropy.cost import saved_bytes
 from passes.cross_entropy.kernel import default_rows
@@ -55,24 +56,23 @@ def advice(setting: Setting, solution: Solution, baseline: Solution) -> list[str
     return notes
 
 
+class WayOut(NamedTuple):
+    change: str
+    least_bytes: int
+
+
 def refusal(
     budget: int,
     lowest: Solution,
     setting: Setting,
     notes: list[str],
-    with_states: int | None,
+    ways_out: list[WayOut],
     is_quick: bool,
 ) -> BudgetError:
     fixed = lowest.by_kind()
     kinds = ("parameters", "gradients", "optimizer state")
     state = sum(int(fixed[kind][-1]) for kind in kinds if kind in fixed)
-    if with_states is not None and with_states <= budget:
-        folder = " and an offload_dir" if setting.hardware.kind.is_host else ""
-        advice = (
-            f"With offload_states=True{folder} (--offload-states), weights, gradients and "
-            f"optimizer state leave the device too, and {format_rounded_up(with_states)} works."
-        )
-    elif setting.update and lowest.host_bytes + state > (setting.host_budget or math.inf):
+    if setting.update and lowest.host_bytes + state > (setting.host_budget or math.inf):
         advice = (
             f"More states could leave the device, but host_budget allows only "
             f"{format_bytes(setting.host_budget or 0)}. Raise it if the host has the memory."
@@ -85,12 +85,16 @@ def refusal(
         )
     else:
         advice = "Raise the budget, or use a smaller batch with gradient accumulation."
-    if with_states is not None and budget < with_states < (1 - _MUCH) * lowest.peak:
-        advice += f" With offload_states=True, {format_rounded_up(with_states)} works."
     found = "a quick search found to work" if is_quick else "works"
     least = (
         f"No plan fits in {format_bytes(budget)}. The least budget that {found} is "
         f"{format_rounded_up(lowest.peak)} ({lowest.peak} bytes), filled by "
         f"{describe_breakdown(breakdown(lowest))}."
     )
-    return BudgetError(" ".join([least, advice, *notes]), lowest.peak)
+    listed = [
+        f"\n- With {way.change}, {format_rounded_up(way.least_bytes)} works"
+        + (", which is enough." if way.least_bytes <= budget else ".")
+        for way in sorted(ways_out, key=lambda way: way.least_bytes)
+        if way.least_bytes <= max(budget, (1 - _WORTH_A_NOTE) * lowest.peak)
+    ]
+    return BudgetError(" ".join([least, advice, *notes]) + "".join(listed), lowest.peak)

@@ -4,8 +4,11 @@ import textwrap
 from collections import Counter
 from collections.abc import Mapping
 
+from tabulate import tabulate
+
 from passes.ir.actions import WORDS
 from passes.ir.plan import PlanData
+from passes.ir.regions import is_region
 from passes.ir.units import format_bytes
 
 from .terminal import printable, table
@@ -25,10 +28,16 @@ def headline(plan: PlanData) -> list[tuple[str, str]]:
             ("Predicted time", f"{plan.predicted_overhead:+.1%} per step{gap}"),
             ("At the peak", describe_breakdown(plan.peak_breakdown or {})),
         ]
+        if theirs := plan.checkpointing_peak_bytes:
+            figures = (
+                f"about {format_bytes(theirs)} and {plan.checkpointing_overhead:+.1%} per step"
+            )
+            rows.append(("For comparison", f"Checkpointing every block: {figures}, predicted"))
     step = [f"optimizer {assumed.optimizer}", assumed.precision, f"hardware {assumed.hardware}"]
     step += [f"{assumed.autocast} autocast"] if assumed.autocast else []
     step += ["gradient accumulation"] if assumed.grad_accumulation else []
-    step += ["a step in pieces"] if plan.layout.steps_in_pieces else []
+    step += ["the optimizer steps a few weights at a time"] if plan.layout.steps_in_pieces else []
+    step += ["the plan replaces gradient checkpointing"] * plan.layout.replaces_checkpointing
     step += assumed.settings
     step += ["DDP"] if assumed.ddp else []
     step += [f"FSDP over {assumed.fsdp} ranks"] if assumed.fsdp else []
@@ -49,14 +58,22 @@ def summarize(plan: PlanData) -> str:
     return "\n".join([*lines, "", table(_actions(plan), right=(1, 2))])
 
 
+def as_html(plan: PlanData) -> str:
+    """`tabulate` escapes each cell."""
+    header, *actions = _actions(plan)
+    facts = tabulate(headline(plan), tablefmt="html", disable_numparse=True)
+    return facts + "\n" + tabulate(actions, header, tablefmt="html", disable_numparse=True)
+
+
 def _actions(plan: PlanData) -> list[list[str]]:
-    rows = [["Action", "Nodes", "Bytes", "Mostly"]]
+    rows = [["Action", "Count", "Bytes", "Mostly"]]
     for action in WORDS:
         chosen = [decision for decision in plan.decisions if decision.action == action]
         by_op: Counter[str] = Counter()
         for decision in chosen:
             op = decision.node.rpartition(":")[2].partition(".")[0].partition("#")[0]
             op = f"{op} in slices" if decision.slice_rows else op
+            op = "whole modules" if is_region(decision.node) else op
             how = decision.choice.action
             by_op[how.feature if how.flag else op] += decision.size_bytes
         mostly = ", ".join(op for op, _ in by_op.most_common(4))

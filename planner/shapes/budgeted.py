@@ -80,7 +80,8 @@ class Budgeted:
         entry = next((each for each in self._used if each.plan is (plan or self.last)), None)
         if entry is None:
             raise PlannerError("There is no such plan. Train a step, and pass one of `plans`.")
-        write_report(path, entry.plan, entry.setting, Options.of(self._options).time_limit)
+        own, time_limit = entry.own_setting or entry.setting, Options.of(self._options).time_limit
+        write_report(path, entry.plan, own, entry.setting, time_limit)
 
     def __call__(self, function: Callable[..., Any], arguments: Arguments, loop: Loop) -> Any:
         if is_exporting():
@@ -257,6 +258,7 @@ class Budgeted:
         workload = replace(
             workload_of(self._reach.root, arguments[0], options, arguments[1]),
             traces_eagerly=True,
+            is_apart=True,
             waiting_batches=loop.waiting_batches,
             resident_gradients=frozenset(self._with_gradients),
             is_made_up=beside_bytes is not None,

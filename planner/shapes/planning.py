@@ -81,9 +81,9 @@ class Planning:
         search = analysis.search
         if sets_the_budget and self._budget.kind == "share":
             self._bytes = max(self._bytes, math.floor(self._budget.amount * search.baseline.peak))
-        with analysis.progress:
+        with analysis.working():
             try:
-                return solve(search, self._bytes, lambda: None)
+                return solve(search, self._bytes, lambda _: [])
             except BudgetError:
                 if sets_the_budget and self._budget.kind == "min":
                     self._bytes = search.lowest.peak
@@ -94,7 +94,9 @@ def _entry(call: Call, plan: Plan, analysis: Analysis) -> Entry:
     setting, spare = analysis.search.setting, plan.budget_bytes - (plan.predicted_peak_bytes or 0)
     sent = sum(output.size_bytes for output in plan.outputs if output.action == "offload")
     counted = _output_bytes(setting.trace) - sent + setting.trace.earlier_output_bytes
-    return Entry(call, plan, setting, spare >= 0, counted + spare)
+    return Entry(
+        call, plan, setting, spare >= 0, counted + spare, analysis.search.setting_with(plan.regions)
+    )
 
 
 def _output_bytes(trace: Trace) -> int:

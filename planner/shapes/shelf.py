@@ -29,10 +29,12 @@ class Entry:
     call: Call
     plan: Plan
     setting: Setting
+    """Without the plan's module regions."""
     fits: bool
     """If not, it has the least peak, and also serves the calls that are larger."""
     output_room: int
     """The most that the loop may still hold of earlier outputs."""
+    own_setting: Setting | None = None
     runner: Runner | None = None
 
     @property

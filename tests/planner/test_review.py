@@ -1,6 +1,7 @@
 """Editing and checking plans, pins, and the next questions."""
 
 import json
+import re
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 from planner import BudgetError, Plan, PlannerError, PlanWarning
-from planner.cli.largest_batch import largest_batch
+from planner.batch_size import largest_size
 from planner.files.plan_file import to_yaml
 from tests import models
 from tests.conftest import MODEL
@@ -127,7 +128,7 @@ def test_the_batch_search_on_a_curve_that_is_not_a_line(budget):
     def peak(rows):
         return 10 + max(rows, rows * rows // 7)
 
-    rows = largest_batch(peak, budget, start=8)
+    rows = largest_size(peak, budget, start=8, limit=1 << 20)
     assert (rows == 0 or peak(rows) <= budget) and peak(rows + 1) > budget
 
 
@@ -151,3 +152,22 @@ def test_a_calibrated_file_plans(run):
     assert "addmm 96 1024x24 24x96" in Path("here.yaml").read_text()
     status, said = run("model.py", "--budget=60%", "--hardware=here.yaml")
     assert status == 0 and "calibrated cpu" in " ".join(said.split())
+
+
+def test_each_way_out_of_a_refusal_works():
+    with pytest.raises(BudgetError) as refusal:
+        models.mlp(rows=2048).plan("1MB", time_limit=1)
+    ways = dict(re.findall(r"- With (.*), (\S+) works", str(refusal.value)))
+    half, narrow = models.mlp(rows=1024), models.mlp(rows=2048)
+    narrow.model, narrow.batch = narrow.model.bfloat16(), narrow.batch.bfloat16()
+    for job, way, micro_batches in (
+        (half, "a batch of 1024 and gradient accumulation", 2),
+        (narrow, "the model and its inputs in bfloat16", 1),
+    ):
+        plan = job.plan(ways[way], grad_accumulation=micro_batches > 1, time_limit=1)
+        plan.apply(job.model)
+        assert (
+            0.9 * plan.budget_bytes
+            < train(job, micro_batches=micro_batches).peak
+            <= plan.budget_bytes
+        )

@@ -60,6 +60,8 @@ class Cuda(Device):
         backward, which reads its seeds on the host.
         """
         kind, inputs = family(call), call.inputs
+        if call.op.namespace != "aten":
+            return False
         if kind.startswith("convolution"):
             return bool(torch.backends.cudnn.enabled)  # Otherwise it is a matrix product.
         if kind == "attention":  # Its integer arguments are lengths.

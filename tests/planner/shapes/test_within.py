@@ -11,6 +11,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.distributed._functional_collectives import all_reduce
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, AdamW
@@ -257,7 +258,13 @@ def on_a_rank(rank):
     def story(within):
         model = DistributedDataParallel(net())
         optimizer = AdamW(model.parameters())
-        loss_of = within(optimizer=optimizer)(lambda x: mean_square(model(x)))
+
+        @within(optimizer=optimizer)
+        def loss_of(x):
+            loss, sizes = mean_square(model(x)), [torch.zeros(1), torch.zeros(1)]
+            torch.distributed.all_gather(sizes, torch.tensor([float(len(x))]))
+            return loss * len(x) / all_reduce(sum(sizes), "sum", torch.distributed.group.WORLD)
+
         for count in [(2000, 50, 1500, 2000), (60, 2000, 2000, 1100)][rank]:
             update(loss_of(rows(count)), optimizer)
         return loss_of, model

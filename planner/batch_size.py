@@ -1,4 +1,4 @@
-"""The most rows that fit a budget."""
+"""The same step with another number of rows, and the largest size that fits a budget."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,8 +9,6 @@ from torch import Tensor
 from passes.ir.errors import PlannerError
 from passes.torch.tensors import find_tensors, map_tensors
 from passes.torch.workload import Workload
-
-_MOST_ROWS = 1 << 20
 
 
 def batch_size(workload: Workload) -> int:
@@ -38,12 +36,12 @@ def with_batch_size(workload: Workload, rows: int) -> Workload:
     return replace(workload, args=args, kwargs=kwargs, target=target)
 
 
-def largest_batch(least_peak: Callable[[int], int], budget: int, start: int) -> int:
-    """The most rows whose least peak fits, or 0. Each guess costs a trace, so it interpolates."""
+def largest_size(least_peak: Callable[[int], int], budget: int, start: int, limit: int) -> int:
+    """The largest whose least peak fits, or 0. Each guess costs a trace, so it interpolates."""
     peaks = {start: least_peak(start)}
     while True:
         low = max((rows for rows, peak in peaks.items() if peak <= budget), default=0)
-        high = min((rows for rows in peaks if rows > low), default=_MOST_ROWS + 1)
+        high = min((rows for rows in peaks if rows > low), default=limit + 1)
         if high - low == 1:
             return low
         (last, last_peak), (other, other_peak) = [*reversed(peaks.items()), (0, 0)][:2]

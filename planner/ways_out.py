@@ -1,0 +1,56 @@
+"""For a refusal: what else the user could change, and the least budget that each change reaches."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+
+from passes.ir import Progress
+from passes.ir.errors import PlannerError
+from passes.solve.regions import RegionSearch
+from passes.torch.devices.host_memory import why_no_host_memory
+from passes.torch.workload import Workload
+
+from .batch_size import batch_size, with_batch_size
+from .options import Options
+from .pipeline import freeing_states, search_for
+from .report.advice import WayOut
+
+# Up to this many ops, a full search for each takes a few seconds.
+_SHORT_STEP = 3000
+
+
+def ways_out(
+    search: RegionSearch,
+    workload: Workload,
+    options: Options,
+    progress: Progress,
+    is_hopeless: bool,
+) -> Iterator[WayOut]:
+    """If `is_hopeless`, the states alone are too large, and the refusal is to come quickly."""
+    workload = replace(workload, is_apart=True)
+    is_short = len(search.setting.trace.graph.nodes) <= _SHORT_STEP
+
+    def least(other: RegionSearch) -> int:
+        return (other.lowest if is_short and not is_hopeless else other.quick).peak
+
+    may_leave = not (workload.parallelism or why_no_host_memory() or options.regions == "modules")
+    if may_leave and not options.offload_states:
+        folder = " and an offload_dir" if search.setting.hardware.kind.is_host else ""
+        with suppress(PlannerError):  # Its optimizer cannot be followed that closely.
+            other = search.varied(freeing_states(search.setting, workload, options))
+            yield WayOut(
+                f"offload_states=True{folder} (--offload-states)",
+                (other.quick if is_hopeless else other.lowest).peak,
+            )
+    with suppress(PlannerError):
+        if (rows := batch_size(workload) // 2) and not is_hopeless:
+            halved = replace(with_batch_size(workload, rows), grad_accumulation=True)
+            change = f"a batch of {rows} and gradient accumulation"
+            yield WayOut(change, least(search_for(halved, options, progress)))
+    is_wide = any(p.dtype is torch.float32 for p in workload.model.parameters())
+    if is_wide and not workload.parallelism and (is_short or not is_hopeless):
+        with suppress(PlannerError):
+            narrow = search_for(replace(workload, dtype=torch.bfloat16), options, progress)
+            yield WayOut("the model and its inputs in bfloat16", least(narrow))

@@ -1,0 +1,107 @@
+"""bitsandbytes and TRL, against their own unplanned runs."""
+
+import pytest
+import torch
+
+from planner import plan_trainer
+from tests.meter import Job, assert_same, seed, train
+from tests.planner.integrations.test_trainers import examples, pad, run_trainer
+
+hf = pytest.importorskip("transformers")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_accelerate")]
+
+QUIET = {"use_cpu": True, "disable_tqdm": True, "save_strategy": "no", "logging_steps": 1}
+QUIET |= {"max_steps": 2, "per_device_train_batch_size": 4}
+
+
+def llama():
+    seed(0)
+    sizes = {"num_hidden_layers": 3, "hidden_size": 64, "intermediate_size": 192}
+    return hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, num_attention_heads=2, vocab_size=128))
+
+
+def planned_and_plain(build, budget):
+    plain, trainer = run_trainer(build()), build()
+    planner = plan_trainer(trainer, budget, time_limit=1)
+    run = run_trainer(trainer)
+    assert_same(run.results, plain.results)
+    assert run.peak <= planner.plan.budget_bytes
+    return planner.plan, run.peak / plain.peak
+
+
+@pytest.mark.parametrize("optim", ["adamw_bnb_8bit", "paged_adamw_8bit"])
+def test_an_eight_bit_optimizer(tmp_path, optim):
+    pytest.importorskip("bitsandbytes")
+    arguments = hf.TrainingArguments(tmp_path, optim=optim, **QUIET)
+    planned_and_plain(lambda: hf.Trainer(llama(), arguments, pad, examples()[:4] * 2), "100%")
+
+
+def test_qlora_goes_below_its_own_checkpointing(tmp_path):
+    _, peft = map(pytest.importorskip, ["bitsandbytes", "peft"])
+    llama().save_pretrained(tmp_path)
+
+    def build():
+        seed(0)
+        packing = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        model = hf.AutoModelForCausalLM.from_pretrained(
+            tmp_path, quantization_config=packing, device_map="cpu"
+        )
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+        )
+        arguments = hf.TrainingArguments(tmp_path, gradient_checkpointing=True, **QUIET)
+        return hf.Trainer(model, arguments, pad, examples()[-4:] * 2)
+
+    plan, share = planned_and_plain(build, "min")
+    assert share < 1 and "replaces gradient checkpointing" in " ".join(str(plan).split())
+
+
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_trl_with_its_defaults(tmp_path, kind):
+    trl, datasets, tokenizers = map(pytest.importorskip, ["trl", "datasets", "tokenizers"])
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<end>": 0, "a": 1, "b": 2}, "a"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = hf.PreTrainedTokenizerFast(
+        tokenizer_object=words, eos_token="<end>", pad_token="<end>"
+    )
+    rows = [{"prompt": "a b " * n, "chosen": "b " * 40, "rejected": "a " * 30} for n in (5, 20) * 4]
+    if kind == "SFT":
+        rows = [{"text": row["prompt"] + row["chosen"]} for row in rows]
+
+    def build():
+        settings = getattr(trl, f"{kind}Config")(tmp_path, **QUIET)
+        models = (llama(),) if kind == "SFT" else (llama(), llama())
+        data = datasets.Dataset.from_list(rows)
+        return getattr(trl, f"{kind}Trainer")(
+            *models, args=settings, train_dataset=data, processing_class=tokenizer
+        )
+
+    plan, _ = planned_and_plain(build, "90%")
+    assert plan.layout.replaces_checkpointing and plan.predicted_overhead > 0
+    assert ("ref_model" in plan.layout.modules) == (kind == "DPO")
+
+
+def test_checkpointing_that_updates_a_buffer_twice_stays():
+    def build():
+        model, ids = llama(), torch.randint(128, (2, 16))
+        model.model.layers[0].input_layernorm = torch.nn.BatchNorm1d(16)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        return Job(model.train(), {"input_ids": ids, "labels": ids}, lambda output: output.loss)
+
+    job = build()
+    job.plan("100%").apply(job.model)
+    assert_same(train(job).results, train(build()).results)
+
+
+def test_a_model_that_returns_logits_and_loss_needs_no_loss_fn():
+    class Classifier(torch.nn.Linear):
+        def forward(self, x):
+            logits = super().forward(x)
+            return logits, torch.nn.functional.cross_entropy(logits, x[:, 0].long())
+
+    job = Job(Classifier(8, 500), torch.rand(1000, 8), None)
+    plan = job.plan("min")
+    job.loss_fn = lambda output: output[1]
+    plan.apply(job.model)
+    assert 0.97 * plan.budget_bytes < train(job).peak <= plan.budget_bytes
+    assert "stand-in" not in str(plan)
