@@ -25,7 +25,9 @@ def add(kind, library, name, build):
     def seeded():
         seed(0)
         job = build()
-        job.model.train()
+        for module in job.model.train().modules():
+            if getattr(getattr(module, "config", None), "use_cache", False):
+                module.config.use_cache = False  # As checkpointing does. A cache is an output.
         return job
 
     ARCHITECTURES[name] = kind, library, seeded

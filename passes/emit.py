@@ -74,7 +74,7 @@ def _reason(action: Action, is_saved: bool, runs: int, why_kept: str | None) -> 
         return f"not recomputed, since {why_kept}"
     if action is RECOMPUTE and runs > 1:
         return f"rebuilt {runs} times to lower the peak"
-    on_the_way = {KEEP: "a replay starts from it", RECOMPUTE: "on the way to a rebuilt node"}
+    on_the_way = {KEEP: "recomputing starts from it", RECOMPUTE: "on the way to a rebuilt tensor"}
     return action.reason if is_saved else on_the_way.get(action, action.reason)
 
 

@@ -115,7 +115,7 @@ def solve(
         notes = [*search.notes, *advice(search.setting, solution, search.baseline)]
         raise refusal(budget_bytes, solution, setting, notes, ways_out(is_hopeless), is_hopeless)
     if solution.host_bytes > (search.setting.host_budget or math.inf):
-        raise PlannerError("The nodes pinned to offload exceed host_budget. Pin fewer.")
+        raise PlannerError("What is pinned to offload exceeds host_budget. Pin less.")
     return solution
 
 

@@ -15,9 +15,21 @@ def blocks(page):
     return re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def stand_in_for(name):
+    """A folder of that name takes the place of the hub."""
+    hf, tokenizers, _ = map(pytest.importorskip, ["transformers", "tokenizers", "peft"])
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<|endoftext|>": 0, "?": 1}, "?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    hf.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(name)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 2}
+    hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=2, **sizes)).save_pretrained(name)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
-def test_examples(page, run):
+def test_examples(page, run, fresh_accelerate):
+    for name in re.findall(r'^name = "(.*)"', page.read_text(), re.MULTILINE):
+        stand_in_for(name)
     shutil.copytree(ROOT / "examples", "examples")
     names = {}
     for language, code in blocks(page):

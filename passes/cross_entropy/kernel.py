@@ -159,7 +159,7 @@ class _Rows(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise PlannerError(
                 "A sliced cross-entropy cannot be differentiated twice with the same bits. "
-                "Keep its node in the plan, or do not use sliced_loss."
+                "Pin it to keep, or do not use sliced_loss."
             )
         logits, labels, weight, shifts = ctx.saved_tensors
         gradient = logits.new_empty(logits.shape)

@@ -112,7 +112,7 @@ class _Replay:
     def _cannot(self, source: Value, what: str) -> PlannerError:
         return PlannerError(
             f"Cannot recompute {self._target.name}: {source.name} {what}. "
-            "Make that change after backward, or keep this module's nodes."
+            "Make that change after backward, or pin this module to keep."
         )
 
 

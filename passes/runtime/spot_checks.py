@@ -68,5 +68,5 @@ def _mismatch(name: str) -> PlannerError:
         f"Recomputing {name} gave other values than the forward did. Something that it is computed "
         "from was changed unseen (through .data, NumPy or a raw pointer), or a backend setting "
         "differs between forward and backward. Discard this step's gradients. Make that change "
-        "after backward, or keep this module's nodes."
+        "after backward, or pin this module to keep."
     )

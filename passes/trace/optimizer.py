@@ -85,8 +85,8 @@ def trace_optimizer(
             twin.step()
     except Exception as error:
         raise PlannerError(
-            f"Cannot find the memory of {type(optimizer).__name__} by stepping it on fake "
-            f"tensors: {error}. Plan with optimizer='none', and take the size of its state "
+            f"Cannot find the memory of {type(optimizer).__name__} without running it for "
+            f"real: {error}. Plan with optimizer='none', and take the size of its state "
             "and temporaries off the budget yourself."
         ) from error
     finally:

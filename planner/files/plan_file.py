@@ -34,8 +34,8 @@ _PREDICTIONS = {
 _COMMENTS = {
     "predicted": "Predictions for the plan as it was written. Any edit voids them; to price it\n"
     "# again, run `python -m planner check model.py plan.yaml`.",
-    "decisions": "Each action is keep, offload or checkpoint. To change one layer of a group such\n"
-    "# as {0-7}, copy the group and split its numbers.",
+    "decisions": "Each action is keep, offload or checkpoint. A layer may be in several groups such\n"
+    "# as {0-7}. To change it alone, copy the group and split its numbers.",
     "layout": "How the plan finds its way in the model. Not for editing.",
 }
 

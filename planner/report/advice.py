@@ -29,7 +29,7 @@ def _held_output_advice(solution: Solution) -> list[str]:
     return [
         f"The held output takes {format_bytes(held)} at the peak: a loop keeps it through backward "
         "and the next forward. If you need only the loss, plan and train a wrapper module that "
-        "computes it and returns nothing else."
+        "computes it and returns nothing else, and pass use_cache=False to a model with a cache."
     ]
 
 

@@ -1,5 +1,6 @@
 """Plans keep to their budget under CUDA's allocator, wherever they were made."""
 
+import gc
 import re
 from pathlib import Path
 
@@ -27,11 +28,26 @@ from tests.meter import Job, assert_same, state_of
 def test_the_readmes_example():
     page = (Path(__file__).parents[2] / "README.md").read_text()
     code, names = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {}
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
     with torch.device("cuda"):
         exec(code, names)
-    job = Job(names["model"], names["sample_input"], torch.mean)
-    assert names["plan"].predicted_peak_bytes < names["plan"].baseline_peak_bytes
-    assert peak_of(job) <= names["plan"].budget_bytes
+    plan = names["compute_loss"].plans[-1]
+    assert torch.cuda.max_memory_allocated() <= plan.budget_bytes < plan.baseline_peak_bytes
+
+
+@pytest.mark.parametrize("place", ["cuda", "meta"])
+def test_modules_with_their_inputs_on_the_host_fit(place):
+    def build(place="cuda"):
+        with torch.device(place):
+            blocks = (
+                nn.Sequential(nn.Linear(512, 512), nn.GELU(), nn.Linear(512, 512)) for _ in range(8)
+            )
+            return Job(nn.Sequential(*blocks), torch.randn(20_000, 512))
+
+    plan = build(place).plan("min", regions="modules", hardware=card_preset())
+    assert any(plan.regions.values()) and "save_on_cpu" in plan.code()
+    assert_fits(plan, build())
 
 
 @pytest.mark.parametrize("place", ["cuda", "meta"])
