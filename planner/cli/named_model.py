@@ -121,7 +121,7 @@ def _download(name: str) -> Path:
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, ConnectionError) as error:
         raise PlannerError(
             f"{name} is no file or folder, and the hub cannot be reached to look it up. Check the "
-            "network and HF_HUB_OFFLINE, or give a folder that has its config.json."
+            "spelling, the network and HF_HUB_OFFLINE, or give a folder that has its config.json."
         ) from error
 
 

@@ -34,8 +34,8 @@ _PREDICTIONS = {
 _COMMENTS = {
     "predicted": "Predictions for the plan as it was written. Any edit voids them; to price it\n"
     "# again, run `python -m planner check model.py plan.yaml`.",
-    "decisions": "Each action is keep, offload or checkpoint. A layer may be in several groups such\n"
-    "# as {0-7}. To change it alone, copy the group and split its numbers.",
+    "decisions": "Each action is keep, offload or checkpoint. A layer may be in several groups\n"
+    "# such as {0-7}. To change it alone, copy the group and split its numbers.",
     "layout": "How the plan finds its way in the model. Not for editing.",
 }
 
@@ -63,7 +63,7 @@ def to_yaml(plan: PlanData) -> str:
             folded = fold((name, None) for name in value)
             layout[key] = {label: _OneLine(names) for label, names in folded.items()}
         elif key in ("modules", "units"):
-            layout[key] = fold(value.items())
+            layout[key] = {label: _OneLineMap(own) for label, own in fold(value.items()).items()}
         elif isinstance(value, (list, dict)):
             layout[key] = (_OneLine if isinstance(value, list) else _OneLineMap)(value)
     sections = {
