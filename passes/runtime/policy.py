@@ -7,8 +7,8 @@ from ..ir.names import enclosing, module_of, split_name
 from ..ir.plan import Layout, PlanData
 from .interceptor import Slicing
 
-# About 30 ms on one CPU core, of which a region then takes under 2%.
-_FLOPS_PER_REGION = 2 * 10**9
+# About 30 ms on one CPU core, or on a large card, of which a region then takes under 2%.
+_FLOPS_PER_REGION = {"cpu": 2 * 10**9, "cuda": 10**13}
 
 ResultChoices = Mapping[int, Choice]
 
@@ -48,7 +48,8 @@ class Policy:
         self.fetch_order = {node: rank for rank, node in enumerate(layout.fetch_order)}
         recomputed = [decision for decision in plan.activations if decision.action == "checkpoint"]
         self.recomputes = len(recomputed) > len(self.slicings)
-        self.regions = 1 + sum(each.recompute_flops for each in recomputed) // _FLOPS_PER_REGION
+        flops = sum(each.recompute_flops for each in recomputed)
+        self.regions = 1 + flops // _FLOPS_PER_REGION[plan.assumptions.device]
         """How many checkpoint regions the plan's replays are long enough to pay for."""
 
 
