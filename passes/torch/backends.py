@@ -42,6 +42,10 @@ def unfolded_bytes(
 
     `settings` are the op's arguments from `stride` to `groups`.
     """
+    if len(shape) == 3:  # torch would do the same, on a copy of the whole input.
+        shape, weight = ((*sizes[:2], 1, sizes[2]) for sizes in (shape, weight))
+        stride, padding, dilation, is_transposed, extra, groups = settings
+        settings = (1, *stride), (0, *padding), (1, *dilation), is_transposed, (0, *extra), groups
     with Unobserved():
         one = torch.empty(1, dtype=dtype, device="cpu")
         backend = C._select_conv_backend(one.expand(shape), one.expand(weight), None, *settings)

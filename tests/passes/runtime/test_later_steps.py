@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from planner import PlanWarning
-from tests.meter import Job, assert_same, seed, train
+from tests.meter import Job, allocator_peak, assert_same, seed, train
 from tests.models import mlp
 from tests.passes.runtime.test_states import logits_job
 from tests.passes.trace.test_real_steps import Scan, custom_write, forward_mode
@@ -183,3 +183,13 @@ def test_any_mix_on_any_later_batch_is_exact_and_fits_or_warns(number):
     used, warned = outcome(build, rng.choice(["min", "min", "100%", "150%"]), change)
     assert used <= 1 or warned, (used, sample, later, build().model.kinds)
     assert used > 0.5 or not warned, (used, sample, later, build().model.kinds, warned)
+
+
+def test_sizing_up_a_forward_takes_no_memory():
+    def build():
+        seed(0)
+        return Job(nn.Sequential(nn.Conv1d(64, 1, 1), nn.Tanh()), torch.randn(2, 64, 8192))
+
+    job = build()
+    job.plan("100%").apply(job.model)
+    assert allocator_peak(job.forward) <= allocator_peak(build().forward) + 64
