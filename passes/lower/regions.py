@@ -126,9 +126,7 @@ def estimate(profile: Profile, offers: Collection[Offer]) -> tuple[int, float]:
     """The peak and the added seconds with all of these as regions."""
     lower = relieved(profile, (relief for offer in offers for relief in offer.reliefs))
     spikes = (
-        lower[again - 1]
-        + profile[ticks.start : ticks.stop].max()
-        - profile[max(0, ticks.start - 1)]
+        lower[again] + profile[ticks.start : ticks.stop].max() - profile[ticks.stop - 1]
         for offer in offers
         for ticks, again in offer.reruns
     )

@@ -224,7 +224,11 @@ class RegionSearch(Search):
         blocks = [offer for offer in self._legal() if offer.is_block]
         forced = self._forced()
         is_allowed = blocks and forced.keys() <= {offer.path for offer in blocks}
-        if is_allowed and estimate(self.baseline.profile, blocks)[0] < _ESTIMATES_ERROR * best:
+        # Estimates are worse where the tape cannot go, which is where other regions have helped.
+        is_unsure = best < self._tape.lowest.peak
+        if is_allowed and (
+            is_unsure or estimate(self.baseline.profile, blocks)[0] < _ESTIMATES_ERROR * best
+        ):
             return {offer.path: forced.get(offer.path, False) for offer in blocks}
         return {}
 

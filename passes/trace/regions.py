@@ -20,7 +20,15 @@ from ..ir.regions import IllegalRegion, Regions
 from ..torch.checkpointing import region_slots, repeats_a_tensor, survives_the_host
 from ..torch.compiler import never_a_compiled_frame
 from ..torch.modes import Unobserved, without_function_modes
-from ..torch.modules import global_module_hooks, is_sharded, module_paths, replaced, wrapped_by
+from ..torch.modules import (
+    buffers_of,
+    global_module_hooks,
+    is_sharded,
+    module_paths,
+    parameters_of,
+    replaced,
+    wrapped_by,
+)
 from ..torch.ops import OPS
 from ..torch.reachable import CONTAINERS, places_in, reachable
 from .autograd import TracedSaves
@@ -66,6 +74,7 @@ class TracedRegions:
         self._regions, self._observer, self._saves = regions, observer, saves
         self._ticks: list[tuple[str, range]] = []
         self._illegal: dict[str, str] = {}
+        self._as_called: list[tuple[str, list[Any], tuple[list[Any], list[Any]]]] = []
         self.drawing: set[str] = set()
 
     @contextmanager
@@ -80,6 +89,12 @@ class TracedRegions:
             except Exception:  # A side effect may well be its cause.
                 self._refuse()
                 raise
+            while self._as_called:
+                path, tables, state = self._as_called.pop()
+                if _state_of(tables, draws=False)[0] != state[0]:
+                    self._illegal.setdefault(
+                        path, "its weights or attributes change after its call"
+                    )
         ops, observer = ops_of(self._observer.ledger.graph) if slots else [], self._observer
         for path, ticks in self._ticks:
             own = ops[ticks.start : ticks.stop]
@@ -127,15 +142,17 @@ class TracedRegions:
             self._illegal[path] = (
                 "it changes a Python object, such as a cache (use_cache=False?) or a generator"
             )
+        tables = [t for m in module.modules() for t in (vars(m), parameters_of(m), buffers_of(m))]
+        self._as_called.append((path, tables, _state_of(tables, draws=False)))
         if any(is_sharded(m) or wrapped_by(m) for m in module.modules() if m is not module):
             self._illegal[path] = "a part of it is sharded or wrapped"
         return output
 
 
-def _state_of(things: list[Any]) -> tuple[list[Any], list[Any]]:
+def _state_of(things: list[Any], draws: bool = True) -> tuple[list[Any], list[Any]]:
     """What to compare, and the objects that its ids stand for."""
     values = [place.get() for thing in things for place in places_in(thing)]
-    states: list[Any] = [random.getstate(), pickle.dumps(np.random.get_state())]
+    states: list[Any] = [random.getstate(), pickle.dumps(np.random.get_state())] if draws else []
     for thing in things:
         if isinstance(thing, CONTAINERS):
             values += thing

@@ -29,6 +29,14 @@ class RawSquare(torch.autograd.Function):
         return 2 * gradient * ctx.saved_tensors[0]
 
 
+class RawEarly(RawSquare):
+    """Under `checkpoint` its backward frees the saved tensor early, which no estimate shows."""
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / (1 + ctx.saved_tensors[0].abs()).square()
+
+
 class Block(nn.Module):
     def __init__(self, inner):
         super().__init__()
@@ -41,6 +49,10 @@ class Block(nn.Module):
 
 def raw(block, x):
     return RawSquare.apply(x)
+
+
+def raw_early(block, x):
+    return RawEarly.apply(x)
 
 
 def force(block, x):
@@ -62,7 +74,7 @@ def every_block(job):
     return job
 
 
-@pytest.mark.parametrize("inner", [raw, force])
+@pytest.mark.parametrize("inner", [raw, raw_early, force])
 def test_where_a_tape_cannot_go_the_least_is_that_of_checkpointing(inner):
     job = stack(inner)
     plan = job.plan("min", time_limit=1)
@@ -106,6 +118,24 @@ def test_a_module_with_a_side_effect_is_no_region(name):
 
     with pytest.raises(BudgetError, match="0 cannot be checkpointed whole, since it"):
         stack(inner).plan("60%", regions="modules")
+
+
+class Adapted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = stack(raw, depth=3).model
+
+    def forward(self, x):
+        weights = {name: 0.9 * weight for name, weight in self.inner.named_parameters()}
+        return torch.func.functional_call(self.inner, weights, (x,))
+
+
+def test_a_module_that_is_called_with_other_weights_is_no_region():
+    job, plain = (Job(Adapted(), torch.randn(1024, 16)) for _ in range(2))
+    plan = job.plan("min", time_limit=1)
+    plan.apply(job.model)
+    assert_holds(plan, train(job), train(plain))
+    assert "change after its call" in " ".join(job.plan("min", regions="modules").notes)
 
 
 CHANGES = {
