@@ -105,7 +105,7 @@ class ExcessWatch:
 
 def _saved_shape(saved: Any) -> Any:
     saved = saved[0] if type(saved) is tuple and saved else saved
-    return saved.view.shape if isinstance(saved, Dropped) else getattr(saved, "shape", None)
+    return saved.view[0] if isinstance(saved, Dropped) else getattr(saved, "shape", None)
 
 
 def _held(model: nn.Module, device: Device, tensors: list[Tensor], tape: Tape | None) -> int:

@@ -27,7 +27,7 @@ from .region import Region
 from .replay import rebuild
 from .spot_checks import sample
 from .tape import Tape
-from .values import Tracked, View, nothing
+from .values import Tracked, nothing, view_of
 
 Kept = tuple[Tensor, int]
 
@@ -38,20 +38,17 @@ class Dropped:
     def __init__(self, tensor: Tensor, node: Tracked) -> None:
         self.counter, self.version = tensor.detach(), version_of(tensor)
         self.counter.data = nothing(tensor.dtype, tensor.device)  # Only the version is left.
-        self.node, self.view = node, View(tensor)
+        self.node, self.view = node, view_of(tensor)
         self.region: Region | None = None
 
     def unpack(self) -> Tensor:
         if version_of(self.counter) != self.version:
-            _changed_in_place(self.counter, self.view.shape, self.version)
+            _changed_in_place(self.counter, self.view[0], self.version)
         value, region, self.region = self.node.value, self.region, None
-        if region and value.storage is None:
-            tensor = region.replay()
-        else:
-            tensor = self.view.over(rebuild(value))
+        tensor = region.replay() if region and value.data is None else rebuild(value, self.view)
         value.unpacks += 1
         if value.unpacks >= value.saves and (value.entry or value.parked):
-            value.storage, value.unpacks = None, 0  # The graph is retained, but this pass is done.
+            value.data, value.unpacks = None, 0  # The graph is retained, but this pass is done.
         return tensor
 
 
@@ -125,6 +122,8 @@ def _unpack(saved: Kept | Dropped) -> Tensor:
     if has_function_mode() or has_dispatch_mode():
         with Unobserved():
             return _unpack_quietly(saved)
+    if type(saved) is tuple and version_of(saved[0]) == saved[1]:  # The commonest, without a call.
+        return saved[0]
     return _unpack_quietly(saved)
 
 

@@ -7,8 +7,8 @@ from ..ir.names import enclosing, module_of, split_name
 from ..ir.plan import Layout, PlanData
 from .interceptor import Slicing
 
-# About 30 ms on one CPU core, or on a large card, of which a region then takes under 2%.
-_FLOPS_PER_REGION = {"cpu": 2 * 10**9, "cuda": 10**13}
+# About half a second on one CPU core, or on a large card, of which a region then takes 0.1%.
+_FLOPS_PER_REGION = {"cpu": 3 * 10**10, "cuda": 2 * 10**14}
 
 ResultChoices = Mapping[int, Choice]
 

@@ -33,7 +33,7 @@ class Region:
 
         def body() -> Tensor:
             # The forward has already run, so the first call has nothing to compute.
-            tensor = placeholder.pop() if placeholder else view.over(rebuild(value))
+            tensor = placeholder.pop() if placeholder else rebuild(value, view)
             return _Save.apply(anchor, tensor)
 
         # The tape restores random state op by op, and compares values instead of shapes.

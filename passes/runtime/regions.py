@@ -30,7 +30,7 @@ _SLOTS = ("forward", "_compiled_call_impl")
 
 class ModuleRegion:
     def __init__(self, path: str, module: nn.Module, offloads: bool, draws: bool) -> None:
-        self.path, self.modules, self.draws = path, list(module.modules()), draws
+        self.name, self.modules, self.draws = path, list(module.modules()), draws
         self._offloads = offloads
 
     def run(
@@ -154,7 +154,7 @@ class _Call:
 
     def _compare(self, expected: Sample | None, tensor: Tensor) -> None:
         if expected is not None:
-            self._checks.compare(self._region.path, expected, tensor.untyped_storage())
+            self._checks.compare(self._region, expected, tensor.untyped_storage())
 
     def _take_state(self) -> tuple[list[Any], list[int]]:
         outer, *inner = self._region.modules
@@ -182,6 +182,6 @@ class _Call:
 
     def _error(self, cause: str, way_out: str) -> PlannerError:
         return PlannerError(
-            f"{self._region.path} is checkpointed whole, and {cause}. Discard this step's "
+            f"{self._region.name} is checkpointed whole, and {cause}. Discard this step's "
             f"gradients. {way_out}, or pin the module to keep."
         )

@@ -4,6 +4,8 @@ It catches what no version counter shows, such as a weight changed through `.dat
 that now picks another algorithm. It cannot catch a change to a few elements elsewhere.
 """
 
+from typing import Protocol
+
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -11,17 +13,23 @@ from cost_models.memory import SAMPLE_WORDS
 
 from ..ir.errors import PlannerError
 from ..torch.autograd import after_backward, in_backward
-from ..torch.tensors import memory_of
+from ..torch.tensors import HOST_WORDS
 
 Sample = bytes | Tensor
+_CPU = torch.device("cpu")
+
+
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
 
 
 def sample(storage: UntypedStorage) -> Sample:
-    if storage.device.type != "cpu":
+    if storage.device != _CPU:
         return device_sample(storage)
-    words = storage.nbytes() // 4
+    first, words = storage.data_ptr() // 4, storage.nbytes() // 4
     stride = _stride(words)
-    return memory_of(storage)[: 4 * words].cast("I")[: SAMPLE_WORDS * stride : stride].tobytes()
+    return HOST_WORDS[first : first + min(words, SAMPLE_WORDS * stride) : stride].tobytes()
 
 
 def device_sample(storage: UntypedStorage) -> Tensor:
@@ -41,14 +49,14 @@ class SpotChecks:
         self._differs: Tensor | None = None
         self._names: list[str] = []
 
-    def compare(self, name: str, expected: Sample, storage: UntypedStorage) -> None:
+    def compare(self, what: Named, expected: Sample, storage: UntypedStorage) -> None:
         if isinstance(expected, bytes):
             if expected != sample(storage):
-                raise _mismatch(name)
+                raise _mismatch(what.name)
         elif in_backward():
-            self.compare_later(name, expected, storage)
+            self.compare_later(what.name, expected, storage)
         elif not torch.equal(expected, device_sample(storage)):
-            raise _mismatch(name)
+            raise _mismatch(what.name)
 
     def compare_later(self, name: str, expected: Tensor, storage: UntypedStorage) -> None:
         position = (expected != device_sample(storage)).any() * (len(self._names) + 1)

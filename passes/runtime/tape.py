@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -31,12 +31,13 @@ from .bits import PackedMask
 from .draws import Draw
 from .offload import Scheduler
 from .spot_checks import SpotChecks, sample
-from .values import Argument, Entry, Tracked, Value
+from .values import Argument, Entry, Tracked, Value, View, storage_of, view_of
 
 
 class Tape:
     before_reading: Callable[[UntypedStorage], None] | None = None
     """A replay calls it with each storage that it holds."""
+    on_read: Callable[[Value, UntypedStorage], None] | None = None
 
     def __init__(
         self, device: Device, scheduler: Scheduler | None, earlier: weakref.WeakSet[Tape]
@@ -63,7 +64,7 @@ class Tape:
 
     def held_storages(self) -> set[UntypedStorage]:
         values = (reference() for references in self._held.values() for reference in references)
-        return {value.storage for value in values if value and value.storage is not None}
+        return {storage_of(value.data) for value in values if value and value.data is not None}
 
     def run(
         self,
@@ -78,15 +79,17 @@ class Tape:
         """Run an op that writes in place, or whose results have `choices` by their position."""
         if info.written and self._ran_on_bits(op, info, args, kwargs):
             return args[0]
-        replayed = any(choice.action.replays for choice in choices.values())
+        replayed = False
+        for choice in choices.values():
+            replayed = replayed or choice.action.replays
         targets: dict[UntypedStorage, tuple[Tensor, Tracked | None]] = {}
         for tensor in info.written_tensors(args, kwargs) if info.written else ():
             for storage in storages_of(tensor):
                 node = self.tracked.get(address_of(storage))
                 targets[storage] = tensor, node
                 replayed = replayed or (node is not None and node.choice.action.replays)
-        reads: dict[int, Value] = {}
-        entry = self._record(op, info, args, kwargs, scope, reads) if replayed else None
+        places: dict[int, int] = {}
+        entry = self._record(op, info, args, kwargs, scope, places) if replayed else None
         for storage in targets:
             self._protect(storage, info.is_custom)
 
@@ -103,11 +106,11 @@ class Tape:
             new = self._overwrite(node, storage, entry, info, tensor) if node else None
             if entry:
                 reference = weakref.ref(new) if new and new.entry else None
-                entry.overwrites += ((reads[address_of(storage)], reference),)
+                entry.overwrites += ((places[address_of(storage)], reference),)
         if choices:
             results = [result] if isinstance(result, Tensor) else tensors_in([result])
             # Some ops return an argument without saying so.
-            given = reads or _addresses((*args, *kwargs.values()))
+            given = places or _addresses((*args, *kwargs.values()))
             if entry and len(results) > 1:
                 # Later results, such as attention's seeds, may be left partly unwritten.
                 entry.has_several_results = True
@@ -116,10 +119,12 @@ class Tape:
             for position, choice in choices.items():
                 if position < len(results) and is_plain(tensor := results[position]):
                     storage = tensor.untyped_storage()
-                    is_new = address_of(storage) not in given and storage.nbytes()
-                    if is_new and self._device.holds(storage):
-                        value = Value(self, scope, key, position, choice.stage)
-                        self._track(storage, tensor, value, choice, entry, info)
+                    address = address_of(storage)
+                    is_new = address not in given and address not in self.tracked
+                    if is_new and storage.nbytes() and self._device.holds(tensor):
+                        view = view_of(tensor) if entry and entry.op is op else None
+                        value = Value(self, scope, key, position, choice.stage, view)
+                        self._track_result(storage, tensor, value, choice, entry, info)
         return result
 
     def _ran_on_bits(
@@ -152,55 +157,60 @@ class Tape:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         scope: str,
-        reads: dict[int, Value],
+        places: dict[int, int],
     ) -> Entry | None:
-        """Fills `reads` with the value of each argument, by its storage's address."""
-        tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
-        if refusal_for(info, tensors):
+        """Fills `places` with that of each storage, by its address, among the entry's reads."""
+        if refusal_for(info, tensors_in((*args, *kwargs.values()) if kwargs else args)):
             return None
         if refusal := self._device.why_not_replayed(info, args):
             self.refusal = f"{scope or 'The root'} keeps what was to be recomputed, since {refusal}"
             return None
         self.length += 1
         if info.only_allocates:  # It must not depend on the tensor that it takes its shape from.
-            return Entry(_allocate, self.length, [], {}, [])
-        noted = self._note(args, scope, reads)
+            return Entry(_allocate, [], {}, False, 0, self.length, [])
+        reads: list[Value] = []
+        noted, weight = self._note(args, scope, places, reads), 0
         if kwargs:
-            kwargs = dict(zip(kwargs, self._note(kwargs.values(), scope, reads), strict=True))
-        entry = Entry(op, self.length, noted, kwargs, list(reads.values()))
-        for value in entry.reads:
-            if value.entry and value.entry.weight > entry.weight:
-                entry.weight = value.entry.weight
-        entry.weight += info.is_heavy
-        return entry
+            values = self._note(kwargs.values(), scope, places, reads)
+            kwargs = dict(zip(kwargs, values, strict=True))
+        for value in reads:
+            if value.entry and value.entry.weight > weight:
+                weight = value.entry.weight
+        weight += info.is_heavy
+        return Entry(op, noted, kwargs, torch.is_grad_enabled(), weight, self.length, reads)
 
-    def _note(self, args: Any, scope: str, reads: dict[int, Value]) -> list[Any]:
-        noted = list(args)
-        for position, item in enumerate(noted):
+    def _note(
+        self, args: Iterable[Any], scope: str, places: dict[int, int], reads: list[Value]
+    ) -> list[Any]:
+        noted = []
+        for item in args:
             if isinstance(item, Tensor):
-                storage = item.untyped_storage()
-                address = address_of(storage)
-                noted[position] = argument = Argument(item)
-                argument.is_witness = address not in reads
-                if argument.is_witness:
-                    reads[address] = self._read(item, storage, address, scope)
-                argument.value = reads[address]
+                storage, view = item.untyped_storage(), view_of(item)
+                place = places.setdefault(address_of(storage), len(reads))
+                if place == len(reads):
+                    reads.append(self.read(item, storage, view, scope))
+                item = Argument(place, view)
             elif isinstance(item, (list, tuple)):
-                noted[position] = self._note(item, scope, reads)
+                item = self._note(item, scope, places, reads)
+            noted.append(item)
         return noted
 
-    def _read(self, tensor: Tensor, storage: UntypedStorage, address: int, scope: str) -> Value:
-        if address in self.tracked and (node := self.tracked_of(tensor, storage)):
+    def read(self, tensor: Tensor, storage: UntypedStorage, view: View, scope: str) -> Value:
+        """The present content of a tensor's storage, for an entry to start from."""
+        address = address_of(storage)
+        node = self.tracked_of(tensor, storage) if address in self.tracked else None
+        value = node.value if node else Value(self, scope, "", 0, 0, view)
+        if self.on_read:
+            self.on_read(value, storage)
+        if node:
             if node.choice.action is OFFLOAD:
-                self.park(node.value, storage)
-            node.value.is_read = True
-            return node.value
-        value = Value(self, scope)
-        if is_copied(tensor):
-            value.storage = storage.clone()
+                self.park(value, storage)
+            value.is_read = True
+        elif is_copied(tensor):
+            value.data = storage.clone()
         else:
-            value.storage = storage
-            value.witness, value.version = versioned_alias(tensor), version_of(tensor)
+            value.data, value.borrowed = versioned_alias(tensor), storage
+            value.version = version_of(tensor)
             self._held.setdefault(address, []).append(weakref.ref(value))
         return value
 
@@ -229,7 +239,7 @@ class Tape:
             for reference in tape.let_go(storage) if tape else ():
                 if (value := reference()) and value.writes_since <= is_marked:
                     copy = storage.clone() if copy is None else copy
-                    value.storage, value.witness = copy, None
+                    value.data, value.borrowed = copy, None
 
     def let_go(self, storage: UntypedStorage) -> list[weakref.ref[Value]]:
         return self._held.pop(address_of(storage), [])
@@ -252,7 +262,7 @@ class Tape:
         return value
 
     def _hold_instead(self, node: Tracked, storage: UntypedStorage) -> None:
-        node.value.storage = storage
+        node.value.data = storage
         del self.tracked[node.address]
 
     def _give_recipe(
@@ -268,7 +278,7 @@ class Tape:
             value.entry = entry
         return entry is not None
 
-    def _track(
+    def _track_result(
         self,
         storage: UntypedStorage,
         tensor: Tensor,
@@ -277,18 +287,19 @@ class Tape:
         entry: Entry | None,
         info: OpInfo,
     ) -> None:
-        address = address_of(storage)
-        if address in self.tracked or not self._give_recipe(
-            value, choice.action, tensor, entry, info
-        ):
+        if not self._give_recipe(value, choice.action, tensor, entry, info):
             return
-        node = self.tracked[address] = Tracked(storage, self._on_freed)
-        node.address, node.choice, node.value = address, choice, value
-        node.version = version_of(tensor)
+        self.track(storage, tensor, value, choice)
         if entry and value.entry:
             entry.results += (weakref.ref(value),)
             if info.only_allocates:
                 entry.args = [storage.nbytes(), storage.device]
+
+    def track(self, storage: UntypedStorage, tensor: Tensor, value: Value, choice: Choice) -> None:
+        address = address_of(storage)
+        node = self.tracked[address] = Tracked(storage, self._on_freed)
+        node.address, node.choice, node.value = address, choice, value
+        node.version = version_of(tensor)
 
 
 def _addresses(args: tuple[Any, ...]) -> set[int]:

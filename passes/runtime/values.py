@@ -24,15 +24,21 @@ if TYPE_CHECKING:
     from .tape import Tape
 
 
-class Value:
-    """A storage's content between two writes. It is held, parked, or made by a tape entry."""
+View = tuple[torch.Size, tuple[int, ...], int, torch.dtype]
+"""How a tensor views its storage: shape, strides, offset and dtype."""
+Data = Tensor | UntypedStorage
+"""A storage, or a tensor that stands for the whole of its storage."""
 
-    storage: UntypedStorage | None = None
+
+class Value:
+    """A storage's content between two writes. It is at hand, parked, or made by a tape entry."""
+
+    data: Data | None = None
     parked: Parked | None = None
     entry: Entry | None = None
     sample: Sample | None = None
-    witness: Tensor | None = None
-    """An alias of a storage that is held but not owned. It must keep its `version`."""
+    borrowed: UntypedStorage | None = None
+    """A storage that is held but not owned. `data` is then an alias that must keep `version`."""
     version = 0
     is_final = True
     is_read = False
@@ -40,10 +46,17 @@ class Value:
     unpacks = 0
 
     def __init__(
-        self, tape: Tape, scope: str, op: str = "", result: int = 0, stage: int = 0
+        self,
+        tape: Tape,
+        scope: str,
+        op: str = "",
+        result: int = 0,
+        stage: int = 0,
+        view: View | None = None,
     ) -> None:
-        """A held value has no `op`: its `scope` is that of its reader."""
-        self.tape, self.scope, self.op, self.result, self.stage = tape, scope, op, result, stage
+        """A held value has no `op`: its `scope` is its reader's. `view` is that of `data`."""
+        self.tape, self.scope, self.op = tape, scope, op
+        self.result, self.stage, self.view = result, stage, view
 
     @property
     def name(self) -> str:
@@ -53,7 +66,7 @@ class Value:
 
     @property
     def writes_since(self) -> int:
-        return 0 if self.witness is None else version_of(self.witness) - self.version
+        return 0 if self.borrowed is None else version_of(self.data) - self.version  # type: ignore[arg-type]
 
     def successor(self) -> Value:
         """The same storage, after a write."""
@@ -79,34 +92,39 @@ def nothing(dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.empty(0, dtype=dtype, device=device)
 
 
-class View:
-    """How a tensor views its storage."""
-
-    __slots__ = ("dtype", "offset", "shape", "stride")
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.dtype, self.offset = tensor.dtype, tensor.storage_offset()
-        self.shape, self.stride = tensor.shape, tensor.stride()
-
-    def over(self, storage: UntypedStorage) -> Tensor:
-        return nothing(self.dtype, storage.device).data.set_(
-            storage, self.offset, self.shape, self.stride
-        )
+def view_of(tensor: Tensor) -> View:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype  # type: ignore[return-value]
 
 
-class Argument(View):
-    __slots__ = ("is_witness", "value")
-    value: Value
-    is_witness: bool
-    """The value's witness is an alias of this very tensor, and can stand for it."""
+def storage_of(data: Data) -> UntypedStorage:
+    return data if type(data) is UntypedStorage else data.untyped_storage()  # type: ignore[union-attr]
+
+
+def viewed(data: Data, own: View | None, view: View) -> Tensor:
+    """`own` is the view of `data`, if that is a tensor."""
+    if type(data) is Tensor:
+        if view == own:
+            return data
+        if view[3] is data.dtype:
+            return data.as_strided(view[0], view[1], view[2])
+    storage = storage_of(data)
+    return nothing(view[3], storage.device).data.set_(storage, view[2], view[0], view[1])
+
+
+class Argument:
+    """A tensor among an entry's arguments. `read` is the place of its value in `Entry.reads`."""
+
+    __slots__ = ("read", "view")
+
+    def __init__(self, read: int, view: View) -> None:
+        self.read, self.view = read, view
 
 
 class Entry:
-    """One op, with an `Argument` for each tensor."""
+    """One op. Its arguments name no value, so that entries of different steps can share them."""
 
-    weight = 0
-    """The matrix products and convolutions on the longest way to it."""
-    overwrites: tuple[tuple[Value, weakref.ref[Value] | None], ...] = ()
+    overwrites: tuple[tuple[int, weakref.ref[Value] | None], ...] = ()
+    """The place of each old value in `reads`, and the new one."""
     results: tuple[weakref.ref[Value], ...] = ()
     has_several_results = False
     sample: Sample | None = None
@@ -114,7 +132,16 @@ class Entry:
     draw: Draw | None = None
 
     def __init__(
-        self, op: Any, order: int, args: list[Any], kwargs: dict[str, Any], reads: list[Value]
+        self,
+        op: Any,
+        args: list[Any],
+        kwargs: dict[str, Any],
+        grad_enabled: bool,
+        weight: int,
+        order: int,
+        reads: list[Value],
     ) -> None:
-        self.op, self.order, self.args, self.kwargs, self.reads = op, order, args, kwargs, reads
-        self.grad_enabled = torch.is_grad_enabled()  # Some kernels save more when it is.
+        """`weight` counts the matrix products and convolutions on the longest way to it."""
+        self.op, self.args, self.kwargs = op, args, kwargs
+        self.grad_enabled = grad_enabled  # Some kernels save more when it is.
+        self.weight, self.order, self.reads = weight, order, reads

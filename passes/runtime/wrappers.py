@@ -52,7 +52,7 @@ class Wrapping:
         self.their_checkpoints = list(
             their_checkpoints(model) if plan.layout.replaces_checkpointing else ()
         )
-        inside = {region.path for region, _ in self.regions}
+        inside = {region.name for region, _ in self.regions}
         self.compiled = [
             (path, slot)
             for path, slot, _ in compiled_modules(model)

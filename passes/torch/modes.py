@@ -47,7 +47,7 @@ class DispatchMode(TorchDispatchMode):
     # These leave out `__enter__`, whose flags are slow to set and only tell the compiler to stop.
 
     def push_under_others(self) -> None:
-        above = pop_modes_down_to(None)
+        above = pop_modes_down_to(None) if has_dispatch_mode() else ()
         for mode in (self, *reversed(above)):
             C._push_on_torch_dispatch_stack(mode)
 

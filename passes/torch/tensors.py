@@ -79,6 +79,8 @@ def fake_of_meta(mode: FakeTensorMode, meta: Tensor, device: torch.device) -> Te
 
 # ctypes keeps a class for every array length for ever, so one length serves all.
 _AnyLength = ctypes.c_char * (1 << 48)
+HOST_WORDS = memoryview(_AnyLength.from_address(0)).cast("B").cast("I")
+"""The address space, in words of four bytes. Slicing it is the quickest way to read a few."""
 _PLAIN_TYPES = (Tensor, nn.Parameter, FakeTensor)
 
 
