@@ -24,6 +24,7 @@ from .lower.regions import Offer
 from .lower.states import state_nodes
 from .simulate import Solution, evaluate
 from .simulate.copies import fetch_order
+from .simulate.room import roomy_modules
 from .torch.distributed import describe_units
 from .torch.modules import buffer_bytes, describe_modules
 from .torch.ops import OPS
@@ -163,6 +164,7 @@ def describe_layout(
         writers=tuple(_writers(ops_of(trace.graph)[: trace.forward_end])),
         unhooked=tuple(trace.unhooked),
         intercepted=tuple(trace.intercepted),
+        roomy=tuple(roomy_modules(solution)),
         compiled=tuple(trace.compiled),
         compiled_calls=trace.compiled_calls,
         losses={

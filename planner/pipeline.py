@@ -144,7 +144,7 @@ def emit(workload: Workload, search: RegionSearch, solution: Solution, **fields:
         checkpointing_overhead=every_block and round(every_block[1], 5),
         notes=tuple(notes),
         decisions=tuple(decisions),
-        layout=layout.model_copy(update={"unneeded": (), "writers": ()})
+        layout=layout.model_copy(update={"unneeded": (), "writers": (), "roomy": ()})
         if modules_only
         else layout,
         **fields,

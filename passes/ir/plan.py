@@ -110,6 +110,8 @@ class Layout(Frozen):
     """Module calls that overwrite what another op reads, or what another module made."""
     unhooked: Names = ()
     intercepted: Names = ()
+    roomy: Names = ()
+    """Modules that stay under the peak if they drop nothing until they return."""
     losses: dict[str, tuple[Count, Count]] = {}
     """The classes of each loss that can be sliced, and the ops before it that a slice redoes."""
     window_bytes: Count = 0

@@ -21,7 +21,8 @@ class PackedMask:
 
     def __init__(self, mask: Tensor) -> None:
         """`mask` covers its whole storage."""
-        self._dtype, numel = mask.dtype, mask.numel()
+        self._dtype = mask.dtype
+        self.numel = numel = mask.numel()
         flat = mask.as_strided((numel,), (1,), 0)
         if numel % 8:
             flags = flat.new_zeros(numel + -numel % 8, dtype=torch.bool)

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from ..ir.graph import Extent
 from ..ir.plan import PlanData
 from ..ir.units import format_bytes
-from ..torch.autograd import autograd_nodes, context_of, next_sequence_number, saved_by
+from ..torch.autograd import autograd_nodes, next_sequence_number
 from ..torch.compiler import count_compiled
 from ..torch.devices.base import Device
 from ..torch.extent import extent_of
 from ..torch.modes import Unobserved
+from ..torch.saves import context_of, saved_by
 from ..torch.tensors import shape_of, storages_of, tensors_of_batch
 from ..torch.user_code import Warner
 from .hooks import Dropped

@@ -55,12 +55,15 @@ class Dropped:
 class Hooks(HookSwitch):
     def __init__(self, tape: Tape) -> None:
         self._last_saves: dict[int, weakref.ref[Dropped]] = {}
-        super().__init__(functools.partial(_pack, tape, self._last_saves), _unpack)
+        self.pack = functools.partial(_pack, tape, self._last_saves)
+        super().__init__(self.pack, unpack)
+
+    def last_saves(self) -> list[Dropped]:
+        return [saved for reference in self._last_saves.values() if (saved := reference())]
 
     def open_regions(self, most: int) -> None:
         """Backward asks first for the last save of a value that no other dropped value needs."""
-        saves = (reference() for reference in self._last_saves.values())
-        ends = [s for s in saves if s and s.node.value.entry and not s.node.value.is_read]
+        ends = [s for s in self.last_saves() if s.node.value.entry and not s.node.value.is_read]
         with Unobserved(), torch.enable_grad():
             for saved in heapq.nlargest(most, ends, key=_weight):
                 saved.region = Region(saved.node.value, saved.view)
@@ -118,7 +121,7 @@ def _pack_strided(
 
 
 @never_a_compiled_frame
-def _unpack(saved: Kept | Dropped) -> Tensor:
+def unpack(saved: Kept | Dropped) -> Tensor:
     if has_function_mode() or has_dispatch_mode():
         with Unobserved():
             return _unpack_quietly(saved)

@@ -15,7 +15,7 @@ from ..ir.states import GRADIENTS, WEIGHTS
 from ..torch.autograd import in_backward
 from ..torch.compiler import never_a_compiled_frame
 from ..torch.modes import Unobserved
-from ..torch.modules import global_module_hooks, named_modules
+from ..torch.modules import GlobalHooks, named_modules
 from ..torch.tensors import find_tensors
 from .conveyor import Conveyor, Load
 
@@ -74,7 +74,7 @@ class Prefetcher:
                     for node in filter(None, (t.grad_fn for t in find_tensors(output))):
                         node.register_prehook(hook)
 
-        with global_module_hooks(enter, leave):
+        with GlobalHooks(enter, leave):
             yield
         self._conveyor.finish()
         self.rest()

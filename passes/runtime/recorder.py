@@ -1,16 +1,18 @@
 """One forward of a planned model: match its ops to the plan, and put them on a tape."""
 
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
+import torch
 from torch import nn
 
 from ..ir.actions import RECOMPUTE, Choice
 from ..ir.errors import PlannerError
 from ..ir.names import NO_GRAD, is_passive, module_of
 from ..torch.autograd import rejects_hooks
-from ..torch.modes import DispatchMode
+from ..torch.modes import DispatchMode, has_dispatch_mode, has_function_mode
 from ..torch.ops import OPS, OpInfo, kernel_of
 from ..torch.scopes import Scopes
 from ..torch.tensors import handles_dispatch
@@ -32,73 +34,119 @@ def _look_up(op: Any) -> tuple[Any, OpInfo, Any]:
     return _KERNELS.setdefault(id(op), (kernel_of(op), OPS[op], op))
 
 
+class Listener(Protocol):
+    def on_op(self, info: OpInfo, args: Any, kwargs: Any, result: Any) -> None: ...
+
+    def on_pause(self) -> None: ...
+
+
 class Recorder(DispatchMode):
     def __init__(self, policy: Policy, paths: Mapping[int, str], tape: Tape) -> None:
         super().__init__()
-        self._policy, self._tape = policy, tape
-        self._scopes = Scopes(paths, policy.layout.no_grad_apart)
-        self._hooks = Hooks(tape)
+        self._policy, self.tape = policy, tape
+        self.scopes = Scopes(paths, policy.layout.no_grad_apart)
+        self.hooks = Hooks(tape)
         self._interceptor = Interceptor(
-            policy.slicings, policy.deferred, self._scopes, self.paused, tape.fallbacks
+            policy.slicings, policy.deferred, self.scopes, self.paused, tape.fallbacks
         )
         self._on = self._is_paused = False
-        self._strayed = False
+        self.strayed = False
         """The forward has left the traced path, so no module can be trusted to be idle."""
         self._here: Mapping[str, ResultChoices] | None = None
+        self._listener: Listener | None = None
+        self._thread = threading.get_ident()
 
     @contextmanager
     def recording(self, root: nn.Module) -> Iterator[None]:
+        self.module_hooks = self.scopes.following(self._follow, root)
         try:
-            with self._scopes.following(self._follow, root):
+            with self.module_hooks:
                 self._follow()
                 yield
-            if self._tape.scheduler:
-                self._tape.scheduler.drain()
+            if self.tape.scheduler:
+                self.tape.scheduler.drain()
         except RuntimeError as error:
             if rejects_hooks(error):
                 raise PlannerError(
-                    f"{self._scopes.innermost or 'The root'} uses torch.func on a path that the "
+                    f"{self.scopes.innermost or 'The root'} uses torch.func on a path that the "
                     "sample did not take. Plan again with a sample that takes it."
                 ) from error
             raise
         finally:
             self._switch(False)
             self._interceptor.set(False)
-            self._hooks.set(False)
-            self._tape.close()
-            del self._interceptor  # It refers back to this object.
-        self._hooks.open_regions(self._policy.regions)
+            self.hooks.set(False)
+            self.tape.close()
+            del self._interceptor, self.module_hooks  # They refer back to this object.
+        self.hooks.open_regions(self._policy.regions)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        self._switch(False)
-        self._interceptor.set(False)
-        was_paused, self._is_paused = self._is_paused, True
+        was_paused = self._is_paused
+        self.pause()
         try:
             yield
         finally:
-            self._is_paused = was_paused
+            if not was_paused:
+                self.resume()
+
+    def pause(self) -> None:
+        self._switch(False)
+        self._interceptor.set(False)
+        self._is_paused = True
+        if self._listener:
+            self._listener.on_pause()
+
+    def resume(self) -> None:
+        self._is_paused = False
+        self._follow()
+
+    def is_recording(self, path: str) -> bool:
+        """Whether it would follow a call of this module, with gradients."""
+        is_here = threading.get_ident() == self._thread and torch.is_grad_enabled()
+        return is_here and not self._is_paused and path not in self.scopes.skipped
+
+    def is_alone(self) -> bool:
+        """While paused: whether no mode or hook of anyone else is on."""
+        has_modes = has_dispatch_mode() or has_function_mode()
+        return not has_modes and self.module_hooks.are_alone() and self.hooks.is_free()
+
+    @contextmanager
+    def reporting_to(self, listener: Listener) -> Iterator[None]:
+        """Meanwhile the modes and the hooks are on in idle scopes too."""
+        self._listener = listener
+        self.resume()
+        try:
+            yield
+        finally:
+            self._listener = None
+            self._interceptor.set(False)
             self._follow()
 
     def _follow(self) -> None:
         if self._is_paused:
             return
-        scope, policy = self._scopes.current, self._policy
-        if scope == policy.layout.drain_at and self._tape.scheduler:
-            self._tape.scheduler.drain_if_all_parked()
-        is_quiet = module_of(scope) in policy.quiet and not self._strayed
-        self._scopes.skipped = policy.quiet if is_quiet else ()
-        idle = is_quiet or (scope in policy.idle and not self._strayed)
+        scope, policy = self.scopes.current, self._policy
+        if scope == policy.layout.drain_at and self.tape.scheduler:
+            self.tape.scheduler.drain_if_all_parked()
+        is_quiet = module_of(scope) in policy.quiet and not self.strayed
+        self.scopes.skipped = policy.quiet if is_quiet else ()
+        idle = is_quiet or (scope in policy.idle and not self.strayed)
         self._here = None if idle else policy.choices.get(scope, {})
         if is_passive(scope):
-            idle, self._here = not (self._strayed or scope in policy.writers), None
+            idle, self._here = not (self.strayed or scope in policy.writers), None
+        if self._listener:
+            self._switch(True)
+            self._interceptor.set(True)
+            self.hooks.set(True)
+            return
         if idle is self._on:
             self._switch(not idle)
-        hooked = not idle or bool(self._tape.tracked)
+        hooked = not idle or bool(self.tape.tracked)
         if policy.unhooked and module_of(scope) in policy.unhooked:
             hooked = False
-        if hooked is not self._hooks.is_on:
-            self._hooks.set(hooked)
+        if hooked is not self.hooks.is_on:
+            self.hooks.set(hooked)
         if policy.intercepted:
             self._interceptor.set(module_of(scope) in policy.intercepted)
 
@@ -118,20 +166,24 @@ class Recorder(DispatchMode):
         kwargs = kwargs or {}
         if info.is_decomposition and not args[0].requires_grad:
             raise PlannerError(
-                f"{self._scopes.current or 'The root'} computes a matrix decomposition on a path "
+                f"{self.scopes.current or 'The root'} computes a matrix decomposition on a path "
                 "that the sample did not take, and recording it could change its bits. Plan "
                 "again with a sample that takes this path."
             )
         choices, key = _NOTHING, ""
         if info.allocates and self._here is not None:
-            key = self._scopes.name_op(info.label)
+            key = self.scopes.name_op(info.label)
             known = self._here.get(key)
             if known is not None:
                 choices = known
             elif self._policy.recomputes and NO_GRAD not in key:
-                self._strayed = True
+                self.strayed = True
                 # Whatever fills an `empty` tensor here may be a kernel that the tape cannot see.
                 choices = _NOTHING if info.only_allocates else _UNSEEN
         if choices or info.written:
-            return self._tape.run(op, info, args, kwargs, choices, self._scopes.current, key)
-        return op(*args, **kwargs)
+            result = self.tape.run(op, info, args, kwargs, choices, self.scopes.current, key)
+        else:
+            result = op(*args, **kwargs)
+        if self._listener:
+            self._listener.on_op(info, args, kwargs, result)
+        return result

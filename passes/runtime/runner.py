@@ -34,6 +34,8 @@ from .outputs import Outputs, Pool
 from .policy import Policy
 from .recorder import Recorder
 from .regions import stock_region
+from .scripts.blocks import Blocks
+from .scripts.director import Director
 from .states import States
 from .tape import Tape
 from .wrappers import Wrapping
@@ -66,6 +68,7 @@ class Runner:
         self._device: Device | None = None
         self._policy = None if (policy := Policy(plan)).keeps_all else policy
         self._wrapping: Wrapping | None = None
+        self._director: Director | None = None
         sizes_vary = any(decision.max_size_bytes for decision in plan.decisions)
         self.excess = ExcessWatch(plan, sizes_vary)
         self.coverage = CoverageWatch(plan)
@@ -228,12 +231,16 @@ class Runner:
             with self._compiled.tagging(path, wrapping.paths):
                 return unrecorded(slot, *args, **kwargs)
 
-        changes = [(slot, partial(unrecorded, slot)) for slot in wrapping.parallel_slots]
+        changes: list[tuple[Slot, Function]] = []
+        changes += [(slot, partial(unrecorded, slot)) for slot in wrapping.parallel_slots]
         changes += [(slot, partial(carried, path, slot)) for path, slot in wrapping.compiled]
         for _, slot in wrapping.regions:
             changes.append(
                 (slot, partial(unrecorded, slot._replace(function=slot.holder[slot.key])))
             )
+        if not (wrapping.compiled or policy.layout.compiled or policy.layout.compiled_calls):
+            self._director = self._director or Director(Blocks(model, policy, wrapping.paths))
+            changes += self._director.around_blocks(recorder)
         with replaced(changes), recorder.recording(model):
             return call()
 
@@ -250,7 +257,7 @@ class Runner:
 
     def _wrapping_of(self, model: nn.Module) -> Wrapping:
         if self._wrapping is None or not self._wrapping.is_current(model):
-            self._wrapping = Wrapping(model, self.plan)
+            self._wrapping, self._director = Wrapping(model, self.plan), None
         sharded = self._wrapping.sharded_root()
         if sharded is not None and not (self.plan.assumptions.fsdp_no_sync or fsdp_syncs(sharded)):
             self._warner.warn(

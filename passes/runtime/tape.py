@@ -14,6 +14,7 @@ from cost_models.op_facts import MASK_DRAWS
 
 from ..ir.actions import OFFLOAD, PACK, Action, Choice
 from ..torch import shortcuts
+from ..torch.compiler import never_a_compiled_frame
 from ..torch.devices.base import Device
 from ..torch.modes import Unobserved
 from ..torch.ops import OpInfo, is_scaling, refusal_for
@@ -37,7 +38,8 @@ from .values import Argument, Entry, Tracked, Value, View, storage_of, view_of
 class Tape:
     before_reading: Callable[[UntypedStorage], None] | None = None
     """A replay calls it with each storage that it holds."""
-    on_read: Callable[[Value, UntypedStorage], None] | None = None
+    on_read: Callable[[Value, Tensor, Tracked | None], None] | None = None
+    """Told of each value that an entry starts from, with the tensor and its node."""
 
     def __init__(
         self, device: Device, scheduler: Scheduler | None, earlier: weakref.WeakSet[Tape]
@@ -50,7 +52,7 @@ class Tape:
         """Where this forward could not do what the plan counts on."""
         self.refusal: str | None = None
         """Why a node was kept instead of recomputed, which may or may not cost the budget."""
-        self._device = device
+        self.device = device
         self._held: dict[int, list[weakref.ref[Value]]] = {}
         self.scheduler = scheduler
         self._earlier = [weakref.ref(tape) for tape in earlier]
@@ -121,7 +123,7 @@ class Tape:
                     storage = tensor.untyped_storage()
                     address = address_of(storage)
                     is_new = address not in given and address not in self.tracked
-                    if is_new and storage.nbytes() and self._device.holds(tensor):
+                    if is_new and storage.nbytes() and self.device.holds(tensor):
                         view = view_of(tensor) if entry and entry.op is op else None
                         value = Value(self, scope, key, position, choice.stage, view)
                         self._track_result(storage, tensor, value, choice, entry, info)
@@ -162,7 +164,7 @@ class Tape:
         """Fills `places` with that of each storage, by its address, among the entry's reads."""
         if refusal_for(info, tensors_in((*args, *kwargs.values()) if kwargs else args)):
             return None
-        if refusal := self._device.why_not_replayed(info, args):
+        if refusal := self.device.why_not_replayed(info, args):
             self.refusal = f"{scope or 'The root'} keeps what was to be recomputed, since {refusal}"
             return None
         self.length += 1
@@ -201,18 +203,22 @@ class Tape:
         node = self.tracked_of(tensor, storage) if address in self.tracked else None
         value = node.value if node else Value(self, scope, "", 0, 0, view)
         if self.on_read:
-            self.on_read(value, storage)
+            self.on_read(value, tensor, node)
         if node:
             if node.choice.action is OFFLOAD:
                 self.park(value, storage)
             value.is_read = True
-        elif is_copied(tensor):
+        else:
+            self.hold(value, storage, None if is_copied(tensor) else versioned_alias(tensor))
+        return value
+
+    def hold(self, value: Value, storage: UntypedStorage, alias: Tensor | None) -> None:
+        """Borrow a storage through an alias that shares its version. Without one, copy it."""
+        if alias is None:
             value.data = storage.clone()
         else:
-            value.data, value.borrowed = versioned_alias(tensor), storage
-            value.version = version_of(tensor)
-            self._held.setdefault(address, []).append(weakref.ref(value))
-        return value
+            value.data, value.borrowed, value.version = alias, storage, version_of(alias)
+            self._held.setdefault(address_of(storage), []).append(weakref.ref(value))
 
     def tracked_of(self, tensor: Tensor, storage: UntypedStorage) -> Tracked | None:
         node = self.tracked.get(address_of(storage))
@@ -306,6 +312,7 @@ def _addresses(args: tuple[Any, ...]) -> set[int]:
     return {address_of(storage) for tensor in tensors_in(args) for storage in storages_of(tensor)}
 
 
+@never_a_compiled_frame
 def _forget(tracked: dict[int, Tracked], node: Tracked) -> None:
     if tracked.get(node.address) is node:
         del tracked[node.address]

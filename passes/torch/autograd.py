@@ -1,6 +1,5 @@
 """Autograd's graph, its engine and its saved-tensor hooks."""
 
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -27,6 +26,10 @@ class HookSwitch:
         elif not on and active_pack_hook() is self._pack:
             pop_saved_tensor_hooks()
             self.is_on = False
+
+    def is_free(self) -> bool:
+        """Whether saves are ours to hook."""
+        return active_pack_hook() in (None, self._pack) and saved_tensor_hooks_allowed()
 
     @contextmanager
     def switched_on(self) -> Iterator[None]:
@@ -110,25 +113,3 @@ def next_sequence_number() -> int:
 
 def sequence_number(node: Any) -> int:
     return node._sequence_nr()
-
-
-@functools.cache
-def _saved_slots(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
-
-
-def context_of(node: Any) -> dict[str, Any]:
-    """What a custom Function has stored on its `ctx`."""
-    return getattr(node, "__dict__", {})
-
-
-def saved_by(node: Any) -> Iterator[Any]:
-    """What an autograd node holds, without unpacking: tensors, or what a pack hook returned."""
-    for name in _saved_slots(type(node)):  # type: ignore[arg-type]
-        try:
-            slot = getattr(node, name)
-        except RuntimeError:  # A backward pass has already released it.
-            continue
-        for saved in slot if isinstance(slot, tuple) else (slot,):
-            if saved is not None:
-                yield saved.data

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from .compiler import never_a_compiled_frame
-from .modules import children_of, global_module_hooks, parameters_of, unwrapped
+from .modules import GlobalHooks, children_of, parameters_of, unwrapped
 from .reachable import Place, places_in, reachable
 
 IS_COVERED: ContextVar[bool] = ContextVar("is_covered", default=False)
@@ -167,7 +167,7 @@ def watching_for_others(root: Function, passing: set[type]) -> Iterator[None]:
                 )
             raise Unlisted(weakref.ref(module), type(module))
 
-    with global_module_hooks(enter, lambda *_: None):
+    with GlobalHooks(enter, lambda *_: None):
         yield
 
 

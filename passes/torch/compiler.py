@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,17 +15,28 @@ from . import C, Function, Result
 _IS_EARLY = torch.__version__ < "2.13"
 _frames = C._dynamo.eval_frame
 
+CALLBACKS: set[CodeType] = set()
+"""Our own code that torch calls in the midst of the user's."""
+
 
 def never_a_compiled_frame(function: Function) -> Function:
     """Nor is what it calls. The compiler may still inline it into a frame that it compiles."""
     skip = _frames._FrameAction.SKIP
     _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+    CALLBACKS.add(function.__code__)
     return function
 
 
-def compiler_is_on() -> bool:
-    """Whether frames that start now are offered to the compiler."""
-    return bool(_frames.get_eval_frame_callback())
+def passed_over(function: Function) -> Function:
+    """The compiler leaves its frame alone, but not what it calls."""
+    actions = _frames._FrameAction
+    strategy = _frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
+    _frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+compiler_is_on: Callable[[], object] = _frames.get_eval_frame_callback
+"""Whether frames that start now are offered to the compiler."""
 
 
 def is_exporting() -> bool:

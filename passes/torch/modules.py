@@ -17,6 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 from ..ir.errors import PlannerError
 from ..ir.names import enclosing
 
+_HOOKS: Any = torch.nn.modules.module
+
 
 def check_is_module(model: object) -> None:
     if not isinstance(model, nn.Module):
@@ -129,18 +131,38 @@ def replaced(changes: Iterable[tuple[Slot, Callable[..., Any]]]) -> Iterator[Non
                 holder[key] = function
 
 
-@contextmanager
-def global_module_hooks(before: Callable[..., Any], after: Callable[..., Any]) -> Iterator[None]:
+class GlobalHooks:
     """`after` runs on errors too. Keys are reused, since new ones make the compiler start over."""
-    tables: Any = torch.nn.modules.module
-    claim = tables._global_forward_pre_hooks.setdefault
-    key = next(key for key in itertools.count(-1, -1) if claim(key, before) is before)
-    tables._global_forward_hooks[key], tables._global_forward_hooks_always_called[key] = after, True
-    try:
-        yield
-    finally:
-        del tables._global_forward_hooks[key], tables._global_forward_hooks_always_called[key]
-        del tables._global_forward_pre_hooks[key]
+
+    def __init__(self, before: Callable[..., Any], after: Callable[..., Any]) -> None:
+        self._before, self._after = before, after
+
+    def __enter__(self) -> None:
+        claim = _HOOKS._global_forward_hooks_always_called.setdefault
+        self._key = next(key for key in itertools.count(-1, -1) if claim(key, self) is self)
+        self.restore()
+
+    def __exit__(self, *exception: object) -> None:
+        self.lift()
+        del _HOOKS._global_forward_hooks_always_called[self._key]
+
+    def lift(self) -> None:
+        _HOOKS._global_forward_pre_hooks.pop(self._key, None)
+        _HOOKS._global_forward_hooks.pop(self._key, None)
+
+    def restore(self) -> None:
+        _HOOKS._global_forward_hooks[self._key] = self._after
+        _HOOKS._global_forward_pre_hooks[self._key] = self._before
+
+    def are_alone(self) -> bool:
+        forward = len(_HOOKS._global_forward_pre_hooks) + len(_HOOKS._global_forward_hooks)
+        backward = _HOOKS._global_backward_pre_hooks or _HOOKS._global_backward_hooks
+        return forward == 2 and not backward
+
+
+def call_slot(module: nn.Module) -> Slot:
+    """A place for a function around the module's calls, which copies and pickles leave out."""
+    return Slot(vars(module), "_compiled_call_impl", module._call_impl)
 
 
 class Slot(NamedTuple):

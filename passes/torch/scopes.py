@@ -5,8 +5,7 @@ The tracer and the runtime name nodes with this one class, which is how a plan f
 
 import sys
 import threading
-from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from torch import nn
 from ..ir.names import NO_GRAD, numbered
 from .autograd import under_no_grad
 from .compiler import never_a_compiled_frame
-from .modules import global_module_hooks
+from .modules import GlobalHooks
 
 
 class Scopes:
@@ -30,6 +29,8 @@ class Scopes:
         self._paths, self._no_grad_apart = paths, no_grad_apart
         self._op_counts: dict[str, int] = {}
         self._callers: list[tuple[nn.Module, str, dict[str, int]]] = []
+        self.calls: dict[str, int] = {}
+        """How often each module has been called."""
 
     def name_op(self, label: str) -> str:
         if self._no_grad_apart and under_no_grad():
@@ -41,12 +42,15 @@ class Scopes:
         """What `name_op` would say."""
         return numbered(label, self._op_counts.get(label, 0) + 1, "#")
 
-    @contextmanager
-    def following(self, on_change: Callable[[], None], root: nn.Module) -> Iterator[None]:
+    def next_call(self, path: str) -> str:
+        return numbered(path, self.calls.get(path, 0) + 1, "@")
+
+    def following(self, on_change: Callable[[], None], root: nn.Module) -> GlobalHooks:
         """Use global hooks, so that nothing is ever stored on the user's submodules."""
         thread, outer_error = threading.get_ident(), sys.exception()
 
-        paths, callers, calls = self._paths, self._callers, {"": 1}
+        self.calls = calls = {"": 1}
+        paths, callers = self._paths, self._callers
         is_compiling, this_thread = torch.compiler.is_compiling, threading.get_ident
 
         @never_a_compiled_frame
@@ -73,5 +77,4 @@ class Scopes:
                     self.innermost = self.current
                 on_change()
 
-        with global_module_hooks(enter, leave):
-            yield
+        return GlobalHooks(enter, leave)

@@ -21,8 +21,8 @@ from ..torch.checkpointing import region_slots, repeats_a_tensor, survives_the_h
 from ..torch.compiler import never_a_compiled_frame
 from ..torch.modes import Unobserved, without_function_modes
 from ..torch.modules import (
+    GlobalHooks,
     buffers_of,
-    global_module_hooks,
     is_sharded,
     module_paths,
     parameters_of,
@@ -65,7 +65,7 @@ def module_calls(model: nn.Module, observer: Observer) -> Iterator[list[ModuleCa
             call = calls[at := running.pop()[1]]
             calls[at] = call._replace(ticks=range(call.ticks.start, ledger.tick))
 
-    with global_module_hooks(enter, leave):
+    with GlobalHooks(enter, leave):
         yield calls
 
 

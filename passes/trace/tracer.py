@@ -16,7 +16,7 @@ from ..ir.graph import Extent, Trace
 from ..ir.names import module_of, node_name
 from ..ir.states import GRADIENTS
 from ..torch.autocast import outside_autocast
-from ..torch.autograd import HookSwitch, autograd_nodes, context_of, rejects_hooks
+from ..torch.autograd import HookSwitch, autograd_nodes, rejects_hooks
 from ..torch.checkpointing import their_checkpoints
 from ..torch.compiler import count_compiled
 from ..torch.devices import device_at, emulating
@@ -24,6 +24,7 @@ from ..torch.extent import extent_of
 from ..torch.modes import without_function_modes
 from ..torch.modules import blocks_of, compiled_modules, module_paths, replaced, unwrapped
 from ..torch.sandbox import sandbox
+from ..torch.saves import context_of
 from ..torch.scopes import Scopes
 from ..torch.tensors import find_tensors, is_plain, storages_of, tensors_of_batch
 from ..torch.workload import Workload
