@@ -30,7 +30,8 @@ HEADER = (
     "| Architecture | Library | Kind | Unplanned | Least budget | Against checkpointing "
     "| Peak / budget | Fits | Exact |"
 )
-STEPS = 3
+# Scripts take over from the fifth step at the latest.
+STEPS = 6
 
 
 def blocks_in(module):

@@ -27,7 +27,7 @@ from .region import Region
 from .replay import rebuild
 from .spot_checks import sample
 from .tape import Tape
-from .values import Tracked, nothing, view_of
+from .values import Sealed, Tracked, View, nothing, view_of
 
 Kept = tuple[Tensor, int]
 
@@ -35,14 +35,21 @@ Kept = tuple[Tensor, int]
 class Dropped:
     __slots__ = ("__weakref__", "counter", "node", "region", "version", "view")
 
-    def __init__(self, tensor: Tensor, node: Tracked) -> None:
-        self.counter, self.version = tensor.detach(), version_of(tensor)
-        self.counter.data = nothing(tensor.dtype, tensor.device)  # Only the version is left.
-        self.node, self.view = node, view_of(tensor)
+    def __init__(self, node: Tracked | Sealed, view: View, tensor: Tensor | None) -> None:
+        """`tensor` is None if nothing can write to it any more."""
+        self.node, self.view = node, view
         self.region: Region | None = None
+        self.counter = None if tensor is None else tensor.detach()
+        if self.counter is not None:
+            self.version = version_of(self.counter)
+            self.counter.data = nothing(view[3], self.counter.device)  # Only the version is left.
+
+    @property
+    def is_overwritten(self) -> bool:
+        return self.counter is not None and version_of(self.counter) != self.version
 
     def unpack(self) -> Tensor:
-        if version_of(self.counter) != self.version:
+        if self.counter is not None and version_of(self.counter) != self.version:
             _changed_in_place(self.counter, self.view[0], self.version)
         value, region, self.region = self.node.value, self.region, None
         tensor = region.replay() if region and value.data is None else rebuild(value, self.view)
@@ -57,6 +64,9 @@ class Hooks(HookSwitch):
         self._last_saves: dict[int, weakref.ref[Dropped]] = {}
         self.pack = functools.partial(_pack, tape, self._last_saves)
         super().__init__(self.pack, unpack)
+
+    def note_last(self, saved: Dropped) -> None:
+        self._last_saves[id(saved.node)] = weakref.ref(saved)
 
     def last_saves(self) -> list[Dropped]:
         return [saved for reference in self._last_saves.values() if (saved := reference())]
@@ -115,7 +125,7 @@ def _pack_strided(
         and covers(tensor)
     ):
         value.sample = sample(storage)
-    saved = Dropped(tensor, node)
+    saved = Dropped(node, view_of(tensor), tensor)
     last_saves[id(node)] = weakref.ref(saved)
     return saved
 
@@ -125,8 +135,10 @@ def unpack(saved: Kept | Dropped) -> Tensor:
     if has_function_mode() or has_dispatch_mode():
         with Unobserved():
             return _unpack_quietly(saved)
-    if type(saved) is tuple and version_of(saved[0]) == saved[1]:  # The commonest, without a call.
-        return saved[0]
+    if type(saved) is Dropped:
+        return saved.unpack()
+    if version_of(saved[0]) == saved[1]:  # type: ignore[index]
+        return saved[0]  # type: ignore[index]
     return _unpack_quietly(saved)
 
 

@@ -35,7 +35,7 @@ def _look_up(op: Any) -> tuple[Any, OpInfo, Any]:
 
 
 class Listener(Protocol):
-    def on_op(self, info: OpInfo, args: Any, kwargs: Any, result: Any) -> None: ...
+    def on_op(self, op: Any, info: OpInfo, args: Any, kwargs: Any, result: Any) -> None: ...
 
     def on_pause(self) -> None: ...
 
@@ -185,5 +185,5 @@ class Recorder(DispatchMode):
         else:
             result = op(*args, **kwargs)
         if self._listener:
-            self._listener.on_op(info, args, kwargs, result)
+            self._listener.on_op(op, info, args, kwargs, result)
         return result

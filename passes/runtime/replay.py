@@ -17,14 +17,21 @@ _order = operator.attrgetter("order")
 
 def rebuild(target: Value, view: View) -> Tensor:
     if target.data is None:
-        run_as_inside_a_mode(_Replay(target).run)
+        run_as_inside_a_mode(_Replay(target, backward_keeps_graph()).run)
     assert target.data is not None
     return viewed(target.data, target.view, view)
 
 
+def rebuild_for_good(target: Value) -> Tensor:
+    """Its recipe goes, even inside a backward that keeps its graph."""
+    run_as_inside_a_mode(_Replay(target, False).run)
+    assert isinstance(target.data, Tensor)
+    return target.data
+
+
 class _Replay:
-    def __init__(self, target: Value) -> None:
-        self._target, self._graph_is_kept = target, backward_keeps_graph()
+    def __init__(self, target: Value, graph_is_kept: bool) -> None:
+        self._target, self._graph_is_kept = target, graph_is_kept
         self._uses: dict[Value, int] = {}
         self._on_the_way: dict[Value, Data] = {}
         """Rebuilt on the way, and freed at their last use in this replay."""

@@ -87,6 +87,15 @@ class Tracked(weakref.ref[UntypedStorage]):
     """The most that the writes which the recorder saw can have made its version."""
 
 
+class Sealed:
+    """In the place of `Tracked`, for a storage that only autograd still knew of."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+
+
 @functools.cache
 def nothing(dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.empty(0, dtype=dtype, device=device)

@@ -34,6 +34,12 @@ class Part:
     script: Script | None = None
     performances: int = 0
 
+    def proven_for(self, arguments: list[Tensor]) -> list[Tensor] | None:
+        """If the proof holds for this call, its arguments and then the module's tensors."""
+        if self.proof is None or (own := self.proof[0].tensors()) is None:
+            return None
+        return tensors if self.proof[1].describe(tensors := arguments + own) else None
+
 
 @dataclass(eq=False)
 class Block:
@@ -45,6 +51,9 @@ class Block:
     is_given_up: bool = False
     patience: int = 1
     """How often a signature must have come before it is worth a proof."""
+
+    def latest(self, scope: str) -> Part | None:
+        return parts[0] if (parts := self.parts[scope]) else None
 
     def part_for(self, scope: str, signature: object, arguments: list[Tensor]) -> Part:
         parts = self.parts[scope]

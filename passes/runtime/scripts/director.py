@@ -21,8 +21,8 @@ from ...torch.repeats.signature import Traits, outline, settings
 from ...torch.tensors import address_of, has_storage
 from ..recorder import Recorder
 from .blocks import Block, Blocks, Part
+from .performance import perform
 from .rehearsal import Rehearsal
-from .script import perform
 from .writing import write_script
 
 Function = Callable[..., Any]
@@ -70,17 +70,20 @@ class Director:
         arguments, tracked = outline((args, kwargs), tensors), recorder.tape.tracked
         dropped = [has_storage(t) and address_of(t.untyped_storage()) in tracked for t in tensors]
         signature = arguments, dropped, settings(), recorder.strayed
-        part = block.part_for(recorder.scopes.next_call(block.path), signature, tensors)
-        if not part.proof:
-            is_due = part.calls > block.patience and sys.getprofile() is None
-            return self._proof(block, part, recorder, arguments, tensors) if is_due else None
-        guard, traits = part.proof
-        if (own := guard.tensors()) is None or not traits.describe(tensors := tensors + own):
-            part.proof, part.script, part.calls, part.performances = None, None, 0, 0
-            raise NotRepeatable("something that it reads keeps changing")
+        scope = recorder.scopes.next_call(block.path)
+        part = block.latest(scope)
+        known = part.proven_for(tensors) if part and part.signature == signature else None
+        if part is None or known is None:
+            part = block.part_for(scope, signature, tensors)
+            if not part.proof:
+                is_due = part.calls > block.patience and sys.getprofile() is None
+                return self._proof(block, part, recorder, arguments, tensors) if is_due else None
+            if (known := part.proven_for(tensors)) is None:
+                part.proof, part.script, part.calls, part.performances = None, None, 0, 0
+                raise NotRepeatable("something that it reads keeps changing")
         if not part.script:
-            return partial(self._rehearse, block, part, Rehearsal(recorder, tensors))
-        given = [tensors[position] for position in part.script.given]
+            return partial(self._rehearse, block, part, Rehearsal(recorder, known))
+        given = [known[position] for position in part.script.given]
         return partial(self._perform, block, part, recorder, given)
 
     def _proof(
@@ -98,7 +101,7 @@ class Director:
             recorder.resume()
             output = (profile := Profile()).run(call, args, kwargs)
             if profile.impurity:
-                self.blocks.set_back(block, profile.impurity)
+                self.blocks.give_up(block, profile.impurity)
             elif guard is None or not profile.codes <= known:
                 known.update(profile.codes)
                 if guard:

@@ -1,17 +1,19 @@
 """Watch every op of one call of a block. It keeps no tensor alive."""
 
+from __future__ import annotations
+
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from ...torch.autograd import next_sequence_number
 from ...torch.ops import OpInfo
-from ...torch.tensors import address_of, is_plain, tensors_in
+from ...torch.tensors import address_of, is_plain, map_items, tensors_in
 from ..recorder import Recorder
-from ..values import Tracked, Value, View, view_of
+from ..values import Argument, Tracked, Value, View, view_of
 
 
 @dataclass(eq=False)
@@ -20,8 +22,23 @@ class Seen:
 
     given: tuple[int, View] | None = None
     """The position of its tensor among the arguments and the module's own."""
+    is_weight: bool = False
+    """It is trained, so the tape neither tracks nor copies it."""
     is_read: bool = False
     """By an entry that needs it as it is."""
+    maker: Maker | None = None
+    """If one cheap op made all that it holds."""
+    writes: int = 0
+
+
+class Maker(NamedTuple):
+    op: Any
+    args: list[Any]
+    kwargs: dict[str, Any]
+    reads: list[tuple[Seen, int]]
+    """Each with the writes that it had had."""
+    view: View
+    nbytes: int
 
 
 class Rehearsal:
@@ -31,7 +48,9 @@ class Rehearsal:
         self.draws = False
         self.storages: weakref.WeakKeyDictionary[UntypedStorage, Seen] = weakref.WeakKeyDictionary()
         for position, tensor in enumerate(given):
-            self.storages.setdefault(tensor.untyped_storage(), Seen((position, view_of(tensor))))
+            is_weight = type(tensor) is torch.nn.Parameter and tensor.requires_grad
+            seen = Seen((position, view_of(tensor)), is_weight)
+            self.storages.setdefault(tensor.untyped_storage(), seen)
         self.sources: weakref.WeakKeyDictionary[Value, Seen] = weakref.WeakKeyDictionary()
         """The values that the block's entries read, and that it has not tracked itself."""
         self.first_entry, self.first_node = recorder.tape.length, next_sequence_number()
@@ -51,19 +70,30 @@ class Rehearsal:
     def on_pause(self) -> None:
         self._rule_out("it makes a call that must not be recorded")
 
-    def on_op(self, info: OpInfo, args: Any, kwargs: Any, result: Any) -> None:
+    def on_op(self, op: Any, info: OpInfo, args: Any, kwargs: Any, result: Any) -> None:
         if info.reads_values or info.is_foreign or info.refusal:
             self._rule_out(f"it runs {info.name}")
             return
         self.draws |= info.draws(args)
-        for tensor in tensors_in((*args, *kwargs.values())):
-            self._seen(tensor)
-        if any(s.given or s.is_read for s in map(self._seen, info.written_tensors(args, kwargs))):
-            self._rule_out(
-                f"its {info.name} overwrites a tensor that is given, or read by the tape"
-            )
+        reads: list[tuple[Seen, int]] = []
+
+        def noted(tensor: Tensor) -> Argument | None:
+            reads.append((seen := self._seen(tensor), seen.writes))
+            return None if self.obstacle else Argument(len(reads) - 1, view_of(tensor))
+
+        values = map_items(Tensor, noted, kwargs.values())
+        call = op, map_items(Tensor, noted, args), dict(zip(kwargs, values, strict=True))
+        for seen in map(self._seen, info.written_tensors(args, kwargs)):
+            seen.maker, seen.writes = None, seen.writes + 1
+            if seen.given or seen.is_read:
+                self._rule_out(f"its {info.name} overwrites a tensor that is given, or on the tape")
+        is_cheap = not (info.is_heavy or info.is_random or info.only_allocates or info.written)
         for tensor in filter(is_plain, tensors_in([result])):
-            self.storages.setdefault(tensor.untyped_storage(), Seen())
+            storage = tensor.untyped_storage()
+            maker = Maker(*call, reads, view_of(tensor), storage.nbytes())
+            self.storages.setdefault(
+                storage, Seen(maker=maker if is_cheap and tensor is result else None)
+            )
         is_cast = info.name == "_to_copy" and _may_be_cached(args[0], result)
         if is_cast and address_of(result.untyped_storage()) in self.recorder.tape.tracked:
             self._rule_out("the plan drops a weight's cast, which autocast may have cached")

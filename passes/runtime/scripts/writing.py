@@ -1,146 +1,106 @@
 """Turn the piece of tape that a rehearsal left into a script."""
 
 import math
-from collections import Counter
-from typing import Any, NamedTuple
+from collections import Counter, defaultdict
+from typing import Any
 
-from torch import Tensor
-
-from ...ir.actions import OFFLOAD
 from ...torch.repeats import NotRepeatable
-from ...torch.saves import GraphMap, SaveSite
+from ...torch.saves import SaveSite
 from ...torch.shortcuts import holds_results
-from ...torch.tensors import address_of, find_tensors, is_plain, version_of
 from ..bits import PackedMask
-from ..hooks import Dropped
-from ..values import Entry, Tracked, Value, View, view_of
+from ..values import Entry, Value, View
+from .findings import Findings, Where, vouches
 from .rehearsal import Rehearsal, Seen
-from .script import Made, Mask, Script, Source, Step, Tracking
+from .script import Drop, Holding, Made, Mask, Script, Source, Step
 
 # A mask that was scaled once by such a factor is still zero just where it was.
 _SAFE_SCALES = (1e-3, 1e3)
-
-
-class _Found(NamedTuple):
-    """Where a tensor will be at hand: in an output, a save, or what the call was given."""
-
-    where: int | SaveSite | Seen
-    view: View
+# What is made a second time in the forward may have this share of the bytes that are dropped.
+_REMADE_SHARE = 0.25
 
 
 def write_script(rehearsal: Rehearsal, output: Any) -> Script:
     if rehearsal.obstacle:
         raise NotRepeatable(rehearsal.obstacle)
-    return _Writer(rehearsal, list(find_tensors(output))).script()
+    return _Writer(rehearsal, Findings(rehearsal, output)).script()
 
 
 class _Writer:
-    def __init__(self, rehearsal: Rehearsal, outputs: list[Tensor]) -> None:
-        self._rehearsal, self._outputs = rehearsal, outputs
-        self._graph = GraphMap(outputs, rehearsal.first_node)
+    def __init__(self, rehearsal: Rehearsal, found: Findings) -> None:
+        self._rehearsal, self._found = rehearsal, found
         self._slots: dict[object, int] = {}
-        self._kept: dict[Seen, _Found] = {}
-        self._dropped: dict[SaveSite, Dropped] = {}
-        self._tracked: dict[Value, tuple[Tracked, _Found]] = {}
-        """The latest value of each node that the block made, and that outlives it."""
-        self._sources: list[tuple[Value, Seen]] = []
+        self._sources: list[tuple[Source, Where]] = []
+        """Their places are not known yet."""
+        self._steps: list[Step] = []
+        self._remade: set[int] = set()
+        self._spare_bytes = _REMADE_SHARE * sum(
+            math.prod(at.view[0]) * at.view[3].itemsize
+            for value, (_, at) in found.made.items()
+            if value not in found.returned
+        )
 
     def script(self) -> Script:
-        self._find_tensors()
-        self._check_all_is_found()
-        entries = self._entries()
-        masks = {value: self._made(value) for value in self._tracked if value.entry is None}
-        steps = list(map(self._step, entries))
-        starts = [self._start(*source) for source in self._sources]
-        found = [*starts, *(each for _, each in self._tracked.values())]
-        wheres = dict.fromkeys([*(where for where, _ in found), *self._dropped])
+        rehearsal, found, recorder = self._rehearsal, self._found, self._rehearsal.recorder
+        masks = {value: self._made(value) for value in found.made if value.entry is None}
+        for entry in self._entries():
+            self._add_step(entry)
+        used = [(at, source.view) for source, at in self._sources]
+        used += [at for _, at in found.made.values()]
+        wheres = dict.fromkeys([*(where for where, _ in used), *found.dropped])
         sites = [where for where in wheres if isinstance(where, SaveSite)]
         given = [where for where in wheres if isinstance(where, Seen)]
-        place = {at: n for n, at in enumerate([*range(len(self._outputs)), *sites, *given])}
-        route, sites_on_route = self._graph.route_to(sites)
-        recorder, before = self._rehearsal.recorder, self._rehearsal.calls_before
+        place = {at: n for n, at in enumerate([*range(found.outputs), *sites, *given])}
+        route, sites_on_route = found.graph.route_to(sites)
+        sealed: dict[Value, dict[View, list[int]]] = defaultdict(lambda: defaultdict(list))
+        open_saves: list[int] = []
+        for site, saved in found.dropped.items():
+            value = saved.node.value
+            is_sealed = value in found.made and value not in found.returned
+            (sealed[value][saved.view] if is_sealed else open_saves).append(sites.index(site))
         return Script(
-            outputs=len(self._outputs),
+            outputs=found.outputs,
             route=route,
             sites=sites_on_route,
             given=[seen.given[0] for seen in given if seen.given],
-            views=[(place[at], view) for at, view in found if not isinstance(at, Seen)],
+            views=[(place[at], view) for at, view in used if not isinstance(at, Seen)],
             slots=len(self._slots),
-            sources=[
-                self._source(*source, place[where], view)
-                for source, (where, view) in zip(self._sources, starts, strict=True)
-            ],
+            sources=[source._replace(place=place[at]) for source, at in self._sources],
             masks=[
                 _mask(value, masks[value], place[at.where], at.view)
-                for value, (_, at) in self._tracked.items()
+                for value, (_, at) in found.made.items()
                 if value in masks
             ],
-            steps=steps,
-            trackings=[
-                Tracking(self._slots[value], place[at.where], node.choice, _vouches(value))
-                for value, (node, at) in self._tracked.items()
+            steps=self._steps,
+            drops=[
+                Drop(
+                    *(self._slots[value], place[at.where], choice, vouches(value)),
+                    is_sampled=value.sample is not None,
+                    sealed_saves=list(sealed[value].items()) if value in sealed else None,
+                )
+                for value, (choice, at) in found.made.items()
             ],
-            dropped=[place[site] - len(self._outputs) for site in self._dropped],
-            entries=recorder.tape.length - self._rehearsal.first_entry,
-            calls=dict(Counter(recorder.scopes.calls) - Counter(before)),
+            open_saves=open_saves[::-1],
+            remade=sorted(self._remade),
+            entries=recorder.tape.length - rehearsal.first_entry,
+            calls=dict(Counter(recorder.scopes.calls) - Counter(rehearsal.calls_before)),
             strays=recorder.strayed,
-            draws=self._rehearsal.draws,
+            draws=rehearsal.draws,
         )
 
-    def _find_tensors(self) -> None:
-        storages, tracked = self._rehearsal.storages, self._rehearsal.recorder.tape.tracked
-        theirs = {id(tracked.get(address_of(s))) for s, seen in storages.items() if seen.given}
-        at_hand: list[tuple[int | SaveSite, Any]] = list(enumerate(self._outputs))
-        for where, saved in (*at_hand, *self._graph.saves()):
-            saved = saved[0] if type(saved) is tuple else saved
-            if isinstance(saved, Dropped) and isinstance(where, SaveSite):
-                if version_of(saved.counter) != saved.version:
-                    raise NotRepeatable("it overwrites a tensor that autograd has saved")
-                self._dropped[where] = saved
-                if id(saved.node) not in theirs:
-                    found = _Found(where, saved.view)
-                    self._tracked.setdefault(saved.node.value, (saved.node, found))
-            elif isinstance(saved, Tensor) and is_plain(saved):
-                storage, found = saved.untyped_storage(), _Found(where, view_of(saved))
-                if (seen := storages.get(storage)) is None or seen.given:
-                    continue
-                if node := tracked.get(address_of(storage)):
-                    self._tracked.setdefault(node.value, (node, found))
-                else:
-                    self._kept.setdefault(seen, found)
-
-    def _check_all_is_found(self) -> None:
-        rehearsal, dropped = self._rehearsal, set(self._dropped.values())
-        tracked, saves = rehearsal.recorder.tape.tracked, Counter(d.node.value for d in dropped)
-        made = (storage for storage, seen in rehearsal.storages.items() if not seen.given)
-        alive = [node.value for storage in made if (node := tracked.get(address_of(storage)))]
-        if (
-            any(value not in self._tracked for value in alive)
-            or any(value.saves != saves[value] for value in self._tracked)
-            or set(rehearsal.recorder.hooks.last_saves()) - dropped - set(rehearsal.dropped_before)
-        ):
-            raise NotRepeatable("a dropped tensor leaves it by another way than its output")
-        nodes = [*(each.node for each in dropped), *(node for node, _ in self._tracked.values())]
-        if any(node.choice.action is OFFLOAD for node in nodes):
-            raise NotRepeatable("its copies to the host must start while it runs")
-        sampled = {v.entry for v in self._tracked if v.entry and v.entry.sample is not None}
-        if sampled - {value.entry for value in self._tracked if _vouches(value)}:
-            raise NotRepeatable("a dropped tensor could not be spot-checked")
-
     def _entries(self) -> list[Entry]:
-        found: set[Entry] = set()
-        waiting = list(self._tracked)
+        entries: set[Entry] = set()
+        waiting = list(self._found.made)
         for value in waiting:
             if value in self._rehearsal.sources:
                 continue
-            if value.data is not None or not (value.entry or value in self._tracked):
+            if value.data is not None or not (value.entry or value in self._found.made):
                 raise NotRepeatable(f"{value.name} is held by the tape alone")
-            if value.entry and value.entry not in found:
-                found.add(value.entry)
+            if value.entry and value.entry not in entries:
+                entries.add(value.entry)
                 waiting += value.entry.reads
-        return sorted(found, key=lambda entry: entry.order)
+        return sorted(entries, key=lambda entry: entry.order)
 
-    def _step(self, entry: Entry) -> Step:
+    def _add_step(self, entry: Entry) -> None:
         if entry.draw or holds_results(entry.op):
             raise NotRepeatable("the plan replays a random op or a batch norm")
         reads = list(map(self._slot_to_read, entry.reads))
@@ -149,9 +109,9 @@ class _Writer:
             (place, reference() if reference else None) for place, reference in entry.overwrites
         )
         writes = [(place, self._made(new) if new else None) for place, new in news]
-        call = entry.op, entry.args, entry.kwargs, entry.grad_enabled
+        call = entry.op, entry.args, entry.kwargs, entry.grad_enabled, entry.weight
         order = entry.order - self._rehearsal.first_entry
-        return Step(*call, entry.weight, order, reads, results, writes, entry.has_several_results)
+        self._steps.append(Step(*call, order, reads, results, writes, entry.has_several_results))
 
     def _made(self, value: Value) -> Made:
         self._slots[value] = slot = len(self._slots)
@@ -159,30 +119,50 @@ class _Writer:
         return Made(slot, fields, value.is_read, value.is_final)
 
     def _slot_to_read(self, value: Value) -> int:
-        """Entries that hold one storage in one way share a value."""
         seen = self._rehearsal.sources.get(value)
-        key = (seen, value.borrowed is None) if seen else value
-        if seen and key not in self._slots:
-            self._slots[key] = len(self._slots)
-            self._sources.append((value, seen))
-        return self._slots[key]
+        if seen is None:
+            return self._slots[value]
+        is_copied = not value.op and value.borrowed is None
+        slot = self._slot_of(seen, value.scope, is_copied)
+        if not self._found.is_at_hand(seen):
+            self._remade.add(slot)
+        return slot
 
-    def _start(self, value: Value, seen: Seen) -> _Found:
-        if seen.given:
-            return _Found(seen, seen.given[1])
-        if seen not in self._kept:
-            raise NotRepeatable(f"{value.name} is held by the tape alone")
-        return self._kept[seen]
+    def _slot_of(self, seen: Seen, reader: str, is_copied: bool) -> int:
+        """Entries that hold one storage in one way share a value."""
+        found = self._found
+        key = seen, is_copied and found.is_at_hand(seen)
+        if key in self._slots:
+            return self._slots[key]
+        if not found.is_at_hand(seen):
+            return self._remake(seen, reader)
+        self._slots[key] = slot = len(self._slots)
+        at, view = (seen, seen.given[1]) if seen.given else found.kept[seen]
+        if is_copied:
+            holding = Holding.COPIED
+        elif seen.given:
+            holding = Holding.BORROWED if seen.is_weight else Holding.AS_USUAL
+        else:
+            holding = Holding.SEALED if isinstance(at, SaveSite) else Holding.BORROWED
+        self._sources.append((Source(slot, -1, view, reader, holding), at))
+        return slot
 
-    def _source(self, value: Value, seen: Seen, place: int, view: View) -> Source:
-        is_copied = value.borrowed is None
-        copies = None if seen.given and not is_copied else is_copied
-        slot = self._slots[seen, is_copied]
-        return Source(slot, place, view, value.scope, bool(value.op), copies)
-
-
-def _vouches(value: Value) -> bool:
-    return not value.result and value.entry is not None and value.entry.sample is not None
+    def _remake(self, seen: Seen, reader: str) -> int:
+        """Such as attention's mask, which is made inside a kernel's caller and never saved."""
+        maker = seen.maker
+        self._spare_bytes -= maker.nbytes if maker else math.inf
+        is_gone = (
+            r.writes != n or self._found.is_dropped_argument(r)
+            for r, n in (maker.reads if maker else ())
+        )
+        if not maker or self._spare_bytes < 0 or any(is_gone):
+            raise NotRepeatable(f"an input of {reader} is held by the tape alone")
+        reads = [self._slot_of(read, reader, False) for read, _ in maker.reads]
+        self._slots[seen, False] = slot = len(self._slots)
+        made = Made(slot, (reader, "", 0, -1, maker.view), is_read=True, is_final=False)
+        call = maker.op, maker.args, maker.kwargs, False, 0
+        self._steps.append(Step(*call, slot, reads, [made], [], has_several_results=False))
+        return slot
 
 
 def _mask(value: Value, made: Made, place: int, view: View) -> Mask:

@@ -45,7 +45,6 @@ _TRANSPARENT = {
     *(types.SimpleNamespace, types.MappingProxyType, types.CellType, types.MethodType),
     *(property, staticmethod, classmethod, functools.partial, type(functools.cache(id))),
 }
-_CALLED_UNNAMED = {"__call__", "__getattr__", "__getattribute__"}
 _DICTS = (dict, collections.OrderedDict)
 _FROZEN = (tuple, frozenset, slice, types.MethodType, property, staticmethod, classmethod)
 _BORDER = ((),)
@@ -129,12 +128,12 @@ def _reader(dictionary: dict[Any, Any], keys: set[str] | None) -> Callable[[], l
 
 
 class _Walk:
-    """Objects are read whole. Classes and Python modules are read by the names in the code."""
+    """Objects are read whole. Classes and Python modules lead on by the names in the code."""
 
     def __init__(self, codes: Collection[types.CodeType]) -> None:
         self._codes = codes
         texts = (text for code in codes for text in (*code.co_names, *code.co_consts))
-        self.names = {text for text in texts if isinstance(text, str)} | _CALLED_UNNAMED
+        self.names = {text for text in texts if isinstance(text, str)}
         self.reached: set[types.CodeType] = set()
         self.dicts: dict[int, tuple[dict[Any, Any], set[str] | None]] = {}
         """By id, each with the keys that matter, or None for all."""
@@ -181,9 +180,6 @@ class _Walk:
 
     def _container(self, item: Any) -> list[Any]:
         kind = type(item)
-        for base in kind.__mro__:  # A name that is added to a class hides that of its bases.
-            if not base.__flags__ & _IMMUTABLE_TYPE:
-                list(self._look_up(_namespace_of(base), self.names.difference(vars(base))))
         if issubclass(kind, nn.Module):
             self._tables.update(map(id, (vars(item), item._parameters, item._buffers)))
         if kind in (*_DICTS, list, set) and not item:
@@ -209,9 +205,8 @@ class _Walk:
         if _is_native(kind) and home not in _HOMES_OF_PURE_TYPES:
             raise NotRepeatable(f"it can make a {kind.__qualname__}")
         if not kind.__flags__ & _IMMUTABLE_TYPE:
-            namespace = _namespace_of(kind)
-            settings = (key for key, value in namespace.items() if type(value) in ATOMS)
-            yield from self._look_up(namespace, (key for key in settings if key[:2] != "__"))
+            (namespace,) = gc.get_referents(vars(kind))
+            self.dicts[id(namespace)] = namespace, None  # A new name would hide that of a base.
             yield from self._namespace(namespace)
             yield from (type(kind), *kind.__bases__)
 
@@ -249,10 +244,6 @@ class _Walk:
                         name, function.__globals__.get("__package__")
                     )
                     yield from map(sys.modules.get, (name, name.partition(".")[0]))
-
-
-def _namespace_of(kind: type) -> dict[str, Any]:
-    return gc.get_referents(vars(kind))[0]
 
 
 def _is_worth_freeing(tensor: Tensor) -> bool:

@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, MappingProxyType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -34,7 +34,19 @@ _BUILTINS = """
     abs all any callable delattr divmod format getattr hasattr id isinstance issubclass iter len
     max min next pow round setattr sorted sum vars
 """
-_PLAIN_DATA = (dict, list, tuple, set, frozenset, str, int, float, slice, ContextVar)
+_PLAIN_DATA = (
+    dict,
+    list,
+    tuple,
+    set,
+    frozenset,
+    str,
+    int,
+    float,
+    slice,
+    ContextVar,
+    MappingProxyType,
+)
 # Attributes of tensors that can change while their signature stays the same, or without an op.
 _UNSIGNED = {"grad", "grad_fn", "is_leaf", "retains_grad", "_version", "_base", "_cdata", "data"}
 _MODULE_CALL = nn.Module._call_impl.__code__.co_filename
@@ -74,6 +86,8 @@ def is_pure(builtin: Any) -> bool:
         return name in _torch_names()
     if home == "builtins":
         return name in _BUILTINS.split()
+    if home == "sys":
+        return name == "getrecursionlimit"  # `inspect.signature` bounds a loop with it.
     if isinstance(owner, type):
         return owner is object or issubclass(owner, _PLAIN_DATA)
     return home in ("math", "_operator", "_abc") or isinstance(owner, _PLAIN_DATA)

@@ -101,7 +101,9 @@ INGREDIENTS = {
 class Part(nn.Module):
     def __init__(self, ingredient):
         super().__init__()
-        self.ingredient, self.generator = ingredient, torch.Generator().manual_seed(5)
+        self.ingredient = ingredient
+        if ingredient == "private noise":
+            self.generator = torch.Generator().manual_seed(5)
         self.linear = nn.Linear(WIDTH, WIDTH)
         self.batch_norm, self.layer_norm = nn.BatchNorm1d(WIDTH), nn.LayerNorm(WIDTH)
         if ingredient == "moving average":
@@ -133,16 +135,17 @@ recipes = st.lists(
 )
 
 
-def build(recipe):
+def build(recipe, blocks=1):
     seed(0)
-    return Job(Assembled(recipe), torch.randn(ROWS, WIDTH))
+    model = nn.Sequential(*(Assembled(recipe) for _ in range(blocks)))
+    return Job(model if blocks > 1 else model[0], torch.randn(ROWS, WIDTH))
 
 
-def assert_exact_and_within(plan, recipe):
-    job = build(recipe)
+def assert_exact_and_within(plan, recipe, blocks=1, steps=2):
+    job = build(recipe, blocks)
     plan.apply(job.model)
-    run = train(job)
-    assert_same(run.results, train(build(recipe)).results)
+    run = train(job, steps=steps)
+    assert_same(run.results, train(build(recipe, blocks), steps=steps).results)
     assert run.peak <= plan.predicted_peak_bytes <= plan.budget_bytes
 
 
@@ -175,3 +178,16 @@ def test_random_legal_plans(recipe, rng):
         choices = tuple(Choice(action, rng.randrange(3) * action.replays) for action in actions)
         solution = evaluate(lowered, choices)
         assert_exact_and_within(analysis.plan_of(solution, solution.peak), recipe)
+
+
+@pytest.mark.slow
+@SETTINGS
+@given(recipes.map(lambda recipe: recipe[:6]), st.randoms(use_true_random=True))
+def test_random_plans_of_blocks_that_come_to_follow_scripts(recipe, rng):
+    job = build(recipe, blocks=3)
+    analysis = analyze(job.model, job.batch, loss_fn=job.loss_fn)
+    lowered = analysis.search.setting.lowered()
+    actions = (rng.choice(node.allowed) for node in lowered.problem.nodes)
+    choices = tuple(Choice(action, rng.randrange(3) * action.replays) for action in actions)
+    solution = evaluate(lowered, choices)
+    assert_exact_and_within(analysis.plan_of(solution, solution.peak), recipe, blocks=3, steps=6)
