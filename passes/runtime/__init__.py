@@ -3,5 +3,6 @@
 The user's Python runs once. A dispatch mode (`recorder`) notes the ops that lead to dropped nodes
 on a `tape`, and saved-tensor hooks (`hooks`) hand autograd a handle in the place of each such
 tensor. In backward a checkpoint `region` calls `replay`, which runs just the ops that it needs.
+Blocks that do the same in every step soon run without either, from `scripts`.
 Reference counting frees everything: nothing here may form a cycle.
 """
