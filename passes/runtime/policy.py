@@ -49,7 +49,7 @@ class Policy:
         recomputed = [decision for decision in plan.activations if decision.action == "checkpoint"]
         self.recomputes = len(recomputed) > len(self.slicings)
         flops = sum(each.recompute_flops for each in recomputed)
-        self.regions = 1 + flops // _FLOPS_PER_REGION[plan.assumptions.device]
+        self.regions = flops // _FLOPS_PER_REGION[plan.assumptions.device]
         """How many checkpoint regions the plan's replays are long enough to pay for."""
 
 

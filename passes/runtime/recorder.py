@@ -50,6 +50,7 @@ class Recorder(DispatchMode):
             policy.slicings, policy.deferred, self.scopes, self.paused, tape.fallbacks
         )
         self._on = self._is_paused = False
+        self.has_followed_a_script = False
         self.strayed = False
         """The forward has left the traced path, so no module can be trusted to be idle."""
         self._here: Mapping[str, ResultChoices] | None = None
@@ -78,7 +79,9 @@ class Recorder(DispatchMode):
             self.hooks.set(False)
             self.tape.close()
             del self._interceptor, self.module_hooks  # They refer back to this object.
-        self.hooks.open_regions(self._policy.regions)
+        # Beside the cost of recording every op, one more region does not show.
+        if regions := self._policy.regions + (not self.has_followed_a_script):
+            self.hooks.open_regions(regions)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -29,6 +29,30 @@ def rebuild_for_good(target: Value) -> Tensor:
     return target.data
 
 
+def rebuild_directly(target: Value, view: View) -> Tensor:
+    """For a value at hand or with a `direct` entry, as inside a mode. Its recipe goes."""
+    if target.data is None:
+        _play_directly(target, target)
+    return viewed(target.data, target.view, view)  # type: ignore[arg-type]
+
+
+def _play_directly(value: Value, target: Value) -> None:
+    entry: Any = value.entry
+    args, reads = entry.args.copy(), entry.reads
+    for position, place, view in entry.direct:
+        read = reads[place]
+        if read.data is None:
+            _play_directly(read, target)
+        elif read.borrowed is not None:
+            _check_borrowed(read, target)
+        args[position] = viewed(read.data, read.view, view)
+    set_grad_enabled(entry.grad_enabled)
+    data = entry.op(*args, **entry.kwargs)
+    if value.sample is not None:
+        value.tape.spot_checks.compare(value, value.sample, data.untyped_storage())
+    value.data, value.entry, value.sample = data, None, None
+
+
 class _Replay:
     def __init__(self, target: Value, graph_is_kept: bool) -> None:
         self._target, self._graph_is_kept = target, graph_is_kept
@@ -91,21 +115,11 @@ class _Replay:
                     del uses[value]
                 data = self._on_the_way.pop(value) if is_mine else self._on_the_way[value]
             elif value.borrowed is not None:
-                self._check_borrowed(value)
+                _check_borrowed(value, self._target)
             if entry.overwrites and any(place == len(inputs) for place, _ in entry.overwrites):
                 data = storage_of(data) if is_mine else storage_of(data).clone()
             inputs.append(data)
         return inputs
-
-    def _check_borrowed(self, value: Value) -> None:
-        alias, storage = value.data, value.borrowed
-        assert isinstance(alias, Tensor) and storage is not None
-        if version_of(alias) != value.version:
-            raise self._cannot(value, "has been modified by an inplace operation since the forward")
-        if not storage.nbytes() and alias.numel():
-            raise self._cannot(value, "has had its storage freed since the forward")
-        if value.tape.before_reading:
-            value.tape.before_reading(storage)
 
     def _place(self, value: Value, data: Data) -> None:
         if value.data is not None:
@@ -123,11 +137,23 @@ class _Replay:
         if value in self._uses:
             self._on_the_way[value] = data
 
-    def _cannot(self, source: Value, what: str) -> PlannerError:
-        return PlannerError(
-            f"Cannot recompute {self._target.name}: {source.name} {what}. "
-            "Make that change after backward, or pin this module to keep."
-        )
+
+def _check_borrowed(value: Value, target: Value) -> None:
+    alias: Any = value.data
+    storage: Any = value.borrowed
+    if version_of(alias) != value.version:
+        raise _cannot(target, value, "has been modified by an inplace operation since the forward")
+    if not storage.nbytes() and alias.numel():
+        raise _cannot(target, value, "has had its storage freed since the forward")
+    if value.tape.before_reading:
+        value.tape.before_reading(storage)
+
+
+def _cannot(target: Value, source: Value, what: str) -> PlannerError:
+    return PlannerError(
+        f"Cannot recompute {target.name}: {source.name} {what}. "
+        "Make that change after backward, or pin this module to keep."
+    )
 
 
 def _bound(items: Iterable[Any], reads: list[Value], inputs: list[Data]) -> list[Any]:

@@ -4,6 +4,7 @@ It catches what no version counter shows, such as a weight changed through `.dat
 that now picks another algorithm. It cannot catch a change to a few elements elsewhere.
 """
 
+import functools
 from typing import Protocol
 
 import torch
@@ -27,9 +28,14 @@ class Named(Protocol):
 def sample(storage: UntypedStorage) -> Sample:
     if storage.device != _CPU:
         return device_sample(storage)
-    first, words = storage.data_ptr() // 4, storage.nbytes() // 4
-    stride = _stride(words)
-    return HOST_WORDS[first : first + min(words, SAMPLE_WORDS * stride) : stride].tobytes()
+    first, (span, stride) = storage.data_ptr() // 4, _span(storage.nbytes())
+    return HOST_WORDS[first : first + span : stride].tobytes()
+
+
+@functools.lru_cache(maxsize=4096)
+def _span(nbytes: int) -> tuple[int, int]:
+    stride = _stride(words := nbytes // 4)
+    return min(words, SAMPLE_WORDS * stride), stride
 
 
 def device_sample(storage: UntypedStorage) -> Tensor:

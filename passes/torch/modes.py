@@ -103,12 +103,12 @@ without_dispatch_modes: Callable[[], AbstractContextManager[None]] = C._DisableT
 without_function_modes: Callable[[], AbstractContextManager[None]] = C.DisableTorchFunction
 
 
-def run_as_inside_a_mode(work: Callable[[], Result]) -> Result:
+def run_as_inside_a_mode(work: Callable[..., Result], *args: Any) -> Result:
     """In the state in which a dispatch mode runs an op: below autograd, autocast and vmap."""
     grad_enabled = torch.is_grad_enabled()
     with C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS), C.DisableTorchFunction():
         try:
-            return work()
+            return work(*args)
         finally:
             set_grad_enabled(grad_enabled)
 

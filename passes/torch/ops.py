@@ -200,6 +200,23 @@ def kernel_of(op: Any) -> Callable[..., Any]:
     return op._op if isinstance(op, torch._ops.OpOverload) else op
 
 
+_BINDINGS = {
+    id(kernel_of(getattr(getattr(torch.ops.aten, name), overload))): getattr(home, name)
+    for home, overload, names in (
+        (torch, "Tensor", ("add", "sub", "mul", "div")),
+        (torch, "Tensor_Scalar", ("pow",)),
+        (torch, "default", ("mm", "bmm", "tanh", "sigmoid", "relu", "rsqrt")),
+        (torch._C._nn, "default", ("silu", "gelu")),
+    )
+    for name in names
+}
+
+
+def binding_of(kernel: Any) -> Callable[..., Any]:
+    """A way to the same op that boxes no arguments, for a call that starts with a tensor."""
+    return _BINDINGS.get(id(kernel), kernel)
+
+
 log_softmax_backward = torch.ops.aten._log_softmax_backward_data
 flash_attention = torch.ops.aten._scaled_dot_product_flash_attention
 efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...torch.saves import saves_at
 from ...torch.tensors import find_tensors
 from ..bits import PackedMask
-from ..hooks import Dropped, unpack
+from ..hooks import Dropped, unpack, unpack_sealed
 from ..recorder import Recorder
 from ..replay import rebuild_for_good
 from ..spot_checks import sample
@@ -32,6 +32,7 @@ def perform(script: Script, recorder: Recorder, output: Any, given: list[Tensor]
     for path, count in script.calls.items():
         calls[path] = calls.get(path, 0) + count
     recorder.strayed |= script.strays
+    recorder.has_followed_a_script = True
     values = _write_tape(script, recorder.tape, tensors)
     _drop(script, recorder, values, tensors, saves)
     del tensors  # Which makes room for what is remade.
@@ -66,8 +67,10 @@ def _write_tape(script: Script, tape: Tape, tensors: list[Tensor]) -> list[Any]:
         mask = values[made.slot].parked = PackedMask(tensors[place])
         mask.scalings = scalings
     first, value_in = tape.length, values.__getitem__
-    for op, args, kwargs, grad, weight, order, reads, results, writes, several in script.steps:
+    for step in script.steps:
+        op, args, kwargs, grad, weight, order, reads, results, writes, several, direct = step
         entry = Entry(op, args, kwargs, grad, weight, first + order, list(map(value_in, reads)))
+        entry.direct = direct
         if several:
             entry.has_several_results = True
         for made in results:
@@ -92,11 +95,12 @@ def _drop(
         if is_sampled:
             value.sample = sample(storage)
         node = Sealed(value)
+        read = unpack_sealed if value.entry and value.entry.direct is not None else unpack
         for view, positions in reversed(sealed_saves):
             saved = Dropped(node, view, None)
             value.saves += len(positions)
             for position in positions:
-                saves[position].register_hooks(lambda _, saved=saved: saved, unpack)
+                saves[position].register_hooks(lambda _, saved=saved: saved, read)
         hooks.note_last(saved)
     for position in script.open_saves:
         saves[position].register_hooks(hooks.pack, unpack)

@@ -50,6 +50,7 @@ class Step(NamedTuple):
     results: list[Made]
     overwrites: list[tuple[int, Made | None]]
     has_several_results: bool
+    direct: list[tuple[int, int, View]] | None = None
 
 
 class Mask(NamedTuple):

@@ -4,11 +4,12 @@ import math
 from collections import Counter, defaultdict
 from typing import Any
 
+from ...torch.ops import binding_of
 from ...torch.repeats import NotRepeatable
 from ...torch.saves import SaveSite
 from ...torch.shortcuts import holds_results
 from ..bits import PackedMask
-from ..values import Entry, Value, View
+from ..values import Argument, Entry, Value, View
 from .findings import Findings, Where, vouches
 from .rehearsal import Rehearsal, Seen
 from .script import Drop, Holding, Made, Mask, Script, Source, Step
@@ -17,6 +18,7 @@ from .script import Drop, Holding, Made, Mask, Script, Source, Step
 _SAFE_SCALES = (1e-3, 1e3)
 # What is made a second time in the forward may have this share of the bytes that are dropped.
 _REMADE_SHARE = 0.25
+_DEEPEST_RECURSION = 32
 
 
 def write_script(rehearsal: Rehearsal, output: Any) -> Script:
@@ -33,6 +35,8 @@ class _Writer:
         """Their places are not known yet."""
         self._steps: list[Step] = []
         self._remade: set[int] = set()
+        self._depths: dict[Value, int] = {}
+        """Of the values whose entries are direct."""
         self._spare_bytes = _REMADE_SHARE * sum(
             math.prod(at.view[0]) * at.view[3].itemsize
             for value, (_, at) in found.made.items()
@@ -109,9 +113,30 @@ class _Writer:
             (place, reference() if reference else None) for place, reference in entry.overwrites
         )
         writes = [(place, self._made(new) if new else None) for place, new in news]
-        call = entry.op, entry.args, entry.kwargs, entry.grad_enabled, entry.weight
+        op = binding_of(entry.op) if entry.args and type(entry.args[0]) is Argument else entry.op
+        call = op, entry.args, entry.kwargs, entry.grad_enabled, entry.weight
         order = entry.order - self._rehearsal.first_entry
-        self._steps.append(Step(*call, order, reads, results, writes, entry.has_several_results))
+        links = reads, results, writes, entry.has_several_results
+        self._steps.append(Step(*call, order, *links, self._direct(entry)))
+
+    def _direct(self, entry: Entry) -> list[tuple[int, int, View]] | None:
+        """A chain of plain ops has one order, and all that it makes stays for later replays."""
+        value = entry.results[0]() if len(entry.results) == 1 else None
+        if not value or entry.overwrites or entry.has_several_results or not value.view:
+            return None
+        if value.stage or not value.is_final or value in self._found.returned:
+            return None
+        sources = self._rehearsal.sources
+        depths = [
+            self._depths.get(read, _DEEPEST_RECURSION)
+            for read in entry.reads
+            if read not in sources or self._found.is_dropped_argument(sources[read])
+        ]
+        nested = [*entry.kwargs.values(), *(item for item in entry.args if type(item) is list)]
+        if len(depths) > 1 or sum(depths) >= _DEEPEST_RECURSION or _has_tensor(nested):
+            return None
+        self._depths[value] = sum(depths) + 1
+        return [(n, a.read, a.view) for n, a in enumerate(entry.args) if type(a) is Argument]
 
     def _made(self, value: Value) -> Made:
         self._slots[value] = slot = len(self._slots)
@@ -163,6 +188,10 @@ class _Writer:
         call = maker.op, maker.args, maker.kwargs, False, 0
         self._steps.append(Step(*call, slot, reads, [made], [], has_several_results=False))
         return slot
+
+
+def _has_tensor(items: list[Any]) -> bool:
+    return any(_has_tensor(i) if type(i) is list else type(i) is Argument for i in items)
 
 
 def _mask(value: Value, made: Made, place: int, view: View) -> Mask:

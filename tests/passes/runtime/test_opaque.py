@@ -58,8 +58,8 @@ def edits_a_result(kernel):
 @pytest.mark.slow
 def test_a_kernel_that_edits_a_result(kernel):
     plan = assert_exact(lambda: network(edits_a_result(kernel)))
-    edited = next(decision for decision in plan.decisions if decision.node == "1:mul")
-    assert edited.action == "keep" and "raw pointer" in edited.reason
+    edited = [d for d in plan.decisions if d.node.endswith(":mul")]  # Those outside regions.
+    assert edited and all(d.action == "keep" and "raw pointer" in d.reason for d in edited)
 
 
 @pytest.mark.slow

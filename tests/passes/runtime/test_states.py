@@ -320,7 +320,7 @@ def test_copies_and_other_plans_take_over(least):
 def test_a_refusal_names_the_budget_that_states_reach(tmp_path):
     with pytest.raises(BudgetError, match="offload_states=True and an offload_dir") as refusal:
         plan_for(None, "40%", offload_states=False)
-    named = str(refusal.value).partition("too, and ")[2].partition(" works")[0]
+    named = str(refusal.value).partition("(--offload-states), ")[2].partition(" works")[0]
     assert plan_for(tmp_path, named).budget_bytes < 0.2 * refusal.value.min_budget_bytes
     with pytest.raises(BudgetError, match="host_budget allows only"):
         plan_for(tmp_path, "40%", host_budget="100kB")
