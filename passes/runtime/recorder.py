@@ -43,7 +43,7 @@ class Listener(Protocol):
 class Recorder(DispatchMode):
     def __init__(self, policy: Policy, paths: Mapping[int, str], tape: Tape) -> None:
         super().__init__()
-        self._policy, self.tape = policy, tape
+        self._policy, self.tape, self.opens_regions = policy, tape, bool(policy.regions)
         self.scopes = Scopes(paths, policy.layout.no_grad_apart)
         self.hooks = Hooks(tape)
         self._interceptor = Interceptor(

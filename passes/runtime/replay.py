@@ -42,10 +42,15 @@ def _play_directly(value: Value, target: Value) -> None:
     for position, place, view in entry.direct:
         read = reads[place]
         if read.data is None:
-            _play_directly(read, target)
+            if read.entry and read.entry.direct is not None:
+                _play_directly(read, target)
+            else:  # A module's attribute may be a dropped tensor in some steps only.
+                _Replay(read, False).run()
         elif read.borrowed is not None:
             _check_borrowed(read, target)
-        args[position] = viewed(read.data, read.view, view)
+        data = read.data
+        is_alike = view == read.view and type(data) is Tensor
+        args[position] = data if is_alike else viewed(data, read.view, view)
     set_grad_enabled(entry.grad_enabled)
     data = entry.op(*args, **entry.kwargs)
     if value.sample is not None:

@@ -68,7 +68,11 @@ class Director:
         """None if the call is to be recorded as usual."""
         tensors: list[Tensor] = []
         arguments, tracked = outline((args, kwargs), tensors), recorder.tape.tracked
-        dropped = [has_storage(t) and address_of(t.untyped_storage()) in tracked for t in tensors]
+        dropped = [
+            position
+            for position, tensor in enumerate(tensors if tracked else ())
+            if has_storage(tensor) and address_of(tensor.untyped_storage()) in tracked
+        ]
         signature = arguments, dropped, settings(), recorder.strayed
         scope = recorder.scopes.next_call(block.path)
         part = block.latest(scope)

@@ -1,6 +1,7 @@
 """Follow a script, once its block has returned."""
 
 import weakref
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -44,13 +45,6 @@ def perform(script: Script, recorder: Recorder, output: Any, given: list[Tensor]
 
 def _write_tape(script: Script, tape: Tape, tensors: list[Tensor]) -> list[Any]:
     values: list[Any] = [None] * script.slots
-
-    def make(made: Made, entry: Entry | None) -> weakref.ref[Value]:
-        slot, fields, is_read, is_final = made
-        value = values[slot] = Value(tape, *fields)
-        value.entry, value.is_read, value.is_final = entry, is_read, is_final
-        return weakref.ref(value)
-
     for slot, place, view, reader, holding in script.sources:
         tensor = tensors[place]
         if holding is Holding.AS_USUAL:
@@ -63,7 +57,7 @@ def _write_tape(script: Script, tape: Tape, tensors: list[Tensor]) -> list[Any]:
             alias = None if holding is Holding.COPIED else tensor.detach()
             tape.hold(value, tensor.untyped_storage(), alias)
     for made, place, scalings in script.masks:
-        make(made, None)
+        _make(made, None, tape, values)
         mask = values[made.slot].parked = PackedMask(tensors[place])
         mask.scalings = scalings
     first, value_in = tape.length, values.__getitem__
@@ -74,17 +68,27 @@ def _write_tape(script: Script, tape: Tape, tensors: list[Tensor]) -> list[Any]:
         if several:
             entry.has_several_results = True
         for made in results:
-            entry.results += (make(made, entry),)
+            entry.results += (_make(made, entry, tape, values),)
         for position, new in writes:
-            entry.overwrites += ((position, make(new, entry) if new else None),)
+            entry.overwrites += ((position, _make(new, entry, tape, values) if new else None),)
     tape.length += script.entries
     return values
+
+
+def _make(made: Made, entry: Entry | None, tape: Tape, values: list[Any]) -> weakref.ref[Value]:
+    slot, fields, is_read, is_final = made
+    value = values[slot] = Value(tape, *fields)
+    value.entry, value.is_read, value.is_final = entry, is_read, is_final
+    return weakref.ref(value)
 
 
 def _drop(
     script: Script, recorder: Recorder, values: list[Any], tensors: list[Tensor], saves: list[Any]
 ) -> None:
     tape, hooks = recorder.tape, recorder.hooks
+    # Autograd calls a pack hook at once, and keeps it. One that runs no Python serves all saves.
+    handed: dict[str, Dropped] = {}
+    pack = partial(handed.pop, "next")
     for slot, place, choice, vouches, is_sampled, sealed_saves in script.drops:
         value, storage = values[slot], tensors[place].untyped_storage()
         if vouches:
@@ -100,7 +104,9 @@ def _drop(
             saved = Dropped(node, view, None)
             value.saves += len(positions)
             for position in positions:
-                saves[position].register_hooks(lambda _, saved=saved: saved, read)
-        hooks.note_last(saved)
+                handed["next"] = saved
+                saves[position].register_hooks(pack, read)
+        if recorder.opens_regions:
+            hooks.note_last(saved)
     for position in script.open_saves:
         saves[position].register_hooks(hooks.pack, unpack)

@@ -22,8 +22,8 @@ class Seen:
 
     given: tuple[int, View] | None = None
     """The position of its tensor among the arguments and the module's own."""
-    is_weight: bool = False
-    """It is trained, so the tape neither tracks nor copies it."""
+    is_borrowed: bool = False
+    """It has a gradient and is not dropped, so the tape neither tracks nor copies it."""
     is_read: bool = False
     """By an entry that needs it as it is."""
     maker: Maker | None = None
@@ -48,8 +48,8 @@ class Rehearsal:
         self.draws = False
         self.storages: weakref.WeakKeyDictionary[UntypedStorage, Seen] = weakref.WeakKeyDictionary()
         for position, tensor in enumerate(given):
-            is_weight = type(tensor) is torch.nn.Parameter and tensor.requires_grad
-            seen = Seen((position, view_of(tensor)), is_weight)
+            is_kept = address_of(tensor.untyped_storage()) not in recorder.tape.tracked
+            seen = Seen((position, view_of(tensor)), is_kept and tensor.requires_grad)
             self.storages.setdefault(tensor.untyped_storage(), seen)
         self.sources: weakref.WeakKeyDictionary[Value, Seen] = weakref.WeakKeyDictionary()
         """The values that the block's entries read, and that it has not tracked itself."""

@@ -166,7 +166,7 @@ class _Writer:
         if is_copied:
             holding = Holding.COPIED
         elif seen.given:
-            holding = Holding.BORROWED if seen.is_weight else Holding.AS_USUAL
+            holding = Holding.BORROWED if seen.is_borrowed else Holding.AS_USUAL
         else:
             holding = Holding.SEALED if isinstance(at, SaveSite) else Holding.BORROWED
         self._sources.append((Source(slot, -1, view, reader, holding), at))
