@@ -20,7 +20,7 @@ RESULTS = Path(__file__).with_name("results.json")
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help="default: all")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=17)
     arguments = parser.parse_args()
     if not ALLOCATOR.items() <= os.environ.items():
         os.execve(sys.executable, sys.orig_argv, os.environ | ALLOCATOR)
@@ -36,7 +36,7 @@ def main():
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
     for name in arguments.models or MODELS:
-        rows = race(MODELS[name], arguments.rounds)
+        rows = race(MODELS[name], arguments.rounds, compilers=not name.startswith("wide"))
         results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
         RESULTS.write_text(json.dumps(results | {name: rows}, indent=1) + "\n")
         print(report.table({name: rows}), flush=True)

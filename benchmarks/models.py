@@ -1,4 +1,4 @@
-"""Real architectures, at sizes whose step takes a fraction of a second on one core."""
+"""Real architectures, at sizes whose step takes a second or less on one core."""
 
 import torch
 import transformers as hf
@@ -61,6 +61,29 @@ def llama():
 @benchmark
 def large_vocabulary():
     return llama_with(vocabulary=20000, layers=4, width=96, rows=4)
+
+
+@benchmark
+def wide_llama():
+    config = hf.LlamaConfig(
+        num_hidden_layers=3,
+        hidden_size=512,
+        intermediate_size=1376,
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        vocab_size=400,
+    )
+    model = hf.LlamaForCausalLM(config)
+    return model, tokens(4, 384), model.model.layers
+
+
+@benchmark
+def wide_gpt2():
+    config = hf.GPT2Config(
+        n_layer=3, n_embd=512, n_head=8, vocab_size=400, bos_token_id=0, eos_token_id=0
+    )
+    model = hf.GPT2LMHeadModel(config)
+    return model, tokens(4, 256), model.transformer.h
 
 
 @benchmark

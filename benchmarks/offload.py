@@ -3,19 +3,19 @@
 python -m benchmarks.offload [DIRECTORY]
 """
 
-import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 
 import torch
 
 from planner import optimize
 
 from .models import MODELS
-from .report import percent
+from .timing import interleaved, percent, ratio
 
-ROUNDS = 15
+ROUNDS = 31
 
 
 def compare(name, folder):
@@ -25,14 +25,14 @@ def compare(name, folder):
     layout = plan.layout.model_copy(update={"window_bytes": 0, "fetch_order": ()})
     plan.model_copy(update={"layout": layout}).apply(synchronous.model)
 
-    def seconds(workload):
-        start = time.perf_counter()  # Not process time: the copies run on a thread of their own.
+    def step(workload):
         workload.loss(workload.forward()).backward()
         workload.model.zero_grad()
-        return time.perf_counter() - start
 
-    rounds = [list(map(seconds, (plain, overlapped, synchronous))) for _ in range(ROUNDS + 1)][1:]
-    times = (statistics.quantiles(r[side] / r[0] for r in rounds) for side in (1, 2))
+    steps = [partial(step, each) for each in (plain, overlapped, synchronous)]
+    # Not process time: the copies run on a thread of their own.
+    base, *others = interleaved(steps, ROUNDS, time.perf_counter)
+    times = [ratio(each, base) for each in others]
     moved = sum(d.size_bytes for d in plan.decisions if d.action == "offload")
     return f"| {name} | {moved / 1e6:.0f} MB | {' | '.join(map(percent, times))} |"
 

@@ -1,11 +1,10 @@
-"""How long planning takes at real sizes, and what recording costs in each step.
+"""How long planning takes at real sizes.
 
 python -m benchmarks.planning
 """
 
 import multiprocessing
 import resource
-import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 
@@ -73,7 +72,6 @@ CASES = {
     "Llama-3-8B in full, states offloaded": (in_full, 32, 4096, 14336),
     "Llama-3-8B with LoRA and offload": (with_lora, 32, 4096, 14336),
     "Llama-3-70B under FSDP": (sharded, 80, 8192, 28672),
-    "Llama-3-70B, 80 layers": (llama, 80, 8192, 28672),
     "Llama-3-8B at 320 layers": (llama, 320, 4096, 14336),
     "24 blocks that all differ": (unequal, 24),
     "240 blocks that all differ": (unequal, 240),
@@ -93,56 +91,8 @@ def plan_once(name):
     return f"| {name} | {seconds:.0f} s | {gigabytes:.2f} GB | {figures} |"
 
 
-def recording_cost(budget):
-    """On tensors so small that only the host's work shows."""
-    torch.set_num_threads(1)
-
-    def build(length):
-        config = hf.LlamaConfig(
-            num_hidden_layers=8, hidden_size=64, intermediate_size=176, num_attention_heads=2,
-            vocab_size=16, use_cache=False,
-        )  # fmt: skip
-        return hf.LlamaModel(config).train(), torch.zeros(2, length, dtype=torch.long)
-
-    (plain, ids), (planned, _) = build(4), build(4)
-    plan = optimize(*build(512), budget)
-    plan.apply(planned)
-    ops = _count_ops(lambda: plain(ids))
-
-    def forward_seconds(model):
-        start = time.process_time()
-        output = model(ids)
-        seconds = time.process_time() - start
-        del output
-        return seconds
-
-    extra = statistics.median(forward_seconds(planned) - forward_seconds(plain) for _ in range(200))
-    taped = sum(decision.action == "checkpoint" for decision in plan.decisions)
-    return (
-        f"At {budget}, recording adds {1e6 * extra / ops:.0f} µs per dispatched op: "
-        f"{1e3 * extra:.1f} ms for a forward of {ops} ops, {taped} of them taped."
-    )
-
-
-def _count_ops(work):
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    class Counting(TorchDispatchMode):
-        ops = 0
-
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            self.ops += op is not torch.ops.aten.detach.default
-            return op(*args, **(kwargs or {}))
-
-    with Counting() as counting:
-        work()
-    return counting.ops
-
-
 if __name__ == "__main__":
-    for budget in ("100%", "80%", "60%", "min"):
-        print(recording_cost(budget))
-    print("| Model | Planning | RAM | Gap |\n| --- | --- | --- | --- |")
+    print("| Model | Planning | RAM | Gap | Extra time, predicted |\n" + "| --- " * 5 + "|")
     for name in CASES:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             print(process.submit(plan_once, name).result(), flush=True)

@@ -3,8 +3,7 @@
 import functools
 import statistics
 import tempfile
-import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -17,16 +16,17 @@ from planner.measurement import Loop
 from planner.options import Options
 
 from . import peers
+from .timing import WARM_UP, interleaved, ratio
 
-SHARES = (0.8, 0.6, 0.45)
-COMPILER_SHARES = (0.7, 0.4, 0.1)
+THIRDS = {"a third of the blocks": 1, "two thirds": 2, "all blocks": 3}
+COMPILER_SHARES = (0.7, 0.4)
 
 
-@dataclass
+@dataclass(eq=False)
 class Contender:
     workload: object
     predicted: float | None = None
-    seconds: list = field(default_factory=list)
+    gradients: str | None = None
 
     def step(self):
         """Returns the gradients, and whether backward drew random numbers."""
@@ -44,52 +44,46 @@ class Contender:
         optimizer = torch.optim.AdamW(self.workload.model.parameters(), lr=0)
         return Loop(self.workload, optimizer).peak_bytes()
 
-    def gradients_against(self, expected):
+    def compare_gradients(self, expected):
         gradients, redrew = self.step()
-        if redrew:
-            return "wrong"
-        return "equal" if all(map(torch.equal, gradients, expected)) else "not bitwise"
+        is_equal = all(map(torch.equal, gradients, expected))
+        self.gradients = "wrong" if redrew else "equal" if is_equal else "not bitwise"
 
 
-def race(build, rounds):
+def race(build, rounds, compilers):
     def peer(change, *args):
         workload, blocks = build()
         change(blocks, *args)
         return Contender(workload)
 
-    @functools.cache
     def first(count):
         return peer(lambda blocks: peers.whole_blocks(blocks[:count]))
 
     plain, depth = first(0), len(build()[1])
-    counts = {depth} | {
-        next((n for n in range(depth) if first(n).peak <= share * plain.peak), depth)
-        for share in SHARES
-    }
-    rivals = {f"{count} of {depth} blocks": first(count) for count in sorted(counts)}
+    rivals = {name: first(round(depth * thirds / 3)) for name, thirds in THIRDS.items()}
     rivals["selective"] = peer(peers.selective)
-    for share in COMPILER_SHARES:
-        rivals[f"compile {share}"] = peer(peers.compiled, share, "aot_eager_decomp_partition")
-    rivals["inductor 0.4"] = peer(peers.compiled, 0.4, "inductor")
+    if compilers:
+        for share in COMPILER_SHARES:
+            rivals[f"compile {share}"] = peer(peers.compiled, share, "aot_eager_decomp_partition")
+        rivals["inductor 0.4"] = peer(peers.compiled, 0.4, "inductor")
 
     ours_at = _planner(build)
     pairs = {name: (rival, ours_at(rival.peak)) for name, rival in rivals.items()}
     pairs["min"] = None, ours_at("min")
     everyone = [plain, *(each for pair in pairs.values() for each in pair if each)]
-    for _ in range(rounds):
-        for contender in everyone:
-            start = time.process_time()
-            contender.step()
-            contender.seconds.append(time.process_time() - start)
-
     expected, _ = plain.step()
+    for contender in everyone:
+        assert contender.peak  # Measuring it warms the contender up.
+        contender.compare_gradients(expected)
+    times = interleaved([each.step for each in everyone], rounds, warm_up=0)
+    seconds = dict(zip(everyone, times, strict=True))
 
     def figures(contender):
         return contender and {
             "peak": round(contender.peak / plain.peak, 4),
-            "time": _quartiles(contender.seconds, plain.seconds),
+            "time": ratio(seconds[contender], seconds[plain]),
             "predicted": contender.predicted,
-            "gradients": contender.gradients_against(expected),
+            "gradients": contender.gradients,
         }
 
     rows = [
@@ -97,12 +91,12 @@ def race(build, rounds):
             "peer": name,
             "theirs": figures(rival),
             "ours": figures(ours),
-            "ours_over_theirs": rival and ours and _quartiles(ours.seconds, rival.seconds),
+            "ours_over_theirs": rival and ours and ratio(seconds[ours], seconds[rival]),
         }
         for name, (rival, ours) in pairs.items()
     ]
-    seconds = round(statistics.median(plain.seconds), 3)
-    return {"peak_bytes": plain.peak, "seconds": seconds, "rounds": rounds, "rows": rows}
+    step = round(statistics.median(seconds[plain]), 3)
+    return {"peak_bytes": plain.peak, "seconds": step, "rounds": rounds, "rows": rows}
 
 
 def _planner(build):
@@ -119,13 +113,9 @@ def _planner(build):
             return None
         contender = Contender(build()[0], plan.predicted_overhead)
         plan.apply(contender.workload.model)
+        for _ in range(WARM_UP - 1):
+            contender.step()
         assert contender.peak <= plan.budget_bytes
         return contender
 
     return ours_at
-
-
-def _quartiles(seconds, others):
-    """Of the ratios within each round, so that the machine's drift cancels."""
-    ratios = [mine / theirs for mine, theirs in zip(seconds, others, strict=True)]
-    return [round(value, 4) for value in statistics.quantiles(ratios, method="inclusive")]

@@ -1,4 +1,4 @@
-"""Turn the measured results into the tables of docs/benchmarks.md and the README's picture."""
+"""Turn the measured results into the table of docs/benchmarks.md and the README's picture."""
 
 import re
 import statistics
@@ -8,67 +8,64 @@ import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parents[1] / "docs"
 PEERS = {
-    "blocks": ("whole blocks", "tab:orange", "s"),
+    "third|all blocks": ("whole blocks", "tab:orange", "s"),
     "selective": ("selective checkpointing", "tab:green", "^"),
     "compile": ("compile, no fusion", "tab:purple", "D"),
     "inductor": ("compile, Inductor", "tab:gray", "x"),
 }
 
 
-def percent(quartiles):
-    low, middle, high = (100 * (ratio - 1) for ratio in quartiles)
-    return f"{middle:+.0f}% ({low:+.0f} to {high:+.0f})"
+MARKS = {"equal": "", "not bitwise": "†", "wrong": "‡"}
 
 
-def verdict(row):
-    if not row["theirs"]:
-        return ""
-    if not row["ours"]:
-        return "**their peak is out of our reach**"
+def extra(side):
+    return side["time"][1] - 1
+
+
+def cell(row):
+    theirs, ours = row["theirs"], row["ours"]
+    assert not ours or ours["gradients"] == "equal"
+    if not theirs:
+        return f"{ours['peak']:.2f}: {100 * extra(ours):.0f}"
+    start = f"{theirs['peak']:.2f}: {100 * extra(theirs):.0f}{MARKS[theirs['gradients']]}"
+    if not ours:
+        return f"**{start}, out of our reach**"
     low, _, high = row["ours_over_theirs"]
-    return "ours" if high < 1 else "**theirs**" if low > 1 else "within noise"
+    text = f"{start} {'>' if high < 1 else '<' if low > 1 else '≈'} {100 * extra(ours):.0f}"
+    return f"**{text}**" if low > 1 else text
 
 
 def table(results):
-    lines = []
+    peers = list(dict.fromkeys(row["peer"] for each in results.values() for row in each["rows"]))
+    lines = [["Model", *peers], ["---"] * (1 + len(peers))]
     for name, result in results.items():
-        lines += [
-            f"**{name}**: {result['peak_bytes'] / 1e6:.0f} MB and {result['seconds']:.2f} s "
-            f"unplanned, {result['rounds']} rounds.\n",
-            "| Peer | Its peak | Its time | Gradients | Our peak | Our time | Predicted | Faster |",
-            "| --- " * 8 + "|",
-        ]
-        for row in result["rows"]:
-            theirs, ours = row["theirs"], row["ours"]
-            cells = [row["peer"] if theirs else "(`min`)", "", "", "", "", "", "", verdict(row)]
-            if theirs:
-                cells[1:4] = f"{theirs['peak']:.2f}", percent(theirs["time"]), theirs["gradients"]
-            if ours:
-                assert ours["gradients"] == "equal"
-                cells[4:7] = (
-                    f"{ours['peak']:.2f}",
-                    percent(ours["time"]),
-                    f"{ours['predicted']:+.0%}",
-                )
-            lines.append(f"| {' | '.join(cells)} |")
-        lines.append("")
-    return "\n".join(lines)
+        cells = {row["peer"]: cell(row) for row in result["rows"]}
+        lines.append([name, *(cells.get(peer, "") for peer in peers)])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def headlines(results):
-    rows = [row for result in results.values() for row in result["rows"] if row["ours"]]
-    blocks = [row for row in rows if "blocks" in row["peer"]]
-    ours, theirs = (sum(row[side]["time"][1] - 1 for row in blocks) for side in ("ours", "theirs"))
-    errors = [abs(row["ours"]["time"][1] - 1 - row["ours"]["predicted"]) for row in rows]
+    def rows(is_wide=None):
+        chosen = (r for name, r in results.items() if is_wide in (None, name.startswith("wide")))
+        return [row for result in chosen for row in result["rows"] if row["ours"]]
+
+    def share(is_wide):
+        blocks = [row for row in rows(is_wide) if re.search("third|all blocks", row["peer"])]
+        ours, theirs = (sum(extra(row[side]) for row in blocks) for side in ("ours", "theirs"))
+        return f"{ours / theirs:.2f}" if blocks else "an unmeasured share"
+
+    errors = [100 * abs(extra(row["ours"]) - row["ours"]["predicted"]) for row in rows()]
+    spreads = [50 * (row["ours"]["time"][2] - row["ours"]["time"][0]) for row in rows()]
     return (
-        f"At the peaks of whole blocks, our extra time sums to {ours / theirs:.2f} of theirs.\n"
-        f"Predicted overhead is {100 * statistics.mean(errors):.1f} points from measured, on "
-        f"average over {len(errors)} plans.\n"
+        f"At the peaks of whole blocks, our extra time sums to {share(False)} of theirs on the "
+        f"small models, and to\n{share(True)} on the wide ones. A typical interval is "
+        f"±{statistics.median(spreads):.1f} points. Over {len(errors)} plans, the predicted extra "
+        f"time is\n{statistics.mean(errors):.1f} points from the measured, on average.\n"
     )
 
 
 def draw(results):
-    figure, grid = plt.subplots(2, (len(results) + 2) // 2, figsize=(13, 6), layout="constrained")
+    figure, grid = plt.subplots(-(-len(results) // 3), 3, figsize=(8, 7), layout="constrained")
     for axes, (name, result) in zip(grid.flat, results.items(), strict=False):
 
         def plot(points, label, color, marker, line, axes=axes):
@@ -81,10 +78,10 @@ def draw(results):
         rows = result["rows"]
         plot([unplanned, *(r["ours"] for r in rows if r["ours"])], "planner", "tab:blue", "o", "-")
         for key, style in PEERS.items():
-            points = [r["theirs"] for r in rows if key in r["peer"]]
+            points = [r["theirs"] for r in rows if re.search(key, r["peer"])]
             if right := [point for point in points if point["gradients"] != "wrong"]:
                 plot(right, *style, "--")
-        axes.set(title=name, xlabel="peak, % of unplanned", ylabel="extra step time, %")
+        axes.set_title(name)
         axes.grid(alpha=0.25)
     legend = {}
     for axes in grid.flat:
@@ -92,8 +89,10 @@ def draw(results):
         legend |= dict(zip(labels, handles, strict=True))
     for axes in grid.flat[len(results) :]:
         axes.axis("off")
-    grid.flat[-1].legend(legend.values(), legend.keys(), loc="center", frameon=False)
-    figure.savefig(DOCS / "time-against-memory.png", dpi=100)
+    figure.legend(legend.values(), legend, loc="outside upper center", ncols=3, frameon=False)
+    figure.supxlabel("peak memory, % of the unplanned step's")
+    figure.supylabel("extra step time, %")
+    figure.savefig(DOCS / "time-against-memory.png", dpi=110)
 
 
 def publish(results):

@@ -28,6 +28,7 @@ from passes.torch.workload import Workload, describe_step
 from passes.trace import trace_step
 
 from .hardware import load_hardware
+from .host_time import host_seconds
 from .measurement import now
 
 _ROUNDS = 5
@@ -85,6 +86,7 @@ def calibrate_here(
                 square = torch.rand(256 * scale, 256 * scale)
                 seconds["tf32"] = clock(partial(torch.mm, square, square))
         link = _link_rates(device.new_store(offload_dir or tempfile.gettempdir(), True), clock)
+        host = host_seconds(device, partial(_cold_seconds, device=device))
     own = _time_calls(workload, progress) if workload else {}
     streaming = [call for call in reference if family(call) in _STREAMING]
     measured = {
@@ -96,6 +98,7 @@ def calibrate_here(
         "launch_seconds": launch,
         "efficiency": 1.0,
         **link,
+        **host,
     }
     cards = [card["name"]] if (card := device.card()) else []
     known = load_hardware(None, device).model_dump() | {"cards": cards}
@@ -122,14 +125,17 @@ def _time_calls(workload: Workload, progress: Progress) -> dict[Call, float]:
         progress("Timing ops", done, len(calls) * _ROUNDS)
         run = runnable(call, workload.device)
         if run() is not None:
-            _evict(workload.device)
-            times[call].append(_seconds(run, workload.device, rounds=1))
+            times[call].append(_cold_seconds(run, workload.device, rounds=1))
     return {call: statistics.median(seconds) for call, seconds in times.items()}
 
 
-def _evict(device: Device) -> None:
+def _cold_seconds(work: Callable[[], object], device: Device, rounds: int = _ROUNDS) -> float:
     """In a real step an op finds neither its code nor its inputs in the nearest caches."""
-    torch.ones(_CACHE_BYTES, dtype=torch.uint8, device=device.place)
+    seconds = []
+    for _ in range(rounds):
+        torch.ones(_CACHE_BYTES, dtype=torch.uint8, device=device.place)
+        seconds.append(_seconds(work, device, rounds=1))
+    return statistics.median(seconds)
 
 
 def _family_rates(times: dict[Call, float]) -> dict[str, float]:

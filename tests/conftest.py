@@ -12,6 +12,7 @@ os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 import torch
 
+from passes.runtime.scripts import director, performance
 from planner.cli import main
 
 torch.set_num_threads(1)
@@ -57,3 +58,17 @@ def on_two_ranks(tmp_path_factory):
     ranks = Ranks(tmp_path_factory)
     yield ranks
     ranks.stop()
+
+
+@pytest.fixture
+def followed(monkeypatch):
+    """Each script that is followed. Without any, a test of scripts shows nothing."""
+    scripts = []
+
+    def perform(script, *args):
+        is_done = performance.perform(script, *args)
+        scripts.extend([script] * is_done)
+        return is_done
+
+    monkeypatch.setattr(director, "perform", perform)
+    return scripts

@@ -200,8 +200,8 @@ def kernel_of(op: Any) -> Callable[..., Any]:
     return op._op if isinstance(op, torch._ops.OpOverload) else op
 
 
-_BINDINGS = {
-    id(kernel_of(getattr(getattr(torch.ops.aten, name), overload))): getattr(home, name)
+BOUND_OPS = {
+    getattr(getattr(torch.ops.aten, name), overload): getattr(home, name)
     for home, overload, names in (
         (torch, "Tensor", ("add", "sub", "mul", "div")),
         (torch, "Tensor_Scalar", ("pow",)),
@@ -210,6 +210,7 @@ _BINDINGS = {
     )
     for name in names
 }
+_BINDINGS = {id(kernel_of(op)): binding for op, binding in BOUND_OPS.items()}
 
 
 def binding_of(kernel: Any) -> Callable[..., Any]:

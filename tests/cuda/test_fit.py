@@ -25,6 +25,19 @@ from tests.cuda.rig import (
 from tests.meter import Job, assert_same, state_of
 
 
+@pytest.mark.parametrize(
+    ("build", "dtype"),
+    [(lambda: encoder(dropout=0), None), (lambda: decoder(vocabulary=512), torch.bfloat16)],
+)
+def test_steps_that_follow_scripts_fit(build, dtype, followed):
+    job = build()
+    with autocast(dtype):
+        plan = job.plan("70%", offload=False)
+    plan.apply(job.model)
+    assert peak_of(job, dtype, [job.batch] * 7) <= plan.budget_bytes
+    assert any(script.drops for script in followed)
+
+
 def test_the_readmes_example():
     page = (Path(__file__).parents[2] / "README.md").read_text()
     code, names = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {}

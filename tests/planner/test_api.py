@@ -273,3 +273,11 @@ def test_a_quiet_block_may_call_a_module_that_is_not():
     assert "caller" in Policy(plan).quiet
     plan.apply(job.model)
     assert_holds(plan, train(job), train(build()))
+
+
+@pytest.mark.parametrize("package", ["planner.networks", "resource.networks"])
+def test_a_model_is_left_as_it_was_whatever_its_package_is_called(package):
+    kind = type("Net", (torch.nn.Sequential,), {"__module__": package})
+    model = kind(torch.nn.Linear(8, 8), torch.nn.Tanh())
+    optimize(model, torch.randn(4, 8), "100%")
+    assert [parameter.grad for parameter in model.parameters()] == [None, None]

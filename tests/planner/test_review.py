@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
+from cost_models.hardware import Hardware
 from planner import BudgetError, Plan, PlannerError, PlanWarning
 from planner.batch_size import largest_size
 from planner.files.plan_file import to_yaml
@@ -150,6 +152,9 @@ def test_verify_reports_measurements_and_notices_a_difference(run):
 def test_a_calibrated_file_plans(run):
     assert run("calibrate", "model.py", "-o", "here.yaml")[0] == 0
     assert "addmm 96 1024x24 24x96" in Path("here.yaml").read_text()
+    fitted = yaml.safe_load(Path("here.yaml").read_text())
+    for name in ("record_seconds", "region_seconds"):
+        assert fitted[name] != Hardware.model_fields[name].default
     status, said = run("model.py", "--budget=60%", "--hardware=here.yaml")
     assert status == 0 and "calibrated cpu" in " ".join(said.split())
 

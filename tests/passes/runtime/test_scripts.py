@@ -12,8 +12,11 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from passes.runtime.scripts import director, performance
+from passes.runtime import replay
+from passes.runtime.scripts import performance
+from passes.torch.ops import BOUND_OPS, binding_of, kernel_of
 from planner import PlannerError
 from tests import models
 from tests.meter import allocator_levels, assert_holds, assert_same, mean_square, train
@@ -24,20 +27,6 @@ SCALE = 2.0
 VARIABLE = contextvars.ContextVar("scale", default=2.0)
 
 pytestmark = pytest.mark.filterwarnings("ignore::planner.PlanWarning")
-
-
-@pytest.fixture
-def followed(monkeypatch):
-    """Each script that is followed. Without any, these tests would show nothing."""
-    scripts = []
-
-    def perform(script, *args):
-        is_done = performance.perform(script, *args)
-        scripts.extend([script] * is_done)
-        return is_done
-
-    monkeypatch.setattr(director, "perform", perform)
-    return scripts
 
 
 def assert_exact(build, step=one_step, steps=WARM + 2):
@@ -234,3 +223,40 @@ def test_a_copy_of_a_scripted_model_trains_by_itself(followed):
     model, plain = warmed(followed), network()
     plain.load_state_dict(model.state_dict())
     assert_same(run(copy.deepcopy(model), steps=WARM + 1), run(plain, steps=WARM + 1))
+
+
+def test_a_step_that_follows_scripts_replays_its_chains_without_a_search(followed, monkeypatch):
+    def build():
+        return network(lambda layer, h: (h * 1.5).sin() * h)
+
+    searches, search = [], replay._Replay.run
+    monkeypatch.setattr(replay._Replay, "run", lambda self: searches.append(1) or search(self))
+    counts = []
+
+    def step(model, number):
+        searches.clear()
+        loss = one_step(model, number)
+        counts.append(len(searches))
+        return loss
+
+    pin = {"*": "keep", "*.expand:addmm": "checkpoint", "*:mul": "checkpoint"}
+    expected = run(build(), steps=WARM + 1)
+    assert_same(run(planned(build(), budget="100%", pin=pin), step, WARM + 1), expected)
+    assert counts[0] > 0 == counts[-1] and followed
+
+
+@pytest.mark.parametrize("overload", sorted(BOUND_OPS, key=str), ids=str)
+def test_a_binding_reaches_the_op_that_it_stands_for(overload):
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return op(*args, **(kwargs or {}))
+
+    x = torch.ones(2, 2, 2) if "bmm" in str(overload) else torch.ones(2, 2)
+    others = {"pow": [(3.0,)], "mm": [(x,)], "bmm": [(x,)]}
+    others |= dict.fromkeys(["add", "sub", "mul", "div"], ((x,), (0.5,), (2,)))
+    for rest in others.get(overload.__name__.partition(".")[0], [()]):
+        seen = []
+        with Watching():
+            binding_of(kernel_of(overload))(x, *rest)
+        assert seen == [overload]

@@ -1,0 +1,37 @@
+"""Time steps side by side, so that the machine's drift cancels."""
+
+import math
+import statistics
+import time
+
+# A block follows its script from the fifth step at the latest.
+WARM_UP = 5
+CONFIDENCE = 0.9
+
+
+def interleaved(steps, rounds, clock=time.process_time, warm_up=WARM_UP):
+    """For each step, its seconds in each round."""
+    seconds = [[] for _ in steps]
+    for _ in range(warm_up + rounds):
+        for step, own in zip(steps, seconds, strict=True):
+            start = clock()
+            step()
+            own.append(clock() - start)
+    return [own[warm_up:] for own in seconds]
+
+
+def ratio(seconds, others):
+    """The median of the ratios within each round, between the ends of its sign-test interval."""
+    ratios = sorted(mine / theirs for mine, theirs in zip(seconds, others, strict=True))
+    count = len(ratios)
+
+    def coverage(cut):
+        return 1 - 2 * sum(math.comb(count, below) for below in range(cut + 1)) / 2**count
+
+    cut = max((cut for cut in range(count // 2) if coverage(cut) >= CONFIDENCE), default=0)
+    return [round(each, 4) for each in (ratios[cut], statistics.median(ratios), ratios[~cut])]
+
+
+def percent(interval):
+    low, middle, high = (100 * (each - 1) for each in interval)
+    return f"{middle:+.0f}% ({low:+.0f} to {high:+.0f})"
