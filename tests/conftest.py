@@ -9,6 +9,9 @@ from tests.ranks import Ranks
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+# Inductor otherwise spends most of its time on probing for vector units, and on their headers.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 import torch
 

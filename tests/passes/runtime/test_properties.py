@@ -154,7 +154,7 @@ def assert_exact_and_within(plan, recipe, blocks=1, steps=2):
 @given(recipes, st.integers(40, 100), st.booleans())
 def test_random_budgets(recipe, percent, offload):
     with tempfile.TemporaryDirectory() as folder:
-        options = {"offload": offload, "offload_dir": folder}
+        options = {"offload": offload, "offload_dir": folder, "time_limit": 2}
         try:
             plan = build(recipe).plan(f"{percent}%", **options)
         except BudgetError as error:

@@ -46,7 +46,7 @@ def test_a_large_model_gets_all_three_actions_and_gains_from_the_link():
         layers = (nn.TransformerEncoderLayer(4096, 32, 16384, batch_first=True) for _ in range(6))
         model = nn.Sequential(*layers).bfloat16()
         batch = torch.empty(8, 4096, 4096, dtype=torch.bfloat16)
-    options = {"hardware": "h100", "optimizer": "none"}
+    options = {"hardware": "h100", "optimizer": "none", "time_limit": 3}
     mixed = optimize(model, batch, "55%", **options)
     actions = {decision.action for decision in mixed.decisions if decision.module.startswith("1")}
     assert actions == {"keep", "offload", "checkpoint"}

@@ -50,8 +50,9 @@ def test_adapters_on_four_bits_and_experts(run):
 @pytest.mark.slow
 def test_the_longest_fits_and_a_longer_one_does_not(run):
     hf.LlamaConfig(**SIZES).save_pretrained("named")
-    longest = answer(run, "--budget=4MB", "--longest")["longest"]
-    status, said = run("named", "--budget=4MB", f"--length={longest + 64}", "--report=page.html")
+    longest = answer(run, "--budget=4MB", "--longest", "--time-limit=1")["longest"]
+    longer = "--budget=4MB", f"--length={longest + 64}", "--time-limit=1"
+    status, said = run("named", *longer, "--report=page.html")
     assert 0 < longest < 1024 and status == 1 and "in bfloat16" in said
     assert "No plan fits in 4.00 MB" in Path("page.html").read_text()
 

@@ -115,7 +115,7 @@ def test_trainer(tmp_path, settings):
         run_trainer(trainer_for(tmp_path, **settings)),
         trainer_for(tmp_path, **settings),
     )
-    planner = plan_trainer(trainer, "60%")
+    planner = plan_trainer(trainer, "60%", time_limit=1)
     run = run_trainer(trainer)
     assert_holds(planner.plan, run, plain)
     assumed = planner.plan.assumptions
@@ -130,7 +130,7 @@ def test_trainer_evaluates_saves_resumes_and_generates_as_before(tmp_path):
         for resumed in None, str(folder / "checkpoint-2"):
             often = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2}
             trainer = trainer_for(folder, save_strategy="steps", **often)
-            planner = budget and plan_trainer(trainer, budget)
+            planner = budget and plan_trainer(trainer, budget, time_limit=1)
             told.append(run_trainer(trainer, resume_from_checkpoint=resumed).results)
             assert not planner or planner.plan.predicted_overhead > 0
         trainer.model.save_pretrained(folder / "saved")
@@ -151,7 +151,7 @@ def test_trainer_that_compiles(tmp_path):
             if isinstance(module, nn.Dropout):
                 module.p = 0.0  # This backend cannot take it apart, and so holds its result.
         if budget:
-            plan_trainer(trainer, budget)
+            plan_trainer(trainer, budget, time_limit=1)
         return run_trainer(trainer)
 
     with warnings.catch_warnings(record=True, action="always", category=PlanWarning) as caught:
@@ -170,7 +170,7 @@ class Stream(IterableDataset):
 def test_trainer_on_a_stream_has_a_plan_for_each_length(tmp_path):
     plain = run_trainer(trainer_for(tmp_path, data=Stream(), max_steps=4))
     trainer = trainer_for(tmp_path, data=Stream(), max_steps=4)
-    planner = plan_trainer(trainer, plain.peak * 6 // 10)
+    planner = plan_trainer(trainer, plain.peak * 6 // 10, time_limit=1)
     run = run_trainer(trainer)
     assert_holds(planner.plan, run, plain)
     assert planner.plans[0].predicted_overhead == 0 < planner.plan.predicted_overhead
@@ -182,7 +182,7 @@ def test_trainer_refuses_before_it_changes_anything(tmp_path):
         plan_trainer(trainer, "1GB", pins={})
     with pytest.raises(PlannerError, match="needs a transformers Trainer"):
         plan_trainer(trainer.model, "1GB")
-    plan_trainer(trainer, "1MB")
+    plan_trainer(trainer, "1MB", time_limit=1)
     with pytest.raises(BudgetError):
         trainer.train()
     assert_same(trainer.model.state_dict(), gpt2().state_dict())
@@ -201,7 +201,7 @@ def trainer_under_ddp(rank, folder):
     with as_launched(rank):
         plain = run_trainer(trainer_for(folder, **settings))
         trainer = trainer_for(folder, **settings)
-        planner = plan_trainer(trainer, "60%")
+        planner = plan_trainer(trainer, "60%", time_limit=1)
         run = run_trainer(trainer)
     assert "buckets" in planner.plan.assumptions.ddp
     # Only the rank that gets the longest example comes near the peak.
@@ -305,7 +305,7 @@ def fit(callbacks, module=None, data=None, **settings):
 )
 def test_lightning(settings):
     pytest.importorskip("lightning")
-    callback = copy.deepcopy(lightning_callback("60%"))
+    callback = copy.deepcopy(lightning_callback("60%", time_limit=1))
     run = fit([callback], **settings)
     assert_holds(callback.plan, run, fit([], **settings))
     assumed = callback.plan.assumptions
@@ -329,7 +329,7 @@ def test_trainer_with_offloaded_states(tmp_path):
 
 
 def lightning_under_ddp(rank):
-    callback, settings = lightning_callback("60%"), {"strategy": "ddp", "devices": 2}
+    callback, settings = lightning_callback("60%", time_limit=1), {"strategy": "ddp", "devices": 2}
     with as_launched(rank):
         run, plain = (fit(callbacks, **settings) for callbacks in ([callback], []))
     assert "buckets" in callback.plan.assumptions.ddp
@@ -346,4 +346,4 @@ def test_lightning_refuses_manual_optimization():
     module = lightning_module()
     module.automatic_optimization = False
     with pytest.raises(PlannerError, match="runs backward"):
-        lightning_callback("60%").on_train_batch_start(None, module, {}, 0)
+        lightning_callback("60%", time_limit=1).on_train_batch_start(None, module, {}, 0)
