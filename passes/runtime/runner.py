@@ -241,8 +241,12 @@ class Runner:
         if not (wrapping.compiled or policy.layout.compiled or policy.layout.compiled_calls):
             self._director = self._director or Director(Blocks(model, policy, wrapping.paths))
             changes += self._director.around_blocks(recorder)
-        with replaced(changes), recorder.recording(model):
-            return call()
+        try:
+            with replaced(changes), recorder.recording(model):
+                return call()
+        finally:
+            if self._director:
+                self._director.after_forward()
 
     def _is_bypassed(self) -> bool:
         is_bypassed = in_functorch_transform() or bool(self._policy and active_pack_hook())

@@ -34,6 +34,9 @@ class Part:
     script: Script | None = None
     performances: int = 0
 
+    def forget(self) -> None:
+        self.proof, self.script, self.calls, self.performances = None, None, 0, 0
+
     def proven_for(self, arguments: list[Tensor]) -> list[Tensor] | None:
         """If the proof holds for this call, its arguments and then the module's tensors."""
         if self.proof is None or (own := self.proof[0].tensors()) is None:
@@ -98,7 +101,7 @@ class Blocks:
 
     def set_back(self, block: Block, reason: object) -> None:
         block.setbacks += 1
-        if block.setbacks >= _MOST_SETBACKS:
+        if block.setbacks >= _MOST_SETBACKS and not block.is_given_up:
             self.give_up(block, reason)
 
     def give_up(self, block: Block, reason: object) -> None:

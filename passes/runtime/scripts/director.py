@@ -35,11 +35,20 @@ class Director:
         self.blocks = blocks
         self._codes: dict[type, set[CodeType]] = defaultdict(set)
         """What each class of block has been seen to run."""
+        self._just_proven: list[tuple[Block, Part]] = []
 
     def around_blocks(self, recorder: Recorder) -> Iterator[tuple[Slot, Function]]:
         for block in self.blocks.current:
             slot = call_slot(block.module)
             yield slot, partial(self._call, block, slot, recorder)
+
+    def after_forward(self) -> None:
+        """A guard must not keep a container of one forward alive, with what was put in it since."""
+        while self._just_proven:
+            block, part = self._just_proven.pop()
+            if part.proof and part.proof[0].tensors() is None:
+                part.forget()
+                self.blocks.set_back(block, "something that it reads changes after it")
 
     @passed_over
     def _call(
@@ -83,7 +92,7 @@ class Director:
                 is_due = part.calls > block.patience and sys.getprofile() is None
                 return self._proof(block, part, recorder, arguments, tensors) if is_due else None
             if (known := part.proven_for(tensors)) is None:
-                part.proof, part.script, part.calls, part.performances = None, None, 0, 0
+                part.forget()
                 raise NotRepeatable("something that it reads keeps changing")
         if not part.script:
             return partial(self._rehearse, block, part, Rehearsal(recorder, known))
@@ -116,6 +125,7 @@ class Director:
                 self.blocks.set_back(block, "it changes something that it can read")
             else:
                 part.proof = guard, traits
+                self._just_proven.append((block, part))
             return output
 
         return prove

@@ -169,6 +169,8 @@ class _Walk:
             is_bound = isinstance(item.__self__, (Tensor, Collection))
             return self._container(item) if is_bound else ()
         if kind is ContextVar:
+            if type(item.get(None)) not in ATOMS:  # Holding it would keep what it comes to collect.
+                raise NotRepeatable(f"it can reach an object that is set as {item.name}")
             self.variables.append(item)
             return [item.get(None), *gc.get_referents(item)]
         if any(base not in _TRANSPARENT and _is_native(base) for base in kind.__mro__):

@@ -6,6 +6,7 @@ import itertools
 import os
 import random
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -260,3 +261,27 @@ def test_a_binding_reaches_the_op_that_it_stands_for(overload):
         with Watching():
             binding_of(kernel_of(overload))(x, *rest)
         assert seen == [overload]
+
+
+@pytest.mark.parametrize("place", ["variable", "attribute"])
+def test_what_one_forward_collects_goes_with_it(place):
+    """Its blocks can reach the list, which is empty when they run."""
+    variable, holder = contextvars.ContextVar("collected"), types.SimpleNamespace()
+    get, put = {
+        "variable": (lambda: variable.get(), variable.set),
+        "attribute": (lambda: holder.collected, lambda value: setattr(holder, "collected", value)),
+    }[place]
+    model, collected = network(lambda layer, h: h if get() is None else h * 2), []
+
+    def collect(module, args, output):
+        get().append(extra := torch.zeros(3))
+        collected.append(weakref.ref(extra))
+        put(None)
+
+    model[0].register_forward_pre_hook(lambda *_: put([]) and None)
+    model.append(nn.Identity())[-1].register_forward_hook(collect)
+    planned(model, budget="60%")
+    for number in range(WARM + 1):
+        one_step(model, number)
+        model.zero_grad()
+        assert collected[-1]() is None
