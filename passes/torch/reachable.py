@@ -158,7 +158,7 @@ def _is_followed(thing: Any) -> bool:
     """Loggers, queues, locks and loaders belong to other threads too."""
     home = str(type(thing).__module__)
     is_shared = home.partition(".")[0] in _LIBRARIES or home.startswith("torch.utils.data")
-    return isinstance(thing, nn.Module) or not (
+    return issubclass(type(thing), nn.Module) or not (
         is_shared or home.startswith(_OURS) or isinstance(thing, (Dataset, types.ModuleType))
     )
 
