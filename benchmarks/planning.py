@@ -72,6 +72,7 @@ CASES = {
     "Llama-3-8B in full, states offloaded": (in_full, 32, 4096, 14336),
     "Llama-3-8B with LoRA and offload": (with_lora, 32, 4096, 14336),
     "Llama-3-70B under FSDP": (sharded, 80, 8192, 28672),
+    "Llama-3-70B, 80 layers": (llama, 80, 8192, 28672),
     "Llama-3-8B at 320 layers": (llama, 320, 4096, 14336),
     "24 blocks that all differ": (unequal, 24),
     "240 blocks that all differ": (unequal, 240),
