@@ -7,8 +7,9 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parents[1] / "docs"
+BLOCKS = "third|all blocks"
 PEERS = {
-    "third|all blocks": ("whole blocks", "tab:orange", "s"),
+    BLOCKS: ("whole blocks", "tab:orange", "s"),
     "selective": ("selective checkpointing", "tab:green", "^"),
     "compile": ("compile, no fusion", "tab:purple", "D"),
     "inductor": ("compile, Inductor", "tab:gray", "x"),
@@ -50,7 +51,7 @@ def headlines(results):
         return [row for result in chosen for row in result["rows"] if row["ours"]]
 
     def share(is_wide):
-        blocks = [row for row in rows(is_wide) if re.search("third|all blocks", row["peer"])]
+        blocks = [row for row in rows(is_wide) if re.search(BLOCKS, row["peer"])]
         ours, theirs = (sum(extra(row[side]) for row in blocks) for side in ("ours", "theirs"))
         return f"{ours / theirs:.2f}" if blocks else "an unmeasured share"
 
