@@ -25,7 +25,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from planner import BudgetError, measure, optimize
+from planner import BudgetError, PlannerError, measure, optimize
 
 PART_SECONDS = 150
 PLANS = {"mixed": {}, "recompute only": {"offload": False}, "offload only": {"recompute": False}}
@@ -266,6 +266,74 @@ def full_fine_tune(bench):
     yield row | {"fits": row["peak_bytes"] <= row["budget_bytes"]}
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.head = nn.LSTM(256, 256, 2, dropout=0.3), nn.Linear(256, 256)
+
+    def forward(self, x):
+        return F.dropout(self.head(self.rnn(x)[0])).sin().sin().mean()
+
+
+class Forked(nn.Linear):
+    def forward(self, x):
+        main = torch.cuda.current_stream()
+        self.side.wait_stream(main)
+        with torch.cuda.stream(self.side):
+            other = super().forward(x).sin()
+        own = super().forward(x).cos().sin().sin()
+        main.wait_stream(self.side)
+        other.record_stream(main)
+        return (own * other).mean()
+
+
+def left_open(bench):
+    """What torch's and CUDA's source leaves open, and no stand-in can show."""
+    deterministically()
+
+    def trained(pin):
+        torch.manual_seed(0)
+        model, batch, losses = Recurrent().cuda(), torch.randn(64, 64, 256, device="cuda"), []
+        for step in range(4):
+            if pin and step == 1:
+                optimize(model, batch, "10GB", pin=pin, grad_accumulation=True).apply(model)
+            (loss := model(batch)).backward()
+            losses.append(loss.item())
+        return losses
+
+    def is_refused(work, words):
+        try:
+            work()
+        except PlannerError as error:
+            return words in str(error)
+        return False
+
+    if bench.computes:
+        yield {"setting": "cuDNN's dropout", "exact": trained({"*": "checkpoint"}) == trained(None)}
+
+    model, batch = Forked(2048, 2048, device="cuda"), torch.randn(8192, 2048, device="cuda")
+    model.side = torch.cuda.Stream()
+    yield bench.planned("a second stream", model, batch, "min", offload=False)
+
+    model, batch = bench.decoder(layers=2, rows=1)
+    weights = [parameter.detach().cpu() for parameter in model.parameters()]
+    pin = {"*": "checkpoint", "*:weights": "offload"}
+    optimize(model, batch, "100%", offload_states=True, pin=pin, **bench.options).apply(model)
+    if not bench.computes:
+        return
+    copies = (parameter.detach().cpu() for parameter in model.parameters())
+    yield {"setting": "copies of mapped memory", "exact": all(map(torch.equal, copies, weights))}
+
+    loss = model(batch)
+    for parameter in model.parameters():
+        parameter.data.view(-1)[0] += 1
+    yield {"setting": "a write through .data", "exact": is_refused(loss.backward, ".data")}
+
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        is_named = is_refused(partial(model, batch), "CUDA graph")
+    yield {"setting": "capture is refused", "exact": is_named}
+
+
 def auto(bench):
     """More rows than fit unplanned, of varying length, beside something else on the card."""
     total = torch.cuda.get_device_properties(0).total_memory
@@ -303,8 +371,10 @@ PARTS = {
     "asserts": device_asserts,
     "tf32": tf32,
     "full-fine-tune": full_fine_tune,
+    "left-open": left_open,
     "auto": auto,
 }
+GPU_ONLY = {"left-open", "auto"}
 
 
 def run_part(name, device, pipe):
@@ -358,7 +428,7 @@ def main():
         parser.error(f"there is no part {min(unknown)}")
     device = torch.cuda.get_device_name() if on_gpu else "cpu"
     results = {"device": device, "torch": torch.__version__, "rows": (rows := [])}
-    for name in arguments.parts or [name for name in PARTS if on_gpu or name != "auto"]:
+    for name in arguments.parts or [name for name in PARTS if on_gpu or name not in GPU_ONLY]:
         print(f"{name} ...", file=sys.stderr, flush=True)
         rows += rows_of(name, arguments.device)
         Path(arguments.output).write_text(json.dumps(results, indent=1) + "\n")

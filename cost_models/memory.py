@@ -52,5 +52,9 @@ def _needs_copy_for_blas(spec: TensorSpec) -> bool:
     return len(spec.shape) == 2 and (1 not in spec.stride or 0 in spec.stride)
 
 
-SAMPLE_WORDS = 64
-SAMPLE_BYTES = 4 * SAMPLE_WORDS
+CHECKSUM_BYTES = 8
+
+
+def checksum_scratch(nbytes: int) -> int:
+    """On an accelerator: its column sums, their weights, and the products of the two."""
+    return (64 << 10) + nbytes // 200

@@ -43,6 +43,11 @@ OPAQUE_WORKSPACES = Ops("mkldnn_rnn_layer _cudnn_rnn miopen_rnn")
 """They save a workspace that is empty when fake."""
 
 # Whether a replay gives the same bits
+FILL_ALL_RESULTS = Ops("layer_norm batch_norm group_norm fused_rms_norm dropout max_pool*")
+SAVE_UNWRITTEN_BYTES = Ops(
+    "*Attention* Cudnn* Miopen* Ctc* EmbeddingBag* *Rnn* LogSigmoid* NllLoss*"
+)
+"""Autograd nodes, some of whose saves without a gradient differ from run to run."""
 NEVER_REPEAT = Ops("_cudnn_rnn miopen_rnn")
 DECOMPOSITIONS = Ops("_linalg_svd _linalg_eigh linalg_eig")
 """Under a dispatch mode torch asks them for vectors too, which changes their values' bits."""

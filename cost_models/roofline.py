@@ -50,6 +50,10 @@ def _arithmetic(kind: str, dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def checksum_seconds(nbytes: int, hardware: Hardware) -> float:
+    return nbytes / (hardware.efficiency * hardware.memory_bandwidth)
+
+
 def offload_seconds(nbytes: int, hardware: Hardware) -> float:
     return hardware.launch_seconds + nbytes / (hardware.efficiency * hardware.offload_bandwidth)
 

@@ -12,7 +12,7 @@ from .cross_entropy.cost import saved_bytes
 from .cross_entropy.kernel import default_rows
 from .ir.actions import KEEP, KEPT, OFFLOAD, RECOMPUTE, Action
 from .ir.errors import PlannerError
-from .ir.graph import NEVER, LossSite, Op, Storage, Trace, op_nodes, ops_of, storages_in
+from .ir.graph import NEVER, LossSite, Storage, Trace, op_nodes, ops_of, storages_in
 from .ir.names import module_of, node_name, op_of, split_name
 from .ir.plan import Decision, Layout, PlanData
 from .ir.regions import MODULE_CALL, Regions
@@ -24,10 +24,9 @@ from .lower.regions import Offer
 from .lower.states import state_nodes
 from .simulate import Solution, evaluate
 from .simulate.copies import fetch_order
-from .simulate.room import roomy_modules
+from .simulate.room import roomy_modules, writing_scopes
 from .torch.distributed import describe_units
 from .torch.modules import buffer_bytes, describe_modules
-from .torch.ops import OPS
 from .torch.tensors import count_elements
 from .torch.workload import Workload
 
@@ -43,7 +42,7 @@ def name_decisions(solution: Solution) -> list[Decision]:
         flops.update(dict.fromkeys((*op.makes, *op.writes), node.meta["cost"].flops))
     for value in lowered.problem.values:
         runs[value.node] = max(runs[value.node], outcome.runs[value.op])
-    decisions = []
+    decisions, grad_fns = [], roomy_modules(solution)[1]
     for number, (storage, choice) in enumerate(
         zip(lowered.storages, solution.choices, strict=True)
     ):
@@ -64,6 +63,7 @@ def name_decisions(solution: Solution) -> list[Decision]:
                 recompute_flops=flops[storage],
                 reason=_reason(action, is_saved, runs[number], why_kept),
                 stage=choice.stage,
+                grad_fn=grad_fns.get(storage),
                 **fields | {"only": only},
             )
         )
@@ -161,10 +161,10 @@ def describe_layout(
         modules=describe_modules(workload.model),
         units=describe_units(workload.parallelism, workload.model),
         unneeded=tuple(traced - {op_of(decision.node) for decision in decisions}),
-        writers=tuple(_writers(ops_of(trace.graph)[: trace.forward_end])),
+        writers=tuple(writing_scopes(ops_of(trace.graph)[: trace.forward_end])),
         unhooked=tuple(trace.unhooked),
         intercepted=tuple(trace.intercepted),
-        roomy=tuple(roomy_modules(solution)),
+        roomy=tuple(roomy_modules(solution)[0]),
         compiled=tuple(trace.compiled),
         compiled_calls=trace.compiled_calls,
         losses={
@@ -201,20 +201,6 @@ def _held_after_forward(trace: Trace, solution: Solution) -> int:
         and (storage.born < tick or not storage.made_by_step)
         and tick <= freed_without_our_saves(storage)
     )
-
-
-def _writers(forward: list[Op]) -> set[str]:
-    """The recorder must be on wherever a dropped node or the input of a replay may be written."""
-    # A second forward comes before the first one's backward, so for a buffer any read counts.
-    read = {s for op in forward for s in op.reads if s not in op.writes and not s.made_by_step}
-    maker = {storage: op.scope for op in forward for storage in op.makes}
-    # Where values are read, another batch may take a branch that writes.
-    scopes = {op.scope for op in forward if op.call and OPS[op.call.op].reads_values}
-    for op in forward:
-        if any(s in read or maker.get(s, op.scope) != op.scope for s in op.writes):
-            scopes.add(op.scope)
-        read.update(storage for storage in op.reads if storage not in op.writes)
-    return scopes
 
 
 def solution_of(plan: PlanData, setting: Setting) -> Solution:

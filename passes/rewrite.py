@@ -77,15 +77,11 @@ class PlannedForward:
         return forward
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.is_lifted or not torch.is_grad_enabled() or is_exporting():
+        is_plain = self.is_lifted or is_exporting() or torch.jit.is_tracing()
+        if is_plain or not torch.is_grad_enabled():
             # The compiler of torch 2.11 cannot trace the binding in `__wrapped__`.
             plain = self.own or functools.partial(type(self.model).forward, self.model)
-            if (
-                self.is_lifted
-                or torch.compiler.is_compiling()
-                or compiler_is_on()
-                or is_exporting()
-            ):
+            if is_plain or torch.compiler.is_compiling() or compiler_is_on():
                 return plain(*args, **kwargs)
             return self.runner.evaluate(self.model, plain, args, kwargs)
         if torch.compiler.is_compiling() or compiler_is_on():
@@ -143,9 +139,7 @@ def uninstall(model: nn.Module) -> None:
 
 def _close(model: nn.Module) -> None:
     if forward := _planned_forward(model):
-        forward.runner.coverage.close()
-        if forward.runner.states:
-            forward.runner.states.close()
+        forward.runner.close()
     _lift(model)
 
 

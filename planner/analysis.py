@@ -78,7 +78,7 @@ class Analysis:
         """The step's ops, forward and backward. Each has a `cost` and an `op` in its `meta`."""
         return self.search.setting.trace.graph
 
-    def plan(self, budget: int | str) -> Plan:
+    def plan(self, budget: float | str) -> Plan:
         """The fastest plan. Under DDP or FSDP, call it on every rank.
 
         Args:

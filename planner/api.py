@@ -22,7 +22,7 @@ from .ranks import planned_together
 
 
 @takes_options
-def optimize(model: nn.Module, sample_input: Any, budget: int | str, **options: Any) -> Plan:
+def optimize(model: nn.Module, sample_input: Any, budget: float | str, **options: Any) -> Plan:
     """Find the fastest way to train `model` within `budget`. The model is left as it was.
 
     For a model under DDP or FSDP, call it on every rank. All get one plan, or all raise.

@@ -18,6 +18,7 @@ from passes.ir.plan import Assumptions
 from passes.torch.devices import device_at
 from passes.torch.devices.base import Device
 from passes.torch.devices.host_memory import why_no_host_memory
+from passes.torch.homes import refuse_shared_memory
 from passes.torch.modules import describe_precision
 from passes.torch.optimizers import Optimizers, checked_optimizers, name_of
 from passes.torch.tensors import shape_of, tensors_of_batch
@@ -57,6 +58,8 @@ def permissions(
 
 def check_states_can_leave(workload: Workload, options: Options, hardware: Hardware) -> None:
     workload.parallelism.refuse_offloaded_states()
+    for name, parameter in workload.model.named_parameters():
+        refuse_shared_memory(name, parameter)
     if hardware.kind.is_host and options.offload_dir is None:
         raise PlannerError("On the CPU, offload_states needs offload_dir, a folder on a disk.")
     if hardware.kind is workload.device.kind and (refusal := why_no_host_memory()):
@@ -79,7 +82,7 @@ def options_assumed(assumed: Assumptions, own_optimizer: Any) -> dict[str, Any]:
     }
 
 
-def _host_budget(given: int | str | None, hardware: Hardware) -> int | None:
+def _host_budget(given: float | str | None, hardware: Hardware) -> int | None:
     if given is None:
         return hardware.host_memory_bytes and hardware.host_memory_bytes // 2
     if re.fullmatch(r"0+\.?0*\s*[kmgt]?i?b?", str(given).strip().lower()):

@@ -17,10 +17,12 @@ class Budget(NamedTuple):
     amount: Fraction = Fraction(0)
 
 
-def parse_budget(budget: int | float | str) -> Budget:
+def parse_budget(budget: float | str) -> Budget:
     if isinstance(budget, numbers.Real) and not isinstance(budget, bool):
-        if not (math.isfinite(budget) and budget >= 1 and budget == int(budget)):
-            raise PlannerError(f"The budget {budget} is not a whole number of bytes. {_EXAMPLES}")
+        if 0 < budget < 1 or (budget == 1 and isinstance(budget, float)):
+            raise PlannerError(f"The budget {budget} is in bytes. {_as_a_share(float(budget))}")
+        if not (math.isfinite(budget) and budget >= 1):
+            raise PlannerError(f"The budget {budget} is not a number of bytes. {_EXAMPLES}")
         return Budget("bytes", Fraction(int(budget)))
     if not isinstance(budget, str):
         raise PlannerError(f"The budget {budget!r} is neither a number nor text. {_EXAMPLES}")
@@ -28,6 +30,8 @@ def parse_budget(budget: int | float | str) -> Budget:
     if text in ("min", "auto"):
         return Budget("min" if text == "min" else "auto")
     match = _SIZE.fullmatch(text)
+    if re.fullmatch(r"0?\.[0-9]{0,20}[1-9]0{0,20}", text):
+        raise PlannerError(f"The budget {budget!r} has no unit. {_as_a_share(float(text))}")
     if not match:
         raise PlannerError(f"The budget {budget!r} {_fault(text)}. {_EXAMPLES}")
     number, unit = Fraction(match[1]), match[2]
@@ -36,6 +40,10 @@ def parse_budget(budget: int | float | str) -> Budget:
     if unit == "%":
         return Budget("share", number / 100)
     return Budget("bytes", number * (1024 if "i" in unit else 1000) ** "bkmgt".index(unit[0]))
+
+
+def _as_a_share(share: float) -> str:
+    return f'For that share of the unplanned peak, write "{100 * share:g}%".'
 
 
 def _fault(text: str) -> str:

@@ -23,6 +23,7 @@ from passes.rewrite import plans_lifted
 from passes.runtime.bits import PackedMask
 from passes.runtime.offload import Scheduler
 from passes.torch.devices.base import Device, Store
+from passes.torch.draws import draws_aside
 from passes.torch.probe import can_time, runnable
 from passes.torch.workload import Workload, describe_step
 from passes.trace import trace_step
@@ -73,7 +74,7 @@ def calibrate_here(
     """With a workload, each of its distinct ops gets a time of its own."""
     clock = partial(_seconds, device=device)
     scale = 1 if device.kind.is_host else 8
-    with device.generators_restored(), device.place, _float32_as("ieee"):
+    with draws_aside(device, is_alone=True), device.place, _float32_as("ieee"):
         batch = torch.randn(6 * scale, 192, 192 * scale), torch.randn(8 * scale**2, 32, 48, 48)
         reference = _time_calls(describe_step(_Reference(192 * scale), batch), progress)
         tiny = torch.ones(1)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,12 +11,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from passes.ir.errors import PlannerError
-from passes.torch.autocast import outside_autocast
+from passes.torch.autocast import CachedCasts, outside_autocast
 from passes.torch.autograd import autograd_nodes, gradients_restored
 from passes.torch.devices.base import Device
+from passes.torch.draws import draws_aside
+from passes.torch.modules import Slot, replaced
 from passes.torch.optimizers import Optimizers, build_optimizer, checked_optimizers
-from passes.torch.sandbox import sandbox
-from passes.torch.tensors import storages_of, tensors_of_batch
+from passes.torch.sandbox import StandIns, state_restored
+from passes.torch.sandbox.journal import unwatched
+from passes.torch.tensors import map_tensors, storages_of, tensors_of_batch
 from passes.torch.workload import Workload, describe_step, step_failure
 from passes.trace.executors import RealExecutor
 
@@ -54,8 +57,10 @@ def measure(
 class Loop:
     """The loop by which a budget is defined."""
 
-    def __init__(self, workload: Workload, optimizers: list[Optimizer]) -> None:
-        self.workload, self._optimizers = workload, optimizers
+    def __init__(
+        self, workload: Workload, optimizers: list[Optimizer], release_casts: Callable[[], None]
+    ) -> None:
+        self.workload, self._optimizers, self._release_casts = workload, optimizers, release_casts
         self.loss: Tensor | None = None
         self._output: Any = None
         batch = (workload.args, workload.kwargs, workload.target)
@@ -74,6 +79,7 @@ class Loop:
                 node.variable for node in autograd_nodes([self.loss]) if hasattr(node, "variable")
             )
             foreign = [leaf for leaf in leaves if id(leaf) not in self._ours]
+            self._release_casts()
             with outside_autocast(), gradients_restored(foreign):
                 self.loss.backward()
             for tensor in self._inputs:
@@ -98,9 +104,10 @@ class Loop:
         return device.peak_bytes(lambda: self.steps(2), storages)
 
     def timed_step(self) -> float:
-        start = now(self.workload.device)
-        self.step()
-        return now(self.workload.device) - start
+        with unwatched():  # Earlier steps have shown what code it runs.
+            start = now(self.workload.device)
+            self.step()
+            return now(self.workload.device) - start
 
 
 def now(device: Device) -> float:
@@ -119,15 +126,35 @@ def training(original: Workload, optimizers: Optimizers) -> Iterator[Loop]:
             "Read torch.cuda.max_memory_allocated() in your own loop."
         )
     executor = RealExecutor(original.device)
-    stand_ins: dict[int, Tensor] = {}
+    stand_ins = StandIns(executor.stand_in)
     parameters = list(original.model.parameters())
+    on_a_card = () if original.device.kind.is_host else original.model.modules()
+    rnns = [module for module in on_a_card if isinstance(module, nn.RNNBase)]
+    batch = original.args, original.kwargs, original.target
+
+    def in_its_place(tensor: Tensor) -> Tensor | None:
+        """A function mode would change the step's time, and which kernels some layers take."""
+        stand_ins.note(tensor)
+        return stand_ins.swapped(tensor)
+
     try:
         for storage in (s for parameter in parameters for s in storages_of(parameter)):
             executor.back_up(storage)
-        with torch.enable_grad(), sandbox(original, executor.stand_in, is_alone=True) as workload:
-            stand_ins.update(zip(map(id, parameters), workload.model.parameters(), strict=True))
-            built = (build_optimizer(each, stand_ins) for each in optimizers)
-            yield Loop(workload, list(filter(None, built)))
+        own = {id(tensor): stand_ins.of(tensor) for tensor in parameters}
+        args, kwargs, target = map_tensors(stand_ins.of, batch)
+        draws = draws_aside(original.device, is_alone=True)
+        root = original.model, original.loss_fn, args, kwargs, target
+        with (
+            torch.enable_grad(),
+            gradients_restored([t for t in tensors_of_batch(batch) if t.is_leaf]),
+            CachedCasts() as casts,
+            # cuDNN draws their dropout from a state of its own, which could not be put back.
+            replaced((Slot(vars(rnn), "dropout", rnn.dropout), 0.0) for rnn in rnns),  # type: ignore[arg-type, misc]
+            state_restored(root, draws, in_its_place),
+        ):
+            workload = replace(original, args=args, kwargs=kwargs, target=target)
+            built = (build_optimizer(each, own) for each in optimizers)
+            yield Loop(workload, list(filter(None, built)), casts.release)
     except (PlannerError, torch.OutOfMemoryError):
         raise
     except Exception as error:

@@ -60,7 +60,7 @@ class Options:
         choices=["nodes", "modules"],
     )
     offload_dir: PathLike | None = _option(None, "Where the CPU offloads to.", metavar="DIR")
-    host_budget: int | str | None = _option(
+    host_budget: float | str | None = _option(
         None, "The most to offload. By default, half of the host's RAM.", metavar="SIZE"
     )
     pin: Mapping[str, str] | None = _option(

@@ -11,7 +11,7 @@ from passes.emit import describe_layout, name_decisions, name_losses, name_regio
 from passes.ir import Progress
 from passes.ir.actions import OFFLOAD
 from passes.ir.errors import PlannerError
-from passes.ir.graph import Trace
+from passes.ir.graph import Trace, ops_of
 from passes.ir.regions import IllegalRegion, Regions
 from passes.ir.states import GRADIENTS, OPTIMIZER_STATE, OUTPUT, WEIGHTS
 from passes.lower import Setting
@@ -22,6 +22,7 @@ from passes.simulate import Solution
 from passes.solve.regions import RegionSearch, Retracer
 from passes.torch.callee import covered
 from passes.torch.devices.host_memory import why_no_host_memory
+from passes.torch.homes import on_several_streams
 from passes.torch.modules import present_modes
 from passes.torch.optimizers import checked_optimizers
 from passes.torch.probe import cost_model_for
@@ -90,6 +91,8 @@ def search_for(workload: Workload, options: Options, progress: Progress) -> Regi
 
 def freeing_states(setting: Setting, workload: Workload, options: Options) -> Setting:
     optimizers = checked_optimizers(options.optimizer)
+    for op in (op for op in ops_of(setting.trace.graph) if op.side_stream):
+        raise on_several_streams(op.scope)
     return replace(
         setting,
         movable=setting.movable | {WEIGHTS, GRADIENTS, OPTIMIZER_STATE},

@@ -15,7 +15,7 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 import torch
 
-from passes.runtime.scripts import director, performance
+from passes.runtime.tape import Tape
 from planner.cli import main
 
 torch.set_num_threads(1)
@@ -64,14 +64,14 @@ def on_two_ranks(tmp_path_factory):
 
 
 @pytest.fixture
-def followed(monkeypatch):
-    """Each script that is followed. Without any, a test of scripts shows nothing."""
-    scripts = []
+def adopted(monkeypatch):
+    """Each node that is dropped from an autograd graph. Without any, such a test shows nothing."""
+    nodes, adopt = [], Tape.adopt
 
-    def perform(script, *args):
-        is_done = performance.perform(script, *args)
-        scripts.extend([script] * is_done)
+    def noting(tape, *args):
+        is_done = adopt(tape, *args)
+        nodes.extend([args[-1].node] * is_done)
         return is_done
 
-    monkeypatch.setattr(director, "perform", perform)
-    return scripts
+    monkeypatch.setattr(Tape, "adopt", noting)
+    return nodes

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from .kernel import default_rows, sliced, sliced_if_untrained, why_not_sliced
+from .kernel import Source, default_rows, sliced, sliced_if_untrained, why_not_sliced
 from .match import Origins, loss_call
 
 
@@ -29,7 +29,7 @@ class SlicedLoss(nn.Module):
 class _Slicing(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self._origins = Origins(lambda source: source)
+        self._origins = Origins(Source.of)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

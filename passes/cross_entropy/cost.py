@@ -7,6 +7,7 @@ from dataclasses import replace
 from torch import fx
 
 from cost_models.hardware import Hardware
+from cost_models.roofline import checksum_seconds
 
 from ..ir.graph import LossSite, Save, Storage, Trace, copy_of, op_nodes, ops_of
 from .kernel import has_shifts, slice_rows
@@ -85,7 +86,7 @@ def _slice(
 
 
 def _redo_seconds(trace: Trace, site: LossSite, hardware: Hardware) -> float:
-    """Making the log-probabilities again, and one more pass over the logits."""
+    """Making the log-probabilities again, one more pass over the logits, and their checksums."""
     nodes = op_nodes(trace.graph)
     metas = (nodes[tick].meta for tick in sorted({*site.forward, *(s.born for s in site.redone)}))
     redone = sum(
@@ -95,7 +96,8 @@ def _redo_seconds(trace: Trace, site: LossSite, hardware: Hardware) -> float:
     )
     if has_shifts(hardware.kind.is_host, len(site.shape)):
         redone /= 2  # Its sums are not taken again.
-    return redone + (site.logits.nbytes if site.logits else 0) / hardware.memory_bandwidth
+    nbytes = site.logits.nbytes if site.logits else 0
+    return redone + nbytes / hardware.memory_bandwidth + 2 * checksum_seconds(nbytes, hardware)
 
 
 def _launch_seconds(slices: int, hardware: Hardware) -> float:

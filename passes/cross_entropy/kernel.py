@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,14 +11,44 @@ from torch.nn import functional as F
 
 from ..ir.errors import PlannerError
 from ..torch.autocast import autocast_ops, without_autocast
+from ..torch.checksums import Checksum, Comparisons, checksum
 from ..torch.deferred import Deferred
 from ..torch.devices import planned_device
 from ..torch.modes import Unobserved
 from ..torch.ops import log_softmax_backward
+from ..torch.sandbox.stand_ins import has_stand_ins
+from ..torch.tensors import is_plain
 from .match import Link, LossCall
 
 Route = tuple[tuple[bool, torch.dtype], ...]
 """From logits to log-probabilities: whether each op is the softmax, and the dtype it gives."""
+
+
+class Source(NamedTuple):
+    """Slices start from it again, so neither it nor what was made of it may change unseen."""
+
+    tensor: Tensor
+    checksum: Checksum | None
+    of_result: Checksum | None = None
+
+    @staticmethod
+    def of(tensor: Tensor, result: Tensor | None = None) -> "Source":
+        return Source(tensor, _checksum(tensor), _checksum(result))
+
+
+def _checksum(tensor: Tensor | None) -> Checksum | None:
+    with Unobserved():
+        if tensor is None or not is_plain(tensor) or has_stand_ins():
+            return None
+        return checksum(tensor.untyped_storage())
+
+
+def _changed_unseen() -> PlannerError:
+    return PlannerError(
+        "The logits of a sliced cross-entropy were changed unseen (through .data, NumPy or a raw "
+        "pointer). Discard this step's gradients. Make that change after backward, pin the loss "
+        "to keep, or do not use sliced_loss."
+    )
 
 
 def default_rows(rows: int) -> int:
@@ -50,18 +80,38 @@ def why_not_sliced(call: LossCall, links: Sequence[Link[Any]]) -> str | None:
     return None
 
 
-def sliced(call: LossCall, links: Sequence[Link[Tensor]], rows: int) -> Tensor:
+def sliced(call: LossCall, links: Sequence[Link[Source]], rows: int) -> Tensor:
     """The loss, for a call that `why_not_sliced` has nothing against."""
+    source = links[-1].source if links else Source.of(call.scores)
+    pairs = [(link.source.of_result, _checksum(link.result())) for link in links]
     for link in links:
         link.node.register_prehook(_refuse_second_use)
-    return _sliced(call, links[-1].source if links else call.scores, route_of(call, links), rows)
+    unchanged = _Unchanged(source.checksum, source.tensor.untyped_storage().nbytes(), pairs)
+    return _sliced(call, source.tensor, route_of(call, links), rows, unchanged)
 
 
-def _sliced(call: LossCall, logits: Tensor, route: Route, rows: int) -> Tensor:
+class _Unchanged(NamedTuple):
+    logits: Checksum | None
+    nbytes: int
+    pairs: list[tuple[Checksum | None, Checksum | None]]
+    """Of each link's result: as it was made, and as the loss got it."""
+
+    def check(self, logits: Tensor) -> None:
+        # A hook of the user's may give back just the elements of a larger storage.
+        now = _checksum(logits) if logits.untyped_storage().nbytes() == self.nbytes else None
+        comparisons = Comparisons()
+        for first, second in (*self.pairs, (self.logits, now)):
+            if first is not None and second is not None:
+                comparisons.compare(first, second, _changed_unseen)
+
+
+def _sliced(
+    call: LossCall, logits: Tensor, route: Route, rows: int, unchanged: _Unchanged | None = None
+) -> Tensor:
     if call.weight is not None:
         call = dataclasses.replace(call, weight=call.weight.to(route[-1][1]))
     with without_autocast() if _widens(call) else nullcontext():
-        return _loss(call, logits.view(call.scores.shape), route, rows)
+        return _loss(call, logits.view(call.scores.shape), route, rows, unchanged)
 
 
 def sliced_if_untrained(call: LossCall, rows: int | None) -> Tensor | None:
@@ -90,11 +140,15 @@ def _widens(call: LossCall) -> bool:
     )
 
 
-def _loss(call: LossCall, logits: Tensor, route: Route, rows: int) -> Tensor:
+def _loss(
+    call: LossCall, logits: Tensor, route: Route, rows: int, unchanged: _Unchanged | None = None
+) -> Tensor:
     ignored, weight = call.target == call.ignore_index, call.weight
     labels = call.target.masked_fill(ignored, 0)
     smoothed, rows = call.label_smoothing > 0, slice_rows(rows, call.aligned_rows)
-    picked, row_sums = _Rows.apply(logits, labels.unsqueeze(1), weight, route, rows, smoothed)
+    picked, row_sums = _Rows.apply(
+        logits, labels.unsqueeze(1), weight, route, rows, smoothed, unchanged
+    )
 
     only_class = -ignored.long()
 
@@ -134,10 +188,11 @@ class _Rows(torch.autograd.Function):
         route: Route,
         rows: int,
         smoothed: bool,
+        unchanged: _Unchanged | None,
     ) -> tuple[Tensor, Tensor | None]:
         if weight is not None:
             weight = weight.view(1, -1, *[1] * (logits.dim() - 2))
-        ctx.route, ctx.rows = route, rows
+        ctx.route, ctx.rows, ctx.check = route, rows, unchanged and unchanged.check
         by_shifts = has_shifts(planned_device(logits).kind.is_host, logits.dim())
         by_shifts = by_shifts and logits.element_size() <= 4
         by_shifts = by_shifts and all(dtype is torch.float32 for _, dtype in route)
@@ -162,6 +217,8 @@ class _Rows(torch.autograd.Function):
                 "Pin it to keep, or do not use sliced_loss."
             )
         logits, labels, weight, shifts = ctx.saved_tensors
+        if ctx.check:
+            ctx.check(logits)
         gradient = logits.new_empty(logits.shape)
 
         def of_scores(part: slice, scores: Tensor) -> Tensor:
@@ -192,7 +249,7 @@ class _Rows(torch.autograd.Function):
         with without_autocast():
             for part in _slices(len(logits), ctx.rows):
                 (through_casts if is_cast else directly)(part)
-        return gradient, None, None, None, None, None
+        return gradient, None, None, None, None, None, None
 
 
 def _log_probabilities(tensor: Tensor, route: Route) -> Tensor:

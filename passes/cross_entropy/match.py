@@ -109,9 +109,11 @@ class Link(Generic[Held]):
 
 
 class Origins(Generic[Held]):
-    """Remembers the latest link. `hold` gives what to keep of its source."""
+    """Remembers the latest link. `hold(source, result)` gives what to keep of its source."""
 
-    def __init__(self, hold: Callable[[Tensor], Held], classes: set[int] | None = None) -> None:
+    def __init__(
+        self, hold: Callable[[Tensor, Tensor], Held], classes: set[int] | None = None
+    ) -> None:
         """Given `classes`, only tensors with a dimension of such a size are noted."""
         self._hold, self._classes = hold, classes
         self._latest: Link[Held] | None = None
@@ -136,7 +138,7 @@ class Origins(Generic[Held]):
         if isinstance(dim, int) if is_softmax else result.element_size() > source.element_size():
             earlier = self._link_to(source) if is_softmax else None
             self._latest = Link(
-                source=self._hold(source),
+                source=self._hold(source, result),
                 is_softmax=is_softmax,
                 dtype=result.dtype,
                 node=result.grad_fn,

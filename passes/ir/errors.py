@@ -18,6 +18,17 @@ class BudgetError(PlannerError):
         return type(self), (str(self), self.min_budget_bytes)
 
 
+class StateLeak(PlannerError):
+    """Planning may have changed something that it could not put back."""
+
+
+class StepFailed(PlannerError):
+    """The user's own code raised, on real tensors. That exception is the cause."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PlannerError, (str(self),)
+
+
 class PlanWarning(UserWarning):
     """Training stays exact, but may take more memory than the plan says."""
 

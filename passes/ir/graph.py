@@ -10,6 +10,7 @@ if autograd saved nothing; its `saves` say how much longer autograd wants it.
 """
 
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -70,6 +71,10 @@ class Op:
     """Found while tracing, where no cost model could know."""
     line: str = ""
     """Where in the user's source it was called."""
+    side_stream: bool = False
+    """It ran on another stream than the step's."""
+    sequence_number: int = -1
+    """That of autograd's newest node when it ran, which is its own if it has one."""
 
 
 class Cost(NamedTuple):
@@ -117,6 +122,9 @@ class ModuleCall(NamedTuple):
     """The position of the call around it, or -1."""
     movable: tuple[Storage, ...]
     """Its positional inputs, if `save_on_cpu` would give them back as they are."""
+    grad_fns: Mapping[int, str] | None = None
+    """By sequence number, the autograd nodes that can make their results again. None if its
+    outputs do not lead to all that it saves."""
 
 
 class Extent(NamedTuple):
@@ -156,6 +164,8 @@ class Trace:
     """Those of them that draw random numbers."""
     replaces_checkpointing: bool
     """It ran without the checkpointing that was switched on in the model."""
+    streams: int = 1
+    """How many there are. Libraries keep a workspace for each."""
     region_seconds: float = 0.0
     """What the regions add to its ops' time."""
     slices: dict[str, int] = field(default_factory=dict)

@@ -46,6 +46,8 @@ class Decision(Frozen):
     """Above 0, it is rebuilt again instead of staying while nodes of other stages are rebuilt."""
     as_bits: bool = False
     """It is a mask that is held as bits, and expanded in backward."""
+    grad_fn: str | None = None
+    """Which autograd node of its roomy module can make it again, such as `MulBackward0 2/3`."""
     slice_rows: Count | None = None
     """It is a cross-entropy that is recomputed this many rows at a time."""
     max_size_bytes: Count | Literal["unbounded"] | None = None
@@ -111,7 +113,7 @@ class Layout(Frozen):
     unhooked: Names = ()
     intercepted: Names = ()
     roomy: Names = ()
-    """Modules that stay under the peak if they drop nothing until they return."""
+    """Modules that can run unrecorded, and drop from their autograd graph when they return."""
     losses: dict[str, tuple[Count, Count]] = {}
     """The classes of each loss that can be sliced, and the ops before it that a slice redoes."""
     window_bytes: Count = 0

@@ -5,6 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from cost_models.hardware import Hardware
+from cost_models.memory import checksum_scratch
 from cost_models.optimizer import OptimizerMemory
 
 from ..ir.graph import NEVER, Save, Storage, Trace, costs_of, storages_in
@@ -47,7 +48,9 @@ def fixed_memory(
     if trace.earlier_output_bytes:
         hold("held output", trace.earlier_output_bytes, 0, trace.forward_end)
     lasting = (s.nbytes for s in storages if s.saves or s.freed == NEVER)
-    spare = hardware.workspace_bytes + hardware.kind.scalar_bytes
+    spare = trace.streams * hardware.workspace_bytes + hardware.kind.scalar_bytes
+    if not hardware.kind.is_host:
+        spare += checksum_scratch(max((s.nbytes for s in storages), default=0))
     hold("temporaries", spare + hardware.kind.margin_bytes(lasting), 0, ticks)
     hold("optimizer state", optimizer.state_bytes, 0, ticks)
     hold("temporaries", optimizer.temporary_bytes, ticks - 1, ticks)

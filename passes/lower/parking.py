@@ -4,6 +4,7 @@ import torch
 
 from cost_models.hardware import Hardware
 from cost_models.masks import packing_scratch, packing_seconds
+from cost_models.memory import CHECKSUM_BYTES
 from cost_models.op_facts import ALLOCATIONS, MASK_DRAWS
 from cost_models.roofline import fetch_seconds, offload_seconds
 
@@ -17,6 +18,7 @@ def offloading(storage: Storage, hardware: Hardware, record_seconds: float) -> P
     nbytes = storage.nbytes
     return Parking(
         OFFLOAD,
+        device_bytes=_checksum_bytes(hardware),
         host_bytes=hardware.kind.offloaded_bytes(nbytes),
         seconds=(2 * record_seconds, 0.0),
         link_seconds=(offload_seconds(nbytes, hardware), fetch_seconds(nbytes, hardware)),
@@ -48,9 +50,13 @@ def packing(
         return []
     value, _, spec = masks[0]
     bits, seconds = (
-        hardware.kind.allocated_bytes(-(-spec.numel // 8)),
+        hardware.kind.allocated_bytes(-(-spec.numel // 8)) + _checksum_bytes(hardware),
         packing_seconds(spec, hardware),
     )
     return [
         Parking(PACK, value, bits, seconds=seconds, scratch_bytes=packing_scratch(spec, hardware))
     ]
+
+
+def _checksum_bytes(hardware: Hardware) -> int:
+    return 0 if hardware.kind.is_host else hardware.kind.allocated_bytes(CHECKSUM_BYTES)

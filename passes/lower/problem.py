@@ -8,9 +8,10 @@ import numpy as np
 
 from cost_models.devices import DeviceKind
 from cost_models.hardware import Hardware
-from cost_models.memory import SAMPLE_BYTES
+from cost_models.memory import CHECKSUM_BYTES
 from cost_models.op_facts import ALLOCATIONS
 from cost_models.optimizer import OptimizerMemory
+from cost_models.roofline import checksum_seconds
 
 from ..ir.actions import ACTIONS, KEEP, RECOMPUTE, Action
 from ..ir.graph import NEVER, Cost, Op, Storage, Trace, costs_of, ops_of, storages_in
@@ -100,7 +101,7 @@ def lower(
                     op.refusal or "the op that makes it cannot be described"
                 )
         if number >= 0:
-            held = op.tape_bytes + cost.replay_bytes + _spot_check_bytes(op, hardware.kind)
+            held = op.tape_bytes + cost.replay_bytes + _checksum_bytes(op, hardware.kind)
             price = cost.replay_seconds, cost.scratch_bytes, held
             replayables.append(Replayable(tick, reads, makes, overwrites, *price))
 
@@ -120,7 +121,8 @@ def lower(
                 unpacks=tuple(sorted(tick for save in saves for tick in save.unpacked)),
                 allowed=tuple(action for action in ACTIONS if action is KEEP or action in legal),
                 parkings=tuple(parkings),
-                watch_seconds=record_seconds * (len(saves) + _WATCH_SHARE * watched),
+                watch_seconds=record_seconds * (len(saves) + _WATCH_SHARE * watched)
+                + bool(saves) * 2 * checksum_seconds(storage.nbytes, hardware),
             )
         )
     prices = record_seconds, host_share * hardware.region_seconds
@@ -156,8 +158,8 @@ def _host_share(costs: list[Cost], hardware: Hardware) -> float:
     return min(1.0, dispatching / max(1e-9, sum(cost.seconds for cost in costs)))
 
 
-def _spot_check_bytes(op: Op, kind: DeviceKind) -> int:
-    """On the host they are bytes, not tensors."""
+def _checksum_bytes(op: Op, kind: DeviceKind) -> int:
+    """On the host they are numbers, not tensors."""
     results = (*op.makes, *op.writes)
-    is_checked = len(results) > 1 or any(storage.saves for storage in results)
-    return kind.allocated_bytes(SAMPLE_BYTES) if is_checked and not kind.is_host else 0
+    count = 2 * len(results) if len(results) > 1 else sum(bool(s.saves) for s in results)
+    return 0 if kind.is_host else count * kind.allocated_bytes(CHECKSUM_BYTES)

@@ -120,9 +120,10 @@ class States:
         if not self.fetches:  # What is changed must reach the disk.
             return seconds + updated * out
         forward, backward = self.compute_seconds
-        inward = (weights + gradients * (1 - 1 / passes)) * back
+        # What is fetched ahead is read over the link again, to see that it has not changed since.
+        inward = 2 * (weights + gradients * (1 - 1 / passes)) * back
         stalls = (
-            weights * back - forward,
+            2 * weights * back - forward,
             max(inward - max(0.0, backward - fetch_seconds), gradients * out - backward),
         )
         # The update has next to no compute to hide behind.

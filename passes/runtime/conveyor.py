@@ -7,13 +7,13 @@ the one in use, the next on its way in, and the last on its way out.
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, UntypedStorage
 
 from ..ir.errors import PlannerError
+from ..torch.checksums import Checksum, Comparisons, checksum
+from ..torch.devices.base import Wait
 from ..torch.homes import Homes, Move
-from ..torch.modes import Unobserved
-from ..torch.tensors import as_bytes, is_away, version_of
+from ..torch.tensors import is_away, version_of
 
 
 class Load(NamedTuple):
@@ -22,8 +22,8 @@ class Load(NamedTuple):
 
 
 class _Trip:
-    checksum: Tensor | None = None
-    """Set for a storage that came in only to be read."""
+    checksum: Checksum | None = None
+    """Of a storage that came in only to be read, or is leaving. It must stay so."""
 
     def __init__(self, tensor: Tensor, move: Move | None = None) -> None:
         self.tensor, self.version, self.move = tensor, version_of(tensor), move
@@ -41,17 +41,22 @@ class Conveyor:
         self._here: dict[UntypedStorage, _Trip] = {}
         self._waiting: dict[UntypedStorage, Tensor] = {}
         self._leaving: dict[UntypedStorage, _Trip] = {}
-        self._unseen_writes: Tensor | None = None
+        self._comparisons = Comparisons(waits=True)
+        self._at_home: list[tuple[Checksum, Wait, Checksum]] = []
+        """For each recent arrival, the checksum of its home, the wait for that, and its own."""
 
-    def advance(self, current: Load, following: Load) -> None:
+    def advance(self, current: Load, following: Load, is_watched: bool = True) -> None:
+        """If it `is_watched`, a write that no version shows is an error, as it may be lost."""
         if not self.fetches:
             return
         now, then = (
             {t.untyped_storage(): t for part in load for t in part} for load in (current, following)
         )
-        self._send_waiting()
+        self._compare_arrivals()
+        self._send_waiting(is_watched)
         for storage in self._here.keys() - now - then.keys():
-            self._evict(storage)
+            self._evict(storage, is_watched)
+        early = set(self._arriving) if is_watched else set()
         for storage in self._arriving.keys() - now - then.keys():
             del self._arriving[storage]
         for storage, tensor in (now | then).items():
@@ -62,8 +67,12 @@ class Conveyor:
             trip = self._arriving.pop(storage, None)
             if trip and trip.move and not trip.is_changed:
                 self._here[storage] = trip
+                at_home = self.homes.checksum_at_home(storage) if storage in early else None
                 trip.move.finish()
-                trip.move, trip.checksum = None, _checksum(storage) if storage in read else None
+                own = checksum(storage) if at_home or storage in read else None
+                trip.move, trip.checksum = None, own if storage in read else None
+                if at_home and own is not None:
+                    self._at_home.append((*at_home, own))
 
     def send(self, tensor: Tensor) -> None:
         """Its copy starts a little later, so that the hooks after ours may still change it."""
@@ -75,23 +84,18 @@ class Conveyor:
                 self._send_waiting()
             self._waiting[storage] = tensor
 
-    def finish(self) -> None:
+    def finish(self, is_watched: bool = True) -> None:
         """End a pass, with everything away."""
-        self.advance(Load(), Load())
-        self._send_waiting()
+        self.advance(Load(), Load(), is_watched)
+        self._send_waiting(is_watched)
 
     def check(self) -> None:
         """It stalls a GPU's queue, so call it once for each step."""
-        count, self._unseen_writes = self._unseen_writes, None
-        if count is not None and int(count):
-            raise PlannerError(
-                "An offloaded weight was changed through .data or a raw pointer in the middle of "
-                "a forward or backward, and that change is lost. Make it between steps or under "
-                "torch.no_grad(), or pin that block's weights to keep."
-            )
+        self._comparisons.conclude()
 
     def recover(self) -> None:
         """After a pass that was cut short, anything may have changed since."""
+        self._compare_arrivals()
         self._arriving.clear()
         for stranded in (self._leaving, self._here, self._waiting):
             for storage in list(stranded):
@@ -100,36 +104,46 @@ class Conveyor:
                 self.homes.send(storage)
                 del stranded[storage]
 
-    def _send_waiting(self) -> None:
+    def _compare_arrivals(self) -> None:
+        while self._at_home:
+            at_home, wait, own = self._at_home.pop()
+            wait()
+            self._comparisons.compare(at_home, own, _changed_unseen)
+
+    def _send_waiting(self, is_watched: bool = True) -> None:
         for storage, trip in list(self._leaving.items()):
             if trip.move and not trip.is_changed:
+                self._compare(storage, trip)
                 trip.move.finish()
             trip.move = None
             self.homes.send(storage)
             del self._leaving[storage]
         for storage, tensor in list(self._waiting.items()):
-            self._start_out(storage, tensor)
+            self._start_out(storage, tensor, is_watched)
             del self._waiting[storage]
 
-    def _start_out(self, storage: UntypedStorage, tensor: Tensor) -> None:
+    def _start_out(self, storage: UntypedStorage, tensor: Tensor, is_watched: bool) -> None:
         if not is_away(storage):
-            self._leaving[storage] = _Trip(tensor, self.homes.start_out(storage))
+            trip = self._leaving[storage] = _Trip(tensor, self.homes.start_out(storage))
+            trip.checksum = checksum(storage) if is_watched else None
 
-    def _evict(self, storage: UntypedStorage) -> None:
+    def _evict(self, storage: UntypedStorage, is_watched: bool) -> None:
         trip = self._here[storage]
         if trip.checksum is None or trip.is_changed:
-            self._start_out(storage, trip.tensor)
+            self._start_out(storage, trip.tensor, is_watched)
         else:
-            with Unobserved():
-                differs = (trip.checksum != _checksum(storage)).long()
-                earlier = self._unseen_writes
-                self._unseen_writes = differs if earlier is None else differs + earlier
+            self._compare(storage, trip)
             self.homes.drop(storage)
         del self._here[storage]
 
+    def _compare(self, storage: UntypedStorage, trip: _Trip) -> None:
+        if trip.checksum is not None:
+            self._comparisons.compare(trip.checksum, checksum(storage), _changed_unseen)
 
-def _checksum(storage: UntypedStorage) -> Tensor:
-    words = (torch.int64, torch.int32, torch.int16, torch.uint8)
-    dtype = next(word for word in words if storage.nbytes() % word.itemsize == 0)
-    with Unobserved():
-        return as_bytes(storage).view(dtype).sum(dtype=dtype)
+
+def _changed_unseen() -> PlannerError:
+    return PlannerError(
+        "An offloaded weight or gradient was changed through .data or a raw pointer in the middle "
+        "of a forward or backward, while it was being moved. Discard this step. Make that change "
+        "between steps or under torch.no_grad(), or pin that block's states to keep."
+    )

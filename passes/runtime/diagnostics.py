@@ -2,6 +2,8 @@
 
 import re
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from ..ir.plan import PlanData
 from ..ir.units import format_bytes
 from ..torch.autograd import backward_keeps_graph
 from ..torch.modes import Unobserved
+from ..torch.patches import Patch, attribute_set
 from ..torch.tensors import find_tensors, version_of
 from ..torch.user_code import Warner
 
@@ -95,18 +98,23 @@ class LeakWatch:
         return probes
 
 
-_BUDGETS: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
-_ERROR: Any = torch.OutOfMemoryError
+_BUDGETS: list[int] = []
+_noting = Patch(lambda: attribute_set(torch.OutOfMemoryError, "__init__", _with_note))
 
 
-def explain_out_of_memory(owner: object, budget_bytes: int) -> None:
-    """Add a note to such errors, for as long as `owner` lives.
+@contextmanager
+def explaining_out_of_memory(budget_bytes: int) -> Iterator[None]:
+    """Add a note to such errors.
 
     Most come from backward or the optimizer, where no frame of ours is on the stack. The error's
     constructor is the one place that sees them all, and it costs a step nothing.
     """
-    _BUDGETS[owner] = budget_bytes
-    _ERROR.__init__ = _with_note
+    _BUDGETS.append(budget_bytes)
+    try:
+        with _noting:
+            yield
+    finally:
+        _BUDGETS.remove(budget_bytes)
 
 
 def _with_note(error: BaseException, *args: Any) -> None:
@@ -117,7 +125,7 @@ def _with_note(error: BaseException, *args: Any) -> None:
     unusable = f" {found[1]} was reserved but unusable." if found else ""
     error.add_note(
         f"This step runs under a memory plan with a budget of "
-        f"{format_bytes([*_BUDGETS.values()][-1])}.{unusable} Plan again with the largest batch "
+        f"{format_bytes(_BUDGETS[-1])}.{unusable} Plan again with the largest batch "
         "and budget='auto', which counts what else is on the card, or with a lower budget. If "
         "much is reserved but unusable, set PYTORCH_ALLOC_CONF=expandable_segments:True."
     )

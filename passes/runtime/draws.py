@@ -1,17 +1,16 @@
 """Repeat a random op, and notice if another thread's draw got in its way."""
 
-import zlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..ir.errors import PlannerError
-from ..torch.devices import device_at
-from ..torch.draws import generator_at, generator_of, has_other_threads, run_with
+from ..torch.checksums import checksum
+from ..torch.draws import drawing_from, generator_at, generator_of, has_other_threads, run_with
 from ..torch.modes import Unobserved
 from ..torch.ops import OpInfo
-from ..torch.tensors import memory_of, tensors_in
+from ..torch.tensors import tensors_in
 
 
 class Draw:
@@ -43,12 +42,8 @@ class Draw:
             result = run_with(private, self._info, args, kwargs)
             end = self._end and digest(private)
         else:
-            current = self._generator.get_state()
-            self._generator.set_state(self._start)
-            try:
+            with drawing_from(self._generator, self._start):
                 result, end = op(*args, **kwargs), self._end and digest(self._generator)
-            finally:
-                self._generator.set_state(current)
         # A draw just after the op moved the generator too, but did no harm.
         is_excused = self._info.seeded and self._checksum is not None
         if end != self._end and not (is_excused and _checksum(result) == self._checksum):
@@ -61,10 +56,9 @@ class Draw:
 
 
 def digest(generator: torch.Generator) -> int:
-    state = generator.get_state()
-    return 1 + zlib.crc32(memory_of(state.untyped_storage()))
+    return 1 + int(checksum(generator.get_state().untyped_storage()))
 
 
 def _checksum(result: Any) -> int:
     first: Tensor = tensors_in([result])[0]
-    return device_at(first.device).checksum(first.untyped_storage())
+    return int(checksum(first.untyped_storage()))

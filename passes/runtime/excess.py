@@ -18,7 +18,6 @@ from ..torch.saves import context_of, saved_by
 from ..torch.tensors import shape_of, storages_of, tensors_of_batch
 from ..torch.user_code import Warner
 from .hooks import Dropped
-from .scripts.chains import Link
 from .tape import Tape
 
 _TOLERANCE = 1.01
@@ -107,8 +106,6 @@ class ExcessWatch:
 
 def _saved_shape(saved: Any) -> Any:
     saved = saved[0] if type(saved) is tuple and saved else saved
-    if isinstance(saved, Link):
-        return saved.recipe.saved_view[0]
     return saved.view[0] if isinstance(saved, Dropped) else getattr(saved, "shape", None)
 
 

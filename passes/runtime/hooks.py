@@ -1,7 +1,8 @@
 """The saved-tensor hooks. Only one pair is ever active, so this one serves all three actions.
 
 Hooks switch off autograd's check for in-place changes, so it is made here. A kept tensor is
-packed as a bare `(tensor, version)`, since most saves are of that kind.
+packed as a bare `(tensor, version)`, since most saves are of that kind. As in autograd, an op's
+input is held itself, so that backward sees an assignment to its `.data`.
 """
 
 import functools
@@ -10,10 +11,11 @@ import weakref
 from typing import NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from ..ir.actions import OFFLOAD
 from ..torch.autograd import HookSwitch
+from ..torch.checksums import checksum
 from ..torch.compiler import never_a_compiled_frame
 from ..torch.modes import (
     Unobserved,
@@ -22,12 +24,13 @@ from ..torch.modes import (
     without_dispatch_modes,
     without_function_modes,
 )
-from ..torch.tensors import address_of, covers, has_storage, is_plain, version_of
+from ..torch.originals import Original
+from ..torch.saves import is_saved_by_its_maker
+from ..torch.tensors import DATA, address_of, has_storage, is_plain, version_of
 from .region import Region
 from .replay import rebuild
-from .spot_checks import sample
 from .tape import Tape
-from .values import Sealed, Tracked, View, nothing, view_of
+from .values import Tracked, mismatch, nothing, view_of
 
 Kept = tuple[Tensor, int]
 
@@ -35,28 +38,38 @@ Kept = tuple[Tensor, int]
 class Dropped:
     __slots__ = ("__weakref__", "counter", "node", "region", "version", "view")
 
-    def __init__(self, node: Tracked | Sealed, view: View, tensor: Tensor | None) -> None:
-        """`tensor` is None if nothing can write to it any more."""
-        self.node, self.view = node, view
+    def __init__(self, node: Tracked, tensor: Tensor) -> None:
+        self.node, self.view, self.version = node, view_of(tensor), version_of(tensor)
         self.region: Region | None = None
-        self.counter = None if tensor is None else tensor.detach()
-        if self.counter is not None:
-            self.version = version_of(self.counter)
-            self.counter.data = nothing(view[3], self.counter.device)  # Only the version is left.
-
-    @property
-    def is_overwritten(self) -> bool:
-        return self.counter is not None and version_of(self.counter) != self.version
+        self.counter = tensor.detach()
+        DATA.__set__(
+            self.counter, nothing(tensor.dtype, tensor.device)
+        )  # Only the version is left.
 
     def unpack(self) -> Tensor:
-        if self.counter is not None and version_of(self.counter) != self.version:
+        if version_of(self.counter) != self.version:
             _changed_in_place(self.counter, self.view[0], self.version)
         value, region, self.region = self.node.value, self.region, None
+        value.tape.check_stream(value.scope)
         tensor = region.replay() if region and value.data is None else rebuild(value, self.view)
+        if not value.unpacks or self.node() is not None:
+            _check(self.node, tensor.untyped_storage())
         value.unpacks += 1
         if value.unpacks >= value.saves and (value.entry or value.parked):
             value.data, value.unpacks = None, 0  # The graph is retained, but this pass is done.
         return tensor
+
+
+def _check(node: Tracked, storage: UntypedStorage) -> None:
+    """Hold what came back to what autograd would have had."""
+    assert node.original
+    if node.original.is_rebound:
+        raise mismatch(node.value.name)
+    if storage is not node():
+        found = checksum(storage, node.nbytes) if node.written is None else node.written
+        if not (type(last := node.original.checksum()) is int and last == found):
+            error = functools.partial(mismatch, node.value.name)
+            node.value.tape.comparisons.compare(last, found, error)
 
 
 class Hooks(HookSwitch):
@@ -65,15 +78,10 @@ class Hooks(HookSwitch):
         self.pack = functools.partial(_pack, tape, self._last_saves)
         super().__init__(self.pack, unpack)
 
-    def note_last(self, saved: Dropped) -> None:
-        self._last_saves[id(saved.node)] = weakref.ref(saved)
-
-    def last_saves(self) -> list[Dropped]:
-        return [saved for reference in self._last_saves.values() if (saved := reference())]
-
     def open_regions(self, most: int) -> None:
         """Backward asks first for the last save of a value that no other dropped value needs."""
-        ends = [s for s in self.last_saves() if s.node.value.entry and not s.node.value.is_read]
+        last = filter(None, (reference() for reference in self._last_saves.values()))
+        ends = [s for s in last if s.node.value.entry and not s.node.value.is_read]
         with Unobserved(), torch.enable_grad():
             for saved in heapq.nlargest(most, ends, key=_weight):
                 saved.region = Region(saved.node.value, saved.view)
@@ -92,7 +100,7 @@ def _pack(
         with without_function_modes():
             return _pack(tape, last_saves, tensor)
     kind = type(tensor)
-    if kind is nn.Parameter:  # It is held itself, so that backward sees a swap of its `.data`.
+    if kind is nn.Parameter:
         return tensor, version_of(tensor)
     if kind is not Tensor or not has_storage(tensor):
         with Unobserved():  # A subclass that only wraps Python's calls is plain underneath.
@@ -109,23 +117,15 @@ def _pack_strided(
     tape: Tape, last_saves: dict[int, weakref.ref[Dropped]], tensor: Tensor
 ) -> Kept | Dropped:
     storage = tensor.untyped_storage()
-    if address_of(storage) not in tape.tracked or not is_plain(tensor):
-        return tensor.detach(), version_of(tensor)
-    node = tape.tracked_of(tensor, storage)
+    is_tracked = address_of(storage) in tape.tracked and is_plain(tensor)
+    node = tape.tracked_of(tensor, storage) if is_tracked else None
     if node is None:
-        return tensor.detach(), version_of(tensor)
-    value = node.value
-    value.saves += 1
+        return tensor.detach() if is_saved_by_its_maker(tensor) else tensor, version_of(tensor)
+    node.value.saves += 1
     if node.choice.action is OFFLOAD:
-        tape.park(value, storage)
-    elif (
-        value.entry
-        and not value.entry.has_several_results
-        and value.sample is None
-        and covers(tensor)
-    ):
-        value.sample = sample(storage)
-    saved = Dropped(node, view_of(tensor), tensor)
+        tape.park(node.value, storage)
+    node.original = Original.of(tensor)
+    saved = Dropped(node, tensor)
     last_saves[id(node)] = weakref.ref(saved)
     return saved
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..cross_entropy.kernel import default_rows, sliced, why_not_sliced
+from ..cross_entropy.kernel import Source, default_rows, sliced, why_not_sliced
 from ..cross_entropy.match import LABEL, LossCall, Origins, loss_call
 from ..ir.names import node_name
 from ..torch.deferred import DeferredUpcast, is_upcast
@@ -39,7 +39,7 @@ class Interceptor(TorchFunctionMode):
         self._slicings, self._scopes, self._pause_recorder = slicings, scopes, pause_recorder
         self._deferred, self._fallbacks = deferred, fallbacks
         classes = {slicing.classes for slicing in slicings.values() if slicing.links}
-        self._origins = Origins(lambda source: source, classes)
+        self._origins = Origins(Source.of, classes)
         self._on = self._in_a_call = False
 
     def set(self, on: bool) -> None:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 
-from ..ir.actions import Choice
+from ..ir.actions import RECOMPUTE, Choice
 from ..ir.names import enclosing, module_of, split_name
-from ..ir.plan import Layout, PlanData
+from ..ir.plan import Decision, Layout, PlanData
 from .interceptor import Slicing
 
 # About half a second on one CPU core, or on a large card, of which a region then takes 0.1%.
@@ -43,6 +43,8 @@ class Policy:
         """Traced scopes that need no recording: only hooks, while a dropped tensor is about."""
         self.quiet = _quiet_modules(layout, [*self.choices, *_in_regions(plan)], busy)
         """Blocks that are idle throughout, whose modules need not be followed."""
+        self.from_graph = _from_graph(plan)
+        """By module call, the results to drop once it has returned, by their `grad_fn`."""
         self.unhooked, self.intercepted = set(layout.unhooked), set(layout.intercepted)
         self.writers = set(layout.writers)
         self.fetch_order = {node: rank for rank, node in enumerate(layout.fetch_order)}
@@ -51,6 +53,21 @@ class Policy:
         flops = sum(each.recompute_flops for each in recomputed)
         self.regions = flops // _FLOPS_PER_REGION[plan.assumptions.device]
         """How many checkpoint regions the plan's replays are long enough to pay for."""
+
+
+def _from_graph(plan: PlanData) -> dict[str, dict[str, Decision]]:
+    """An edited plan may drop a result that has no `grad_fn`. Its module then stays on the tape."""
+    calls: dict[str, dict[str, Decision]] = {path: {} for path in plan.layout.roomy}
+    on_tape = set()
+    for decision in (each for each in plan.activations if each.action != "keep"):
+        scope = split_name(decision.node)[0]
+        path = module_of(scope)
+        for outer in (each for each in (path, *enclosing(path)) if each in calls):
+            if decision.grad_fn and decision.choice.action is RECOMPUTE:
+                calls.setdefault(outer + scope[len(path) :], {})[decision.grad_fn] = decision
+            else:
+                on_tape.add(outer)
+    return {call: drops for call, drops in calls.items() if module_of(call) not in on_tape}
 
 
 def _in_regions(plan: PlanData) -> list[str]:

@@ -14,6 +14,7 @@ from ..ir.names import node_name
 from ..ir.states import GRADIENTS, WEIGHTS
 from ..torch.autograd import in_backward
 from ..torch.compiler import never_a_compiled_frame
+from ..torch.homes import on_several_streams
 from ..torch.modes import Unobserved
 from ..torch.modules import GlobalHooks, named_modules
 from ..torch.tensors import find_tensors
@@ -28,6 +29,8 @@ class Prefetcher:
         """By a module's id, and by a weight's storage."""
         self._next: dict[tuple[bool, str | None, str], str] = {}
         self._recent: tuple[str | None, str | None] = None, None
+        self.stream: object = None
+        """That of the last forward, on which its backward runs too."""
 
     def follow(
         self, model: nn.Module, blocks: Mapping[str, list[nn.Parameter]], away: Container[str]
@@ -54,6 +57,7 @@ class Prefetcher:
     @contextmanager
     def following(self) -> Iterator[None]:
         """Over one forward."""
+        self.stream = self._conveyor.homes.device.stream()
         thread, running = threading.get_ident(), list[tuple[nn.Module, str]]()
 
         @never_a_compiled_frame
@@ -86,7 +90,11 @@ class Prefetcher:
 
     def use(self, block: str) -> None:
         (before, last), backward = self._recent, in_backward()
-        if block == last or block not in self._blocks:
+        if block not in self._blocks:
+            return
+        if self._conveyor.homes.device.stream() != self.stream:
+            raise on_several_streams(block)
+        if block == last:
             return
         if backward and (on_backward := self._on_backward()):
             on_backward()
@@ -98,7 +106,7 @@ class Prefetcher:
             order = list(self._blocks)[:: -1 if backward else 1]
             following = [*order, ""][order.index(block) + 1]
         with Unobserved():
-            self._conveyor.advance(*(self._load(each, backward) for each in (block, following)))
+            self._conveyor.advance(self._load(block, backward), self._load(following, backward))
 
     def _load(self, block: str, backward: bool) -> Load:
         weights = self._blocks.get(block, [])

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,11 +11,12 @@ from torch import nn
 from ..ir.actions import RECOMPUTE, Choice
 from ..ir.errors import PlannerError
 from ..ir.names import NO_GRAD, is_passive, module_of
-from ..torch.autograd import rejects_hooks
-from ..torch.modes import DispatchMode, has_dispatch_mode, has_function_mode
+from ..torch.autograd import current_backward, rejects_hooks
+from ..torch.modes import DispatchMode
 from ..torch.ops import OPS, OpInfo, kernel_of
 from ..torch.scopes import Scopes
 from ..torch.tensors import handles_dispatch
+from .composites import WATCHED_OPS, CompositeWatch, untraced
 from .hooks import Hooks
 from .interceptor import Interceptor
 from .policy import Policy, ResultChoices
@@ -34,27 +35,20 @@ def _look_up(op: Any) -> tuple[Any, OpInfo, Any]:
     return _KERNELS.setdefault(id(op), (kernel_of(op), OPS[op], op))
 
 
-class Listener(Protocol):
-    def on_op(self, op: Any, info: OpInfo, args: Any, kwargs: Any, result: Any) -> None: ...
-
-    def on_pause(self) -> None: ...
-
-
 class Recorder(DispatchMode):
     def __init__(self, policy: Policy, paths: Mapping[int, str], tape: Tape) -> None:
         super().__init__()
-        self._policy, self.tape, self.opens_regions = policy, tape, bool(policy.regions)
+        self._policy, self.tape = policy, tape
         self.scopes = Scopes(paths, policy.layout.no_grad_apart)
         self.hooks = Hooks(tape)
         self._interceptor = Interceptor(
             policy.slicings, policy.deferred, self.scopes, self.paused, tape.fallbacks
         )
-        self._on = self._is_paused = False
-        self.has_followed_a_script = False
+        self._on = self._is_paused = self._has_stepped_aside = False
+        self._composites, self._backward = CompositeWatch(), current_backward()
         self.strayed = False
         """The forward has left the traced path, so no module can be trusted to be idle."""
         self._here: Mapping[str, ResultChoices] | None = None
-        self._listener: Listener | None = None
         self._thread = threading.get_ident()
 
     @contextmanager
@@ -80,51 +74,37 @@ class Recorder(DispatchMode):
             self.tape.close()
             del self._interceptor, self.module_hooks  # They refer back to this object.
         # Beside the cost of recording every op, one more region does not show.
-        if regions := self._policy.regions + (not self.has_followed_a_script):
+        if regions := self._policy.regions + (not self._has_stepped_aside):
             self.hooks.open_regions(regions)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        was_paused = self._is_paused
-        self.pause()
-        try:
-            yield
-        finally:
-            if not was_paused:
-                self.resume()
-
-    def pause(self) -> None:
+        was_paused, self._is_paused = self._is_paused, True
         self._switch(False)
         self._interceptor.set(False)
-        self._is_paused = True
-        if self._listener:
-            self._listener.on_pause()
-
-    def resume(self) -> None:
-        self._is_paused = False
-        self._follow()
-
-    def is_recording(self, path: str) -> bool:
-        """Whether it would follow a call of this module, with gradients."""
-        is_here = threading.get_ident() == self._thread and torch.is_grad_enabled()
-        return is_here and not self._is_paused and path not in self.scopes.skipped
-
-    def is_alone(self) -> bool:
-        """While paused: whether no mode or hook of anyone else is on."""
-        has_modes = has_dispatch_mode() or has_function_mode()
-        return not has_modes and self.module_hooks.are_alone() and self.hooks.is_free()
-
-    @contextmanager
-    def reporting_to(self, listener: Listener) -> Iterator[None]:
-        """Meanwhile the modes and the hooks are on in idle scopes too."""
-        self._listener = listener
-        self.resume()
         try:
             yield
         finally:
-            self._listener = None
-            self._interceptor.set(False)
+            self._is_paused = was_paused
             self._follow()
+
+    def can_step_aside(self, path: str) -> bool:
+        """Whether it would follow a call of this module, with gradients, on the traced path."""
+        is_here = threading.get_ident() == self._thread and torch.is_grad_enabled()
+        return is_here and not (self._is_paused or self.strayed or path in self.scopes.skipped)
+
+    @contextmanager
+    def stepping_aside(self, path: str) -> Iterator[None]:
+        """For one call of a module, with no mode and no hook."""
+        self._has_stepped_aside = True
+        self.scopes.count_call(path)
+        with self.paused():
+            self.hooks.set(False)
+            self.module_hooks.lift()
+            try:
+                yield
+            finally:
+                self.module_hooks.restore()
 
     def _follow(self) -> None:
         if self._is_paused:
@@ -138,11 +118,6 @@ class Recorder(DispatchMode):
         self._here = None if idle else policy.choices.get(scope, {})
         if is_passive(scope):
             idle, self._here = not (self.strayed or scope in policy.writers), None
-        if self._listener:
-            self._switch(True)
-            self._interceptor.set(True)
-            self.hooks.set(True)
-            return
         if idle is self._on:
             self._switch(not idle)
         hooked = not idle or bool(self.tape.tracked)
@@ -164,15 +139,15 @@ class Recorder(DispatchMode):
         if types and any(map(handles_dispatch, types)):
             return NotImplemented  # The subclass runs, and its ops on plain tensors come back here.
         op, info, _ = _KERNELS.get(id(op)) or _look_up(op)
+        if current_backward() != self._backward:
+            raise untraced(self.scopes.current, "a derivative")
+        if info.name in WATCHED_OPS:
+            self._composites.see(info, args, self.scopes.current)
         if info.is_view:
             return op(*args, **kwargs) if kwargs else op(*args)
         kwargs = kwargs or {}
         if info.is_decomposition and not args[0].requires_grad:
-            raise PlannerError(
-                f"{self.scopes.current or 'The root'} computes a matrix decomposition on a path "
-                "that the sample did not take, and recording it could change its bits. Plan "
-                "again with a sample that takes this path."
-            )
+            raise untraced(self.scopes.current, "a matrix decomposition")
         choices, key = _NOTHING, ""
         if info.allocates and self._here is not None:
             key = self.scopes.name_op(info.label)
@@ -184,9 +159,5 @@ class Recorder(DispatchMode):
                 # Whatever fills an `empty` tensor here may be a kernel that the tape cannot see.
                 choices = _NOTHING if info.only_allocates else _UNSEEN
         if choices or info.written:
-            result = self.tape.run(op, info, args, kwargs, choices, self.scopes.current, key)
-        else:
-            result = op(*args, **kwargs)
-        if self._listener:
-            self._listener.on_op(op, info, args, kwargs, result)
-        return result
+            return self.tape.run(op, info, args, kwargs, choices, self.scopes.current, key)
+        return op(*args, **kwargs)

@@ -1,27 +1,31 @@
 """Run a module under stock `checkpoint`, and hold its second run to its first."""
 
-import itertools
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from cost_models.op_facts import SAVE_UNWRITTEN_BYTES
+
 from ..ir.errors import PlannerError
-from ..torch.autograd import active_hooks
+from ..torch.autograd import active_hooks, running_node
 from ..torch.checkpointing import repeats_a_tensor, survives_the_host
+from ..torch.checksums import Checksum, Comparisons, checksum, checksum_of_elements
 from ..torch.compiler import never_a_compiled_frame
 from ..torch.devices.base import Device
-from ..torch.draws import has_other_threads
+from ..torch.draws import Draws, drawing_from, has_other_threads, python_draws_aside
 from ..torch.modes import Unobserved
 from ..torch.modules import buffers_of, children_of, forward_hooks_of, parameters_of
-from ..torch.tensors import covers, find_tensors, is_plain, version_of
+from ..torch.originals import Original
+from ..torch.sandbox import state_restored
+from ..torch.tensors import base_of, covers, find_tensors, is_plain, version_of
 from .draws import digest
-from .spot_checks import Sample, SpotChecks, sample
+from .values import mismatch
 
 _PLAIN = (bool, int, float, str)
 # The region itself is in one of these while the forward runs.
@@ -52,6 +56,13 @@ def stock_region(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     return checkpoint(partial(function, **kwargs), *args, use_reentrant=False)
 
 
+class _Saved(NamedTuple):
+    packed: Any
+    original: Original | None
+    nbytes: int
+    requires_grad: bool
+
+
 class _Call:
     def __init__(
         self,
@@ -65,39 +76,47 @@ class _Call:
         self._region, self._function, self._held, self._kwargs = region, function, held, kwargs
         self._generators = list({torch.default_generator, device.generator()})
         self._state: tuple[list[Any], list[int]] | None = None
-        self._samples: list[Sample | None] = []
-        self._checks = SpotChecks()
+        self._sources: list[Checksum] = []
+        """Of the weights, buffers and inputs that the first run started from."""
+        self._comparisons, self._mismatch = Comparisons(), partial(mismatch, region.name)
         self._starts: list[tuple[torch.Generator, Tensor]] = []
+        self._draws: Draws | None = None
         self._stops: set[tuple[int, ...]] | None = None
         """With other threads about, where the generators may be when the second run stops."""
 
     @never_a_compiled_frame
-    def _enter(self) -> bool:
-        if self._state is None:
+    def _enter(self, args: tuple[Any, ...]) -> bool:
+        is_first = self._state is None
+        if is_first:
             self._state = self._take_state()
-            return True
-        if not self._is_unchanged():
+        elif not self._is_unchanged():
             raise self._error(
                 "its mode, hooks, attributes, weights or inputs have changed since the forward",
                 "Make that change after backward",
             )
-        return False
+        assert self._state
+        with Unobserved():
+            tensors = (t for t in (*self._state[0], *args) if isinstance(t, Tensor))
+            sources = [checksum_of_elements(tensor) for tensor in tensors if is_plain(tensor)]
+        for first, second in zip(self._sources, sources, strict=False):
+            self._comparisons.compare(first, second, self._mismatch)
+        self._sources = self._sources or sources
+        return is_first
 
     def __call__(self, *args: Any) -> Any:
-        is_first = self._enter()
+        if not self._enter(args):
+            with self._second_run():
+                return self._function(*self._held, *args, **self._kwargs)
         pack, unpack = active_hooks()
-        watching = partial(self._watch, pack, None if is_first else itertools.count())
-        with (
-            self._first_run(args) if is_first else self._second_run(),
-            torch.autograd.graph.saved_tensors_hooks(watching, unpack),
-        ):
+        hooks = partial(self._pack, pack), partial(self._unpack, unpack)
+        with self._first_run(args), torch.autograd.graph.saved_tensors_hooks(*hooks):
             return self._function(*self._held, *args, **self._kwargs)
 
     @contextmanager
     def _first_run(self, args: tuple[Any, ...]) -> Iterator[None]:
         given, is_shared = list(find_tensors(args)), has_other_threads()
         with Unobserved():
-            versions = list(map(version_of, given))
+            versions, self._draws = list(map(version_of, given)), Draws.now()
             if self._region.draws or not is_shared:
                 self._starts = [(each, each.get_state()) for each in self._generators]
         self._stops = set() if is_shared and self._starts else None
@@ -114,22 +133,27 @@ class _Call:
 
     @contextmanager
     def _second_run(self) -> Iterator[None]:
-        with Unobserved():
-            current = [(generator, generator.get_state()) for generator, _ in self._starts]
-            for generator, start in self._starts:
-                generator.set_state(start)
-        try:
-            yield
-        finally:  # `checkpoint` ends the run with an exception, once it has its last tensor.
+        assert self._draws
+        root = self._region.modules[0], self._held, self._kwargs
+        with ExitStack() as undo:
             with Unobserved():
-                is_disturbed = current and self._stops and self._digests() not in self._stops
-                for generator, state in current:
-                    generator.set_state(state)
-            if is_disturbed:
-                raise self._error(
-                    "another thread drew from torch's generator while it ran",
-                    "Give that thread a torch.Generator of its own",
-                )
+                for generator, start in self._starts:
+                    undo.enter_context(drawing_from(generator, start))
+            # On a path that the sample did not take, its Python may have effects after all.
+            draws = python_draws_aside(self._draws, not has_other_threads())
+            try:
+                with state_restored(root, draws):
+                    yield
+            finally:  # `checkpoint` ends the run with an exception, once it has its last tensor.
+                with Unobserved():
+                    is_disturbed = (
+                        self._starts and self._stops and self._digests() not in self._stops
+                    )
+                if is_disturbed:
+                    raise self._error(
+                        "another thread drew from torch's generator while it ran",
+                        "Give that thread a torch.Generator of its own",
+                    )
 
     def _digests(self) -> tuple[int, ...]:
         return tuple(map(digest, self._generators))
@@ -139,22 +163,30 @@ class _Call:
             self._stops.add(self._digests())
 
     @never_a_compiled_frame
-    def _watch(
-        self, pack: Callable[[Tensor], Any], count: Iterator[int] | None, tensor: Tensor
-    ) -> Any:
+    def _pack(self, pack: Callable[[Tensor], Any], tensor: Tensor) -> _Saved:
         with Unobserved():
-            # Results without a derivative, such as attention's seeds, may be partly unwritten.
-            is_sampled = tensor.grad_fn is not None and is_plain(tensor) and covers(tensor)
-            if count is None:
-                self._samples.append(sample(tensor.untyped_storage()) if is_sampled else None)
-                self._note_a_stop()
-            elif (at := next(count)) < len(self._samples) and is_sampled:
-                self._compare(self._samples[at], tensor)
-        return pack(tensor)
+            self._note_a_stop()
+            base = base_of(tensor)
+            is_watched = is_plain(tensor) and not isinstance(base, nn.Parameter) and covers(base)
+            original = Original.of(tensor) if is_watched else None
+            nbytes = tensor.untyped_storage().nbytes() if is_watched else 0
+        return _Saved(pack(tensor), original, nbytes, tensor.requires_grad)
 
-    def _compare(self, expected: Sample | None, tensor: Tensor) -> None:
-        if expected is not None:
-            self._checks.compare(self._region, expected, tensor.untyped_storage())
+    @never_a_compiled_frame
+    def _unpack(self, unpack: Callable[[Any], Tensor], saved: _Saved) -> Tensor:
+        tensor, node = unpack(saved.packed), running_node()
+        is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
+        may_be_unwritten = is_custom or type(node).__name__ in SAVE_UNWRITTEN_BYTES
+        if saved.original and (saved.requires_grad or not may_be_unwritten):
+            with Unobserved():
+                if saved.original.is_rebound:
+                    raise self._mismatch()
+                storage = tensor.untyped_storage()
+                # An input that comes back from the host has left the rest of its storage there.
+                if storage is not saved.original.storage and storage.nbytes() == saved.nbytes:
+                    pair = saved.original.checksum(), checksum(storage)
+                    self._comparisons.compare(*pair, self._mismatch)
+        return tensor
 
     def _take_state(self) -> tuple[list[Any], list[int]]:
         outer, *inner = self._region.modules

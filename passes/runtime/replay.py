@@ -2,16 +2,17 @@
 
 import operator
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from ..ir.errors import PlannerError
 from ..torch.autograd import backward_keeps_graph
+from ..torch.checksums import checksum_of_elements
 from ..torch.modes import run_as_inside_a_mode, set_grad_enabled
 from ..torch.tensors import tensors_in, version_of
-from .spot_checks import Named
-from .values import Argument, Data, Entry, Value, View, storage_of, viewed
+from .values import Argument, Data, Entry, Value, View, mismatch, storage_of, viewed
 
 _order = operator.attrgetter("order")
 
@@ -21,22 +22,6 @@ def rebuild(target: Value, view: View) -> Tensor:
         run_as_inside_a_mode(_Replay(target, backward_keeps_graph()).run)
     assert target.data is not None
     return viewed(target.data, target.view, view)
-
-
-def rebuild_for_good(target: Value) -> Tensor:
-    """Its recipe goes, even inside a backward that keeps its graph."""
-    run_as_inside_a_mode(_Replay(target, False).run)
-    assert isinstance(target.data, Tensor)
-    return target.data
-
-
-def held_tensor(value: Value, view: View, reader: Named) -> Tensor:
-    """What a replay starts from. Call it as inside a mode."""
-    if value.data is None:  # A module's attribute may be a dropped tensor in some steps only.
-        _Replay(value, False).run()
-    elif value.borrowed is not None:
-        _check_borrowed(value, reader)
-    return viewed(value.data, value.view, view)  # type: ignore[arg-type]
 
 
 class _Replay:
@@ -77,9 +62,9 @@ class _Replay:
             entry.draw.repeat(entry.op, args, kwargs) if entry.draw else entry.op(*args, **kwargs)
         )
         results = (made,) if type(made) is Tensor else tensors_in([made])
-        if entry.sample is not None:
-            target = self._target
-            target.tape.spot_checks.compare(target, entry.sample, results[0].untyped_storage())
+        if entry.checksum is not None:
+            again, error = checksum_of_elements(results[0]), partial(mismatch, self._target.name)
+            self._target.tape.comparisons.compare(entry.checksum, again, error)
         for reference in entry.results:
             if value := reference():
                 self._place(value, results[value.result])
@@ -110,12 +95,10 @@ class _Replay:
     def _place(self, value: Value, data: Data) -> None:
         if value.data is not None:
             return
-        if value.sample is not None:
-            value.tape.spot_checks.compare(value, value.sample, storage_of(data))
         if value is self._target or (value.is_final and value.stage in (0, self._target.stage)):
             if not self._graph_is_kept:
                 self._uses.pop(value, None)
-                value.data, value.entry, value.parked, value.sample = data, None, None, None
+                value.data, value.entry, value.parked = data, None, None
                 return
             if value.saves:  # The recipe stays too, and its last save lets go of the data.
                 value.data = data
@@ -124,7 +107,7 @@ class _Replay:
             self._on_the_way[value] = data
 
 
-def _check_borrowed(value: Value, target: Named) -> None:
+def _check_borrowed(value: Value, target: Value) -> None:
     alias: Any = value.data
     storage: Any = value.borrowed
     if version_of(alias) != value.version:
@@ -135,7 +118,7 @@ def _check_borrowed(value: Value, target: Named) -> None:
         value.tape.before_reading(storage)
 
 
-def _cannot(target: Named, source: Value, what: str) -> PlannerError:
+def _cannot(target: Value, source: Value, what: str) -> PlannerError:
     return PlannerError(
         f"Cannot recompute {target.name}: {source.name} {what}. "
         "Make that change after backward, or pin this module to keep."

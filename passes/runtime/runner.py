@@ -19,23 +19,24 @@ from ..torch.callee import covered
 from ..torch.deferred import Deferred, made_real
 from ..torch.devices import device_of
 from ..torch.devices.base import Device, Store
+from ..torch.devices.cuda import refuse_graph_capture
 from ..torch.devices.host_memory import why_no_host_memory
 from ..torch.fsdp import fsdp_syncs
 from ..torch.modes import Unobserved
 from ..torch.modules import Slot, module_paths, replaced
+from ..torch.originals import watching_assignments
 from ..torch.tensors import find_tensors, map_tensors
 from ..torch.user_code import Warner
 from .coverage import CoverageWatch
-from .diagnostics import LeakWatch, explain_out_of_memory
+from .diagnostics import LeakWatch, explaining_out_of_memory
 from .evaluation import losses_sliced
 from .excess import ExcessWatch
+from .from_graph import around_modules
 from .offload import Scheduler
 from .outputs import Outputs, Pool
 from .policy import Policy
 from .recorder import Recorder
 from .regions import stock_region
-from .scripts.blocks import Blocks
-from .scripts.director import Director
 from .states import States
 from .tape import Tape
 from .wrappers import Wrapping
@@ -67,14 +68,24 @@ class Runner:
         self._outputs: Outputs | None = None
         self._device: Device | None = None
         self._policy = None if (policy := Policy(plan)).keeps_all else policy
+        self._is_idle = all(decision.action == "keep" for decision in plan.decisions)
         self._wrapping: Wrapping | None = None
-        self._director: Director | None = None
         sizes_vary = any(decision.max_size_bytes for decision in plan.decisions)
         self.excess = ExcessWatch(plan, sizes_vary)
         self.coverage = CoverageWatch(plan)
         self._leaks = LeakWatch(plan)
         self._warner = Warner()
         self._running = self._is_prepared = self._has_run = False
+        self._patches = ExitStack()
+        self._unpatch = weakref.finalize(self, self._patches.close)
+        self._unpatch.atexit = False
+
+    def close(self) -> None:
+        """Leave torch as it was found."""
+        self._unpatch()
+        self.coverage.close()
+        if self.states:
+            self.states.close()
 
     @cached_property
     def _compiled(self) -> CompiledPlan:
@@ -116,10 +127,14 @@ class Runner:
     def _prepare(self, device: Device) -> None:
         self.move_to(device)
         assumed = self.plan.assumptions
+        if not (self._has_run or self._is_idle):
+            self._patches.enter_context(watching_assignments)
         if not (self._is_prepared or device.kind.is_host):
             self._is_prepared = True
-            explain_out_of_memory(self, self.plan.budget_bytes)
-            if assumed.expandable_segments and not device.expand_segments():
+            self._patches.enter_context(explaining_out_of_memory(self.plan.budget_bytes))
+            if assumed.expandable_segments and device.can_expand_segments():
+                self._patches.enter_context(device.expanding_segments())
+            elif assumed.expandable_segments:
                 self._warner.warn("segments", _FRAGMENTS)
         if uncounted := [name for name in device.settings() if name not in assumed.settings]:
             self._warner.warn(
@@ -137,6 +152,8 @@ class Runner:
         compiled: Function | None,
     ) -> Any:
         """If the whole model is being compiled, `compiled` runs a function under that compiler."""
+        if not self._is_idle:
+            refuse_graph_capture()
         self.coverage.on_forward()
         with self.with_states(model), covered():
             if self._running or self._is_bypassed():
@@ -149,6 +166,8 @@ class Runner:
     @contextmanager
     def evaluating(self, model: nn.Module) -> Iterator[None]:
         """Around a forward without gradients, of the model or of its parts."""
+        if self.plan.assumptions.offload_states:
+            refuse_graph_capture()
         with self.with_states(model), ExitStack() as stack:
             policy = self._policy
             if policy and policy.slicings and not (self._running or torch.is_grad_enabled()):
@@ -239,14 +258,9 @@ class Runner:
                 (slot, partial(unrecorded, slot._replace(function=slot.holder[slot.key])))
             )
         if not (wrapping.compiled or policy.layout.compiled or policy.layout.compiled_calls):
-            self._director = self._director or Director(Blocks(model, policy, wrapping.paths))
-            changes += self._director.around_blocks(recorder)
-        try:
-            with replaced(changes), recorder.recording(model):
-                return call()
-        finally:
-            if self._director:
-                self._director.after_forward()
+            changes += around_modules(wrapping.roomy, policy, recorder)
+        with replaced(changes), recorder.recording(model):
+            return call()
 
     def _is_bypassed(self) -> bool:
         is_bypassed = in_functorch_transform() or bool(self._policy and active_pack_hook())
@@ -261,7 +275,7 @@ class Runner:
 
     def _wrapping_of(self, model: nn.Module) -> Wrapping:
         if self._wrapping is None or not self._wrapping.is_current(model):
-            self._wrapping, self._director = Wrapping(model, self.plan), None
+            self._wrapping = Wrapping(model, self.plan)
         sharded = self._wrapping.sharded_root()
         if sharded is not None and not (self.plan.assumptions.fsdp_no_sync or fsdp_syncs(sharded)):
             self._warner.warn(

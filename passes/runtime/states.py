@@ -7,7 +7,7 @@ import itertools
 import os
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -26,8 +26,10 @@ from ..ir.plan import PlanData
 from ..ir.states import GRADIENTS, OPTIMIZER_STATE, PAGE_BYTES, WEIGHTS, state_kind
 from ..torch.autograd import after_backward, in_backward
 from ..torch.devices.base import Device
-from ..torch.homes import Homes, may_be_numpys
+from ..torch.devices.cuda import refuse_graph_capture
+from ..torch.homes import Homes, may_be_numpys, refuse_shared_memory
 from ..torch.modules import blocks_of
+from ..torch.patches import Patch
 from ..torch.pieces import InPieces, Piece, updates_are_independent
 from ..torch.tensors import HOMES, find_tensors, is_away, is_plain, map_tensors, viewing
 from ..torch.user_code import Warner
@@ -47,17 +49,16 @@ class States:
         self.homes = Homes(device, directory if away else directory or os.curdir)
         self._conveyor = Conveyor(self.homes, plan.layout.fetches_states, max(sizes, default=0))
         self.prefetcher = Prefetcher(self._conveyor, self._end_with_backward)
-        self.optimizers: weakref.WeakKeyDictionary[Optimizer, tuple[object, bool]] = (
-            weakref.WeakKeyDictionary()
-        )
-        """With the settings for which each was tried, and whether it then could be split."""
+        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._blocks = WeakIdKeyDictionary()
         self._hooked = WeakIdKeyDictionary()
         self._handles: list[Any] = []
         self._stepped: Piece = []
         self._is_ending, self._warner = False, Warner()
-        self.close = weakref.finalize(self, _remove, self._handles)
-        _watch_optimizers()
+        undo = ExitStack()
+        undo.enter_context(_watching_optimizers)
+        undo.callback(_remove, self._handles)
+        self.close = weakref.finalize(self, undo.close)
         _ACTIVE.add(self)
 
     def serves(self, plan: PlanData, device: Device) -> bool:
@@ -109,7 +110,8 @@ class States:
         optimizers = list(self.optimizers)
         for parameter in parameters:
             for kind, tensor in self._tensors(parameter, optimizers):
-                goes_out.setdefault(tensor.untyped_storage(), self._is_out(parameter, kind))
+                if goes_out.setdefault(tensor.untyped_storage(), self._is_out(parameter, kind)):
+                    refuse_shared_memory(node_name(self._blocks[parameter], kind), tensor)
             wants_hook = parameter.requires_grad and self._is_out(parameter, GRADIENTS)
             if wants_hook and parameter not in self._hooked:
                 self._hooked[parameter] = True
@@ -123,7 +125,7 @@ class States:
                     "step may exceed the budget. Delete the arrays and views that refer to it.",
                 )
             else:
-                self.homes.send(storage)
+                self.homes.send(storage, is_ours=False)
         for storage in (s for s, is_out in goes_out.items() if not is_out and s in HOMES):
             self.homes.bring_back(storage)
 
@@ -169,14 +171,18 @@ class States:
     def _end_pass(self) -> None:
         self._is_ending = False
         self.prefetcher.rest()
-        self._conveyor.finish()
-        self._conveyor.check()
+        device, stream = self.homes.device, self.prefetcher.stream
+        with device.on_stream(stream):
+            self._conveyor.finish()
+            self._conveyor.check()
+        if stream != device.stream():  # Backward was called from another, which goes on now.
+            device.synchronize()
 
     # The optimizer
 
     def _attach(self, optimizer: Optimizer) -> None:
         if optimizer not in self.optimizers:
-            self.optimizers[optimizer] = None, False
+            self.optimizers.add(optimizer)
             self._handles += [
                 optimizer.register_load_state_dict_pre_hook(_weakly(self._before_loading)),
                 optimizer.register_load_state_dict_post_hook(_weakly(self._settle_state)),
@@ -185,6 +191,7 @@ class States:
     def before_step(self, optimizer: Optimizer) -> None:
         if not any(p in self._blocks for p in _parameters(optimizer)):
             return
+        refuse_graph_capture()
         self._attach(optimizer)
         self._conveyor.recover()
         self._stepped = []
@@ -193,10 +200,7 @@ class States:
             optimizer.param_groups = InPieces(optimizer, visit)
 
     def _can_split(self, optimizer: Optimizer) -> bool:
-        settings = [list(map(_kind_of_setting, g.values())) for g in optimizer.param_groups]
-        if self.optimizers[optimizer][0] != settings:
-            self.optimizers[optimizer] = settings, updates_are_independent(optimizer)
-        if not (can_split := self.optimizers[optimizer][1]):
+        if not (can_split := updates_are_independent(optimizer)):
             self._warner.warn(
                 "split",
                 f"{type(optimizer).__name__} cannot step a few parameters at a time, as the "
@@ -215,9 +219,10 @@ class States:
                     self._conveyor.send(tensor)
         self._stepped = piece
         if self._conveyor.fetches:
-            self._conveyor.advance(load(piece), load(following))
+            # Only torch's own code runs between pieces, and it writes nothing unseen.
+            self._conveyor.advance(load(piece), load(following), is_watched=False)
             if not piece:
-                self._conveyor.finish()
+                self._conveyor.finish(is_watched=False)
 
     def after_step(self, optimizer: Optimizer) -> None:
         if isinstance(groups := optimizer.param_groups, InPieces):
@@ -249,13 +254,6 @@ def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
-def _kind_of_setting(value: object) -> object:
-    """Schedulers change numbers all the time, but only to or from zero does that pick a path."""
-    if isinstance(value, (int, float, tuple)):
-        return bool(value)
-    return len(value) if isinstance(value, list) else isinstance(value, Tensor) or repr(value)
-
-
 def _weakly(method: Any) -> Any:
     """A hook must not keep the plan, and through it the model, alive."""
     reference = weakref.WeakMethod(method)
@@ -282,8 +280,12 @@ def _active() -> list[States]:
     return [] if torch.compiler.is_compiling() else [s for s in _ACTIVE if s.close.alive]
 
 
-@functools.cache
-def _watch_optimizers() -> None:
+@Patch
+@contextmanager
+def _watching_optimizers() -> Iterator[None]:
     """Global hooks, since the optimizer may be built after `apply`, or deep inside a trainer."""
-    register_optimizer_step_pre_hook(before_step)
-    register_optimizer_step_post_hook(_after_step)
+    with (
+        register_optimizer_step_pre_hook(before_step),
+        register_optimizer_step_post_hook(_after_step),
+    ):
+        yield

@@ -13,11 +13,15 @@ from torch import Tensor, UntypedStorage
 from cost_models.op_facts import MASK_DRAWS
 
 from ..ir.actions import OFFLOAD, PACK, Action, Choice
+from ..ir.errors import PlannerError
+from ..ir.names import split_name
+from ..ir.plan import Decision
 from ..torch import shortcuts
+from ..torch.checksums import Comparisons, checksum, checksum_of_elements
 from ..torch.compiler import never_a_compiled_frame
 from ..torch.devices.base import Device
 from ..torch.modes import Unobserved
-from ..torch.ops import OpInfo, is_scaling, refusal_for
+from ..torch.ops import OPS, OpInfo, is_scaling, kernel_of, refusal_for
 from ..torch.tensors import (
     address_of,
     covers,
@@ -31,33 +35,38 @@ from ..torch.tensors import (
 from .bits import PackedMask
 from .draws import Draw
 from .offload import Scheduler
-from .spot_checks import SpotChecks, sample
 from .values import Argument, Entry, Tracked, Value, View, storage_of, view_of
 
 
 class Tape:
     before_reading: Callable[[UntypedStorage], None] | None = None
     """A replay calls it with each storage that it holds."""
-    on_read: Callable[[Value, Tensor, Tracked | None], None] | None = None
-    """Told of each value that an entry starts from, with the tensor and its node."""
 
     def __init__(
         self, device: Device, scheduler: Scheduler | None, earlier: weakref.WeakSet[Tape]
     ) -> None:
         """`earlier` has the tapes of forwards whose backward is still to come."""
         self.tracked: dict[int, Tracked] = {}
-        self.spot_checks = SpotChecks()
+        self.comparisons = Comparisons()
         self.length = 0
         self.fallbacks: list[str] = []
         """Where this forward could not do what the plan counts on."""
         self.refusal: str | None = None
         """Why a node was kept instead of recomputed, which may or may not cost the budget."""
-        self.device = device
+        self.device, self._stream = device, device.stream()
         self._held: dict[int, list[weakref.ref[Value]]] = {}
         self.scheduler = scheduler
         self._earlier = [weakref.ref(tape) for tape in earlier]
         self._on_freed = partial(_forget, self.tracked)
         earlier.add(self)
+
+    def check_stream(self, scope: str) -> None:
+        if self.device.stream() != self._stream:
+            raise PlannerError(
+                f"{scope or 'The root'} runs on a CUDA stream of its own, which it did not on the "
+                "sample, and what the plan drops is brought back on the step's stream. Plan again "
+                "with a sample that uses that stream."
+            )
 
     def close(self) -> None:
         self.tracked.clear()
@@ -110,14 +119,10 @@ class Tape:
                 reference = weakref.ref(new) if new and new.entry else None
                 entry.overwrites += ((places[address_of(storage)], reference),)
         if choices:
+            self.check_stream(scope)
             results = [result] if isinstance(result, Tensor) else tensors_in([result])
             # Some ops return an argument without saying so.
             given = places or _addresses((*args, *kwargs.values()))
-            if entry and len(results) > 1:
-                # Later results, such as attention's seeds, may be left partly unwritten.
-                entry.has_several_results = True
-                if is_plain(results[0]) and covers(results[0]):
-                    entry.sample = sample(results[0].untyped_storage())
             for position, choice in choices.items():
                 if position < len(results) and is_plain(tensor := results[position]):
                     storage = tensor.untyped_storage()
@@ -126,8 +131,24 @@ class Tape:
                     if is_new and storage.nbytes() and self.device.holds(tensor):
                         view = view_of(tensor) if entry and entry.op is op else None
                         value = Value(self, scope, key, position, choice.stage, view)
-                        self._track_result(storage, tensor, value, choice, entry, info)
+                        node = self._track_result(storage, tensor, value, choice, entry, info)
+                        is_whole = (not position or info.fills_results) and covers(tensor)
+                        if node and entry and value.entry and not is_whole:
+                            node.written = checksum(storage)
+                            if entry.checksum is None:
+                                entry.checksum = checksum_of_elements(results[0])
         return result
+
+    def adopt(
+        self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Tensor, to: Decision
+    ) -> bool:
+        """Record an op that has already run, if it can be replayed. `result` may be a view."""
+        if not (is_plain(result) and self.device.holds(result)):
+            return False
+        info, (scope, key, _) = OPS[op], split_name(to.node)
+        entry = self._record(kernel_of(op), info, args, kwargs, scope, {})
+        value, storage = Value(self, scope, key, 0, to.stage), result.untyped_storage()
+        return bool(self._track_result(storage, result, value, to.choice, entry, info))
 
     def _ran_on_bits(
         self, op: Any, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -190,29 +211,27 @@ class Tape:
                 storage, view = item.untyped_storage(), view_of(item)
                 place = places.setdefault(address_of(storage), len(reads))
                 if place == len(reads):
-                    reads.append(self.read(item, storage, view, scope))
+                    reads.append(self._read(item, storage, view, scope))
                 item = Argument(place, view)
             elif isinstance(item, (list, tuple)):
                 item = self._note(item, scope, places, reads)
             noted.append(item)
         return noted
 
-    def read(self, tensor: Tensor, storage: UntypedStorage, view: View, scope: str) -> Value:
+    def _read(self, tensor: Tensor, storage: UntypedStorage, view: View, scope: str) -> Value:
         """The present content of a tensor's storage, for an entry to start from."""
         address = address_of(storage)
         node = self.tracked_of(tensor, storage) if address in self.tracked else None
         value = node.value if node else Value(self, scope, "", 0, 0, view)
-        if self.on_read:
-            self.on_read(value, tensor, node)
         if node:
             if node.choice.action is OFFLOAD:
                 self.park(value, storage)
             value.is_read = True
         else:
-            self.hold(value, storage, None if is_copied(tensor) else versioned_alias(tensor))
+            self._hold(value, storage, None if is_copied(tensor) else versioned_alias(tensor))
         return value
 
-    def hold(self, value: Value, storage: UntypedStorage, alias: Tensor | None) -> None:
+    def _hold(self, value: Value, storage: UntypedStorage, alias: Tensor | None) -> None:
         """Borrow a storage through an alias that shares its version. Without one, copy it."""
         if alias is None:
             value.data = storage.clone()
@@ -263,6 +282,8 @@ class Tape:
         if not self._give_recipe(value, node.choice.action, tensor, entry, info):
             self._hold_instead(node, storage)
             return None
+        if node.written is not None:
+            node.written = checksum(storage)
         if value.saves and node.choice.action is OFFLOAD:
             self.park(value, storage)  # Some kernels fill a tensor that autograd has already saved.
         return value
@@ -292,20 +313,17 @@ class Tape:
         choice: Choice,
         entry: Entry | None,
         info: OpInfo,
-    ) -> None:
+    ) -> Tracked | None:
         if not self._give_recipe(value, choice.action, tensor, entry, info):
-            return
-        self.track(storage, tensor, value, choice)
+            return None
         if entry and value.entry:
             entry.results += (weakref.ref(value),)
             if info.only_allocates:
                 entry.args = [storage.nbytes(), storage.device]
-
-    def track(self, storage: UntypedStorage, tensor: Tensor, value: Value, choice: Choice) -> None:
-        address = address_of(storage)
-        node = self.tracked[address] = Tracked(storage, self._on_freed)
-        node.address, node.choice, node.value = address, choice, value
-        node.version = version_of(tensor)
+        node = self.tracked[address_of(storage)] = Tracked(storage, self._on_freed)
+        node.address, node.choice, node.value = address_of(storage), choice, value
+        node.nbytes, node.version = storage.nbytes(), version_of(tensor)
+        return node
 
 
 def _addresses(args: tuple[Any, ...]) -> set[int]:

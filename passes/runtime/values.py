@@ -14,13 +14,15 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ..ir.actions import Choice
+from ..ir.errors import PlannerError
 from ..ir.names import node_name
-from ..torch.tensors import version_of
+from ..torch.checksums import Checksum
+from ..torch.originals import Original
+from ..torch.tensors import DATA, version_of
 
 if TYPE_CHECKING:
     from .draws import Draw
     from .offload import Parked
-    from .spot_checks import Sample
     from .tape import Tape
 
 
@@ -36,7 +38,6 @@ class Value:
     data: Data | None = None
     parked: Parked | None = None
     entry: Entry | None = None
-    sample: Sample | None = None
     borrowed: UntypedStorage | None = None
     """A storage that is held but not owned. `data` is then an alias that must keep `version`."""
     version = 0
@@ -70,7 +71,7 @@ class Value:
 
     def successor(self) -> Value:
         """The same storage, after a write."""
-        self.is_final, self.sample = False, None
+        self.is_final = False
         new = Value(self.tape, self.scope, self.op, self.result, self.stage)
         new.saves = self.saves
         return new
@@ -79,21 +80,25 @@ class Value:
 class Tracked(weakref.ref[UntypedStorage]):
     """A storage that the plan drops or offloads. Autograd reads its latest value."""
 
-    __slots__ = ("address", "choice", "value", "version")
+    nbytes: int
     address: int
     choice: Choice
     value: Value
     version: int
     """The most that the writes which the recorder saw can have made its version."""
+    original: Original | None = None
+    """Set once autograd has saved it."""
+    written: Checksum | None = None
+    """As its op left it, if that may leave bytes unwritten, which a replay would not match."""
 
 
-class Sealed:
-    """In the place of `Tracked`, for a storage that only autograd still knew of."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: Value) -> None:
-        self.value = value
+def mismatch(name: str) -> PlannerError:
+    return PlannerError(
+        f"Bringing back {name} for backward gave other values than autograd would have held. It, "
+        "or something that it is computed from, was changed unseen (through .data, NumPy or a raw "
+        "pointer), or a backend setting differs between forward and backward. Discard this step's "
+        "gradients. Make that change after backward, or pin this module to keep."
+    )
 
 
 @functools.cache
@@ -106,7 +111,7 @@ def view_of(tensor: Tensor) -> View:
 
 
 def storage_of(data: Data) -> UntypedStorage:
-    return data if type(data) is UntypedStorage else data.untyped_storage()  # type: ignore[union-attr]
+    return data.untyped_storage() if isinstance(data, Tensor) else data
 
 
 def viewed(data: Data, own: View | None, view: View) -> Tensor:
@@ -117,7 +122,7 @@ def viewed(data: Data, own: View | None, view: View) -> Tensor:
         if view[3] is data.dtype:
             return data.as_strided(view[0], view[1], view[2])
     storage = storage_of(data)
-    return nothing(view[3], storage.device).data.set_(storage, view[2], view[0], view[1])
+    return DATA.__get__(nothing(view[3], storage.device)).set_(storage, view[2], view[0], view[1])
 
 
 class Argument:
@@ -130,14 +135,13 @@ class Argument:
 
 
 class Entry:
-    """One op. Its arguments name no value, so that entries of different steps can share them."""
+    """One op."""
 
     overwrites: tuple[tuple[int, weakref.ref[Value] | None], ...] = ()
     """The place of each old value in `reads`, and the new one."""
     results: tuple[weakref.ref[Value], ...] = ()
-    has_several_results = False
-    sample: Sample | None = None
-    """Of its first result, which then vouches for the others."""
+    checksum: Checksum | None = None
+    """Of its first result's elements, which vouch for results that may be partly unwritten."""
     draw: Draw | None = None
 
     def __init__(

@@ -18,6 +18,7 @@ from ..torch.modules import (
     compiled_modules,
     is_sharded,
     module_paths,
+    named_modules,
     parameters_of,
 )
 from .regions import ModuleRegion
@@ -61,6 +62,8 @@ class Wrapping:
             and inside.isdisjoint([path, *enclosing(path)])
         ]
         """Modules that were compiled after they were traced."""
+        named = named_modules(model)
+        self.roomy = {path: named[path] for path in plan.layout.roomy if path in named}
         outermost = next(filter(is_sharded, modules), None)
         self.sharded_root = (lambda: None) if outermost is None else weakref.ref(outermost)
 

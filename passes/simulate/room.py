@@ -1,42 +1,93 @@
-"""Which modules could put off their drops until they return, without raising the peak."""
+"""Which modules can run unrecorded, and drop their saves from the autograd graph on return."""
 
 from bisect import bisect_left
+from collections import Counter
 
 import numpy as np
 
-from ..ir.actions import KEEP, OFFLOAD
-from ..ir.names import enclosing
+from ..ir.actions import KEEP, OFFLOAD, RECOMPUTE
+from ..ir.graph import ModuleCall, Op, Storage, ops_of
+from ..ir.names import enclosing, module_of, numbered
 from ..lower.fixed import freed_without_our_saves, is_ours
+from ..torch.ops import OPS
+from ..torch.saves import RECIPES
 from . import Solution
 
 
-def roomy_modules(solution: Solution) -> list[str]:
-    """The outermost. One that offloads has no room, since its copies must start early."""
+def roomy_modules(solution: Solution) -> tuple[list[str], dict[Storage, str]]:
+    """The outermost, and the `grad_fn` of each result that they drop."""
     lowered, profile, peak = solution.lowered, solution.profile, solution.peak
-    storages, nodes, choices = lowered.storages, lowered.problem.nodes, solution.choices
+    trace, storages = lowered.trace, lowered.storages
+    ops = ops_of(trace.graph)[: trace.forward_end]
+    chosen = zip(storages, solution.choices, strict=True)
+    actions = {storage: choice.action for storage, choice in chosen if choice.action is not KEEP}
+    written = {storage for op in ops for storage in op.writes}
     saves = sorted(
         (save.packed, number)
         for number, storage in enumerate(storages)
-        if choices[number].action is not KEEP
         for save in storage.saves
-        if is_ours(storage, save)
+        if storage in actions and is_ours(storage, save)
     )
 
     def has_room(ticks: range) -> bool:
+        """One that offloads has none, since its copies must start early."""
         own = saves[bisect_left(saves, (ticks.start,)) : bisect_left(saves, (ticks.stop + 1,))]
-        late, at_return = np.zeros(len(ticks) + 1, np.int64), 0
-        for number in {number for _, number in own}:
-            if choices[number].action is OFFLOAD:
+        late = np.zeros(len(ticks) + 1, np.int64)
+        for storage in {storages[number] for _, number in own}:
+            if actions[storage] is OFFLOAD or storage in written:
                 return False
-            if (freed := freed_without_our_saves(storages[number])) <= ticks.stop:
-                late[max(0, freed - ticks.start)] += nodes[number].nbytes
-            packings = (p for p in nodes[number].parkings if p.action is choices[number].action)
-            at_return = max(at_return, *(parking.scratch_bytes[0] for parking in packings), 0)
-        late[-1] += at_return
+            if (freed := freed_without_our_saves(storage)) <= ticks.stop:
+                late[max(0, freed - ticks.start)] += storage.nbytes
         return bool((profile[ticks.start : ticks.stop + 1] + np.cumsum(late)).max() <= peak)
 
-    calls = [call for call in lowered.trace.calls if call.path and len(call.ticks) > 1]
-    cramped = {call.path for call in calls if not has_room(call.ticks)}
-    cramped |= {outer for path in cramped for outer in enclosing(path)}
-    roomy = {call.path for call in calls} - cramped
-    return [path for path in roomy if roomy.isdisjoint(enclosing(path))]
+    def drops_of(call: ModuleCall, suffix: str) -> dict[Storage, str] | None:
+        """An op without a call may be FSDP's, which frees the weights when the module returns."""
+        found = {}
+        for op in ops[call.ticks.start : call.ticks.stop]:
+            path, name = module_of(op.scope), (call.grad_fns or {}).get(op.sequence_number, "")
+            if op.call is None or op.side_stream or call.path not in (path, *enclosing(path)):
+                return None
+            for storage in actions.keys() & op.makes:
+                is_its_op = name and op.call.op is RECIPES[name.split()[0]].op
+                is_plain = actions[storage] is RECOMPUTE and storage not in written
+                if not (is_its_op and is_plain and op.scope == path + suffix):
+                    return None
+                found[storage] = name
+        return found if call.grad_fns is not None and has_room(call.ticks) else None
+
+    watched = (*trace.intercepted, *trace.unhooked, *trace.regions, solution.outcome.drain_at or "")
+    taped = {module_of(scope) for scope in (*watched, *writing_scopes(ops))}
+    taped |= {outer for path in taped for outer in enclosing(path)}
+    counts: Counter[str] = Counter()
+    drops: dict[str, dict[Storage, str]] = {}
+    for call in trace.calls:
+        counts[call.path] += 1
+        own = None if call.path in taped else drops_of(call, numbered("", counts[call.path], "@"))
+        drops.setdefault(call.path, {}).update(own or {})
+        taped.update([call.path] * (own is None))
+        # The calls of its parts are counted only where they are followed.
+        callers = set(_callers(trace.calls, call))
+        taped.update(outer for outer in enclosing(call.path) if outer not in callers)
+    roomy = {call.path for call in trace.calls if len(call.ticks) > 1} - taped
+    outermost = [path for path in roomy if roomy.isdisjoint(enclosing(path))]
+    return outermost, {s: name for path in outermost for s, name in drops[path].items()}
+
+
+def _callers(calls: list[ModuleCall], call: ModuleCall) -> list[str]:
+    return (
+        [] if call.parent < 0 else [calls[call.parent].path, *_callers(calls, calls[call.parent])]
+    )
+
+
+def writing_scopes(forward: list[Op]) -> set[str]:
+    """The recorder must be on wherever a dropped node or the input of a replay may be written."""
+    # A second forward comes before the first one's backward, so for a buffer any read counts.
+    read = {s for op in forward for s in op.reads if s not in op.writes and not s.made_by_step}
+    maker = {storage: op.scope for op in forward for storage in op.makes}
+    # Where values are read, another batch may take a branch that writes.
+    scopes = {op.scope for op in forward if op.call and OPS[op.call.op].reads_values}
+    for op in forward:
+        if any(s in read or maker.get(s, op.scope) != op.scope for s in op.writes):
+            scopes.add(op.scope)
+        read.update(storage for storage in op.reads if storage not in op.writes)
+    return scopes

@@ -1,5 +1,6 @@
 """Autograd's graph, its engine and its saved-tensor hooks."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -26,10 +27,6 @@ class HookSwitch:
         elif not on and active_pack_hook() is self._pack:
             pop_saved_tensor_hooks()
             self.is_on = False
-
-    def is_free(self) -> bool:
-        """Whether saves are ours to hook."""
-        return active_pack_hook() in (None, self._pack) and saved_tensor_hooks_allowed()
 
     @contextmanager
     def switched_on(self) -> Iterator[None]:
@@ -63,9 +60,10 @@ def autograd_nodes(outputs: Iterable[Tensor], since: int = 0) -> list[Any]:
     waiting: list[Any] = [tensor.grad_fn for tensor in outputs]
     while waiting:
         node = waiting.pop()
-        if node is not None and node not in found and sequence_number(node) >= since:
+        if node is not None and node not in found and node._sequence_nr() >= since:
             found[node] = None
-            waiting += [parent for parent, _ in node.next_functions]
+            for parent, _ in node.next_functions:
+                waiting.append(parent)
     return list(found)
 
 
@@ -83,8 +81,12 @@ def active_hooks() -> tuple[Any, Any]:
     return AUTOGRAD._top_saved_tensors_default_hooks(True)
 
 
+running_node: Callable[[], Any] = C._current_autograd_node
+current_backward: Callable[[], int] = C._current_graph_task_id
+
+
 def in_backward() -> bool:
-    return C._current_graph_task_id() != -1
+    return current_backward() != -1
 
 
 def backward_keeps_graph() -> bool:
@@ -111,5 +113,4 @@ def next_sequence_number() -> int:
     return AUTOGRAD._get_sequence_nr()
 
 
-def sequence_number(node: Any) -> int:
-    return node._sequence_nr()
+sequence_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")

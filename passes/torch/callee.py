@@ -3,7 +3,6 @@
 import inspect
 import re
 import threading
-import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from torch import nn
 
 from .compiler import never_a_compiled_frame
 from .modules import GlobalHooks, children_of, parameters_of, unwrapped
-from .reachable import Place, places_in, reachable
+from .reachable import Place, reachable
 
 IS_COVERED: ContextVar[bool] = ContextVar("is_covered", default=False)
 """What runs now is part of a larger step, which is being traced or has a plan."""
@@ -85,32 +84,13 @@ class Reach:
 
     def is_current(self) -> bool:
         """False once a variable has been given another model."""
-        try:
-            return all(place.get() is part for place, part in self._places)
-        except LookupError:
-            return False
+        return all(place.get() is part for place, part in self._places)
 
 
 def _held_by(roots: list[Any]) -> Iterator[tuple[object, Place, Held]]:
-    for thing in reachable(roots, enters_modules=False):
-        named = [] if isinstance(thing, nn.Module) else [(p.name, p) for p in places_in(thing)]
-        if isinstance(thing, types.CellType):
-            named = [(None, place) for _, place in named]
-        elif isinstance(thing, types.FunctionType):
-            cells = zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True)
-            named = sorted(named, key=lambda pair: str(pair[0]))
-            named += [(name, places_in(cell)[0]) for name, cell in cells]
-        elif isinstance(thing, types.MethodType):
-            named = [("self", _constant(thing.__self__))]
-        elif isinstance(thing, nn.Module):
-            named = [(None, _constant(thing))]
-        for name, place in named:
-            if isinstance(part := place.get(), (nn.Module, nn.Parameter)):
-                yield name, place, part
-
-
-def _constant(value: object) -> Place:
-    return Place(lambda: value, lambda _: None)
+    for place, part in reachable(roots, enters_modules=False):
+        if issubclass(type(part), (nn.Module, nn.Parameter)):
+            yield place.name, place, part
 
 
 def _tensors_of(part: Held) -> list[nn.Parameter]:

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -15,15 +14,11 @@ from . import C, Function, Result
 _IS_EARLY = torch.__version__ < "2.13"
 _frames = C._dynamo.eval_frame
 
-CALLBACKS: set[CodeType] = set()
-"""Our own code that torch calls in the midst of the user's."""
-
 
 def never_a_compiled_frame(function: Function) -> Function:
     """Nor is what it calls. The compiler may still inline it into a frame that it compiles."""
     skip = _frames._FrameAction.SKIP
     _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
-    CALLBACKS.add(function.__code__)
     return function
 
 

@@ -5,18 +5,20 @@ back. So while other threads live, this one draws from private copies.
 """
 
 import copy
+import pickle
 import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .checksums import checksum
 from .devices import device_at
 from .devices.base import Device
 from .modes import DispatchMode, Unobserved
@@ -32,12 +34,40 @@ def has_other_threads() -> bool:
     return threading.active_count() > 1
 
 
-def torch_states() -> list[int]:
-    """A digest of the generators that this thread draws from."""
-    copies = _COPIES.get(None)
-    generators = [own for own, _ in copies.values()] if copies else [torch.default_generator]
-    with Unobserved():
-        return [hash(generator.get_state().numpy().tobytes()) for generator in generators]
+class Draws(NamedTuple):
+    """The states of the global generators."""
+
+    python: Any
+    numpy: Any
+    torch: dict[torch.device, Tensor]
+
+    @staticmethod
+    def now(device: Device | None = None) -> "Draws":
+        """Without a device, only Python's and NumPy's."""
+        generators = {torch.default_generator, device.generator()} if device else ()
+        with Unobserved():
+            states = {generator.device: generator.get_state() for generator in generators}
+        return Draws(random.getstate(), np.random.get_state(legacy=False), states)
+
+    def digest(self) -> object:
+        states = [checksum(state.untyped_storage()) for state in self.torch.values()]
+        return self.python, pickle.dumps(self.numpy), states
+
+
+@contextmanager
+def drawing_from(generator: torch.Generator, start: Tensor) -> Iterator[None]:
+    """Afterwards the generator is where it is now."""
+    if generator.device.type == "cpu":
+        before = generator.get_state()
+        generator.set_state(start)
+        undo = partial(generator.set_state, before)
+    else:  # After `set_state`, cuDNN's RNNs would seed their dropout anew.
+        undo = partial(generator.graphsafe_set_state, generator.graphsafe_get_state())
+        generator.graphsafe_set_state(generator_at(start, generator.device))
+    try:
+        yield
+    finally:
+        undo()
 
 
 def generator_given(info: OpInfo, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -78,8 +108,8 @@ def run_aside(op: Any, info: OpInfo, args: Sequence[Any], kwargs: dict[str, Any]
     shared = [(device_at(place).generator(), start) for place, (_, start) in copies.items()]
     with ExitStack() as undo:
         for generator, start in shared:
-            if _is_at(generator, start):
-                undo.callback(generator.set_state, start)
+            if generator.device.type != "cpu" or _is_at(generator, start):
+                undo.enter_context(drawing_from(generator, start))
         return op(*args, **kwargs)
 
 
@@ -93,38 +123,52 @@ class OpsAside(DispatchMode):
 
 
 @contextmanager
-def draws_aside(device: Device, is_alone: bool = False) -> Iterator[dict[int, Any]]:
+def draws_aside(
+    device: Device, start: Draws | None = None, is_alone: bool = False
+) -> Iterator[dict[int, Any]]:
     """Leave no trace of this thread's draws. Ops must go through `run_aside`, unless `is_alone`.
 
-    It yields, by the id of each of Python's and NumPy's functions, the one that takes its place.
+    They go on from `start`. It yields what `python_draws_aside` does.
     """
+    now = Draws.now(device)
+    start, is_alone = start or now, is_alone or not has_other_threads()
     with ExitStack() as undo:
-        if is_alone or not has_other_threads():
-            undo.enter_context(device.generators_restored())
-            undo.callback(random.setstate, random.getstate())
-            undo.callback(np.random.set_state, np.random.get_state())
-            yield {}
-            return
         copies = {}
-        for generator in (torch.default_generator, device.generator()):
-            start = generator.get_state()
-            copies[generator.device] = generator_at(start, generator.device), start
-            undo.callback(_undo_seeding, generator, start)
+        for generator in {torch.default_generator, device.generator()}:
+            place = generator.device
+            if is_alone:
+                undo.enter_context(drawing_from(generator, start.torch[place]))
+            else:
+                copies[place] = generator_at(start.torch[place], place), now.torch[place]
+                undo.callback(_undo_seeding, generator, now.torch[place])
         undo.callback(_COPIES.reset, _COPIES.set(copies))
-        changes = list(_redirections())
+        yield undo.enter_context(python_draws_aside(start, is_alone))
+
+
+@contextmanager
+def python_draws_aside(start: Draws, is_alone: bool) -> Iterator[dict[int, Any]]:
+    """It yields, by the id of each of Python's and NumPy's functions, the one in its place."""
+    with ExitStack() as undo:
+        if is_alone:
+            undo.callback(random.setstate, random.getstate())
+            undo.callback(np.random.set_state, np.random.get_state(legacy=False))
+            random.setstate(start.python)
+            np.random.set_state(start.numpy)
+        changes = [] if is_alone else list(_redirections(start))
         undo.enter_context(replaced(changes))
         yield {id(slot.function): function for slot, function in changes}
 
 
-def _redirections() -> Iterator[tuple[Slot, Callable[..., Any]]]:
+def _redirections(start: Draws) -> Iterator[tuple[Slot, Callable[..., Any]]]:
     thread = threading.get_ident()
 
     def either(shared: Any, private: Any, /, *args: Any, **kwargs: Any) -> Any:
         return (private if threading.get_ident() == thread else shared)(*args, **kwargs)
 
     pythons = random.Random()
-    pythons.setstate(random.getstate())
+    pythons.setstate(start.python)
     numpys = np.random.RandomState(copy.deepcopy(np.random.get_bit_generator()))  # type: ignore[attr-defined]
+    numpys.set_state(start.numpy)
     for home, private in ((random, pythons), (np.random, numpys)):
         for name in (name for name in home.__all__ if hasattr(private, name)):
             shared = getattr(home, name)
@@ -134,7 +178,7 @@ def _redirections() -> Iterator[tuple[Slot, Callable[..., Any]]]:
 def _undo_seeding(generator: torch.Generator, start: Tensor) -> None:
     """Only a forward that calls `manual_seed` leaves it at the very start of a stream."""
     seeded = torch.Generator(generator.device).manual_seed(generator.initial_seed())
-    if _is_at(generator, seeded.get_state()):
+    if _is_at(generator, seeded.get_state()) and not _is_at(generator, start):
         generator.set_state(start)
 
 

@@ -11,6 +11,7 @@ import os
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -18,6 +19,7 @@ from torch import Tensor, UntypedStorage, nn
 from ..ir import PathLike
 from ..ir.errors import PlannerError
 from ..ir.states import PAGE_BYTES
+from .checksums import Checksum, checksum
 from .devices.base import Bytes, Device, HostMemory, Wait
 from .modes import Unobserved
 from .tensors import HOMES, as_bytes, has_aliases, is_away, is_bare, is_plain, swap_memory, viewing
@@ -59,9 +61,16 @@ class Homes:
             return False
         return tensor.untyped_storage().nbytes() > PAGE_BYTES
 
-    def send(self, storage: UntypedStorage) -> None:
+    def send(self, storage: UntypedStorage, is_ours: bool = True) -> None:
+        """Unless it `is_ours`, its block may be another stream's, which would reuse it at once."""
         if not is_away(storage):
-            self.start_out(storage).finish()
+            move = self.start_out(storage)
+            if not is_ours:
+                self.device.synchronize()
+            move.finish()
+
+    def checksum_at_home(self, storage: UntypedStorage) -> tuple[Checksum, Wait]:
+        return self._memory.beside(partial(checksum, storage))
 
     def start_out(self, storage: UntypedStorage) -> Move:
         if len(HOMES.get(storage, ())) != storage.nbytes():
@@ -129,6 +138,21 @@ def may_be_numpys(storage: UntypedStorage) -> bool:
     """An array would be left pointing at freed memory, if this storage moved."""
     is_marked = storage.device.type == "cpu" and not storage.resizable()
     return is_marked and storage not in HOMES and has_aliases(storage)
+
+
+def refuse_shared_memory(name: str, tensor: Tensor) -> None:
+    if tensor.is_cpu and is_bare(tensor) and tensor.is_shared():
+        raise PlannerError(
+            f"{name} is in shared memory, and other processes would no longer see it once it is "
+            "offloaded. Leave out offload_states, or do not call share_memory()."
+        )
+
+
+def on_several_streams(module: str) -> PlannerError:
+    return PlannerError(
+        f"{module or 'The root'} runs on a CUDA stream of its own, and offloaded states are copied "
+        "for the step's stream only. Leave out offload_states, or keep to one stream."
+    )
 
 
 def bytes_on(device: Device, storages: Iterable[UntypedStorage]) -> int:

@@ -2,8 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -67,6 +67,18 @@ def pop_modes_down_to(last: TorchDispatchMode | None) -> list[TorchDispatchMode]
             break
         above.append(mode)
     return above
+
+
+@contextmanager
+def modes_set_aside() -> Iterator[None]:
+    """Unlike under `Unobserved`, fake tensors and other subclasses go on working."""
+    above = pop_modes_down_to(None)
+    try:
+        with C.DisableTorchFunction(), C._DisableFuncTorch():
+            yield
+    finally:
+        for mode in reversed(above):
+            C._push_on_torch_dispatch_stack(mode)
 
 
 has_function_mode: Callable[[], bool] = C._is_torch_function_mode_enabled

@@ -25,6 +25,17 @@ def check_is_module(model: object) -> None:
         raise PlannerError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
 
 
+def refuse_lazy_modules(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        if any(
+            map(nn.parameter.is_lazy, (*module._parameters.values(), *module._buffers.values()))
+        ):
+            raise PlannerError(
+                f"{path or 'The model'} is a {type(module).__name__} whose lazy parameters have no "
+                "size yet. Run one small batch through the model first."
+            )
+
+
 def unwrapped(module: nn.Module) -> nn.Module:
     inner = wrapped_by(module)
     return module if inner is None else unwrapped(inner)
@@ -154,10 +165,10 @@ class GlobalHooks:
         _HOOKS._global_forward_hooks[self._key] = self._after
         _HOOKS._global_forward_pre_hooks[self._key] = self._before
 
-    def are_alone(self) -> bool:
-        forward = len(_HOOKS._global_forward_pre_hooks) + len(_HOOKS._global_forward_hooks)
-        backward = _HOOKS._global_backward_pre_hooks or _HOOKS._global_backward_hooks
-        return forward == 2 and not backward
+
+def global_module_hooks() -> list[Any]:
+    tables = (table for name, table in vars(_HOOKS).items() if name.startswith("_global_"))
+    return [hook for table in tables if isinstance(table, dict) for hook in table.values()]
 
 
 def call_slot(module: nn.Module) -> Slot:

@@ -11,6 +11,7 @@ from cost_models.flops import MATRIX_FAMILIES, family_of
 from cost_models.op_facts import (
     ALLOCATIONS,
     DECOMPOSITIONS,
+    FILL_ALL_RESULTS,
     NEVER_REPEAT,
     RESIZES,
     SCALINGS,
@@ -42,6 +43,8 @@ class OpInfo:
     """It is from another library, so it may draw without saying so."""
     has_effects: bool = False
     """Beyond what it writes."""
+    fills_results: bool = False
+    """All of them. Others may leave their later results, such as seeds, partly unwritten."""
     varies: bool = False
     """Its bits may change from run to run."""
     is_heavy: bool = False
@@ -124,6 +127,7 @@ def _describe(op: Any) -> OpInfo:
         is_collective=namespace in _COLLECTIVES,
         is_custom=namespace != "aten",
         is_foreign=is_foreign,
+        fills_results=name in FILL_ALL_RESULTS,
         varies=varies,
         has_effects=has_effects,
         is_heavy=family_of(name).startswith(MATRIX_FAMILIES),
@@ -198,24 +202,6 @@ def schema_of(op: Any) -> Any:
 def kernel_of(op: Any) -> Callable[..., Any]:
     """Calls the op without its Python wrapper."""
     return op._op if isinstance(op, torch._ops.OpOverload) else op
-
-
-BOUND_OPS = {
-    getattr(getattr(torch.ops.aten, name), overload): getattr(home, name)
-    for home, overload, names in (
-        (torch, "Tensor", ("add", "sub", "mul", "div")),
-        (torch, "Tensor_Scalar", ("pow",)),
-        (torch, "default", ("mm", "bmm", "tanh", "sigmoid", "relu", "rsqrt")),
-        (torch._C._nn, "default", ("silu", "gelu")),
-    )
-    for name in names
-}
-_BINDINGS = {id(kernel_of(op)): binding for op, binding in BOUND_OPS.items()}
-
-
-def binding_of(kernel: Any) -> Callable[..., Any]:
-    """A way to the same op that boxes no arguments, for a call that starts with a tensor."""
-    return _BINDINGS.get(id(kernel), kernel)
 
 
 log_softmax_backward = torch.ops.aten._log_softmax_backward_data

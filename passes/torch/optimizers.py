@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 from torch.optim import SGD, Adafactor, Adam, AdamW, Optimizer
@@ -29,6 +30,11 @@ def fresh_twin(optimizer: Optimizer, stand_in: Callable[[Tensor], Tensor | None]
         for group in optimizer.param_groups
     ]
     return twin
+
+
+def step_without_hooks(optimizer: Optimizer) -> None:
+    step: Any = type(optimizer).step
+    (step.__wrapped__ if hasattr(step, "hooked") else step)(optimizer)
 
 
 _BY_NAME: dict[str, Callable[[list[Tensor]], Optimizer]] = {

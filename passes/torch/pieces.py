@@ -1,4 +1,4 @@
-"""Make an optimizer's one step go over its parameters a piece at a time, where that is exact.
+"""Make an optimizer's one step go over its parameters a piece at a time, if its source allows.
 
 Its own loop over `param_groups` is handed more and smaller groups. So hooks, schedulers and
 closures see one step, and everybody else sees the groups as they are.
@@ -7,31 +7,17 @@ closures see one step, and everybody else sees the groups as they are.
 import inspect
 import itertools
 import sys
-import weakref
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from cost_models.call import TensorSpec
 
-from .devices import device_of
-from .draws import run_aside
-from .modes import DispatchMode, Unobserved
-from .ops import OPS
-from .optimizers import foreach_by_default, fresh_twin
-from .sandbox import state_restored
-from .tensors import (
-    FakeTensor,
-    address_of,
-    fake_of_meta,
-    is_plain,
-    new_fake_mode,
-    tensors_in,
-)
+from .objects import is_framework
+from .tensors import is_bare
 
 Group = dict[str, Any]
 Piece = list[Tensor]
@@ -40,7 +26,6 @@ Visit = Callable[[Piece, Piece], None]
 
 # Fewer would hold more at once, and more would only add launches.
 _PIECES = 48
-_TRIED_SHAPES = 12
 
 
 def cut(groups: Sequence[Sequence[Tensor]], count: int = _PIECES) -> list[list[Piece]]:
@@ -64,27 +49,23 @@ def cut(groups: Sequence[Sequence[Tensor]], count: int = _PIECES) -> list[list[P
 class InPieces(list[Group]):
     """Stands for `param_groups` during a step."""
 
-    def __init__(self, optimizer: Optimizer, visit: Visit | None = None, cut: Any = cut) -> None:
+    def __init__(self, optimizer: Optimizer, visit: Visit | None = None) -> None:
         self.whole: list[Group] = getattr(optimizer.param_groups, "whole", optimizer.param_groups)
         super().__init__(optimizer.param_groups[:])
-        self._optimizer, self._visit, self._cut = weakref.ref(optimizer), visit, cut
+        self._step, self._visit = _own_step(optimizer).__code__, visit
 
     def __iter__(self) -> Iterator[Group]:
-        caller = sys._getframe(1)
-        is_own = (
-            caller.f_code.co_name == "step" and caller.f_locals.get("self") is self._optimizer()
-        )
+        is_own = sys._getframe(1).f_code is self._step
         return self._pieces() if is_own else super().__iter__()
 
     def _pieces(self) -> Iterator[Group]:
-        cuts = self._cut([group["params"] for group in self])
+        cuts = cut([group["params"] for group in self])
         following: Iterator[Piece] = iter([*itertools.chain(*cuts), []][1:])
         for group, pieces in zip(self, cuts, strict=True):
             for piece in pieces:
                 if self._visit:
                     self._visit(piece, next(following))
-                yield (part := group | {"params": piece})
-            group.update(part, params=group["params"])  # Some count their steps there.
+                yield group | {"params": piece}
         if self._visit:
             self._visit([], [])
 
@@ -92,116 +73,32 @@ class InPieces(list[Group]):
         return list, (self[:],)
 
 
+# Read in torch 2.11 to 2.14: each has one loop over its groups, and nothing in it ties one
+# parameter's update to another's.
+INDEPENDENT = {
+    getattr(torch.optim, name)
+    for name in (
+        *("ASGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Muon", "NAdam"),
+        *("RAdam", "RMSprop", "Rprop", "SGD"),
+    )
+}
+
+
 def updates_are_independent(optimizer: Optimizer) -> bool:
-    """Whether a copy on fake tensors computes each result by the same ops, whole and in pieces."""
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    # One such tensor takes its whole list off the foreach kernels, which round differently.
-    if not all(is_plain(p) and TensorSpec.of(p).is_dense for p in parameters):
+    """Only where its source is known. No trial can show what a step will do later."""
+    own = vars(optimizer).get("step")  # A scheduler puts a wrapper there, which only counts.
+    if type(optimizer) not in INDEPENDENT or (not hasattr(own, "_wrapped_by_lr_sched") and own):
         return False
-    extras = {k: v for k, v in vars(optimizer).items() if k not in ("state", "param_groups")}
-    if any(isinstance(extra, Optimizer) for extra in extras.values()):
+    if not is_framework(_own_step(optimizer).__globals__):
         return False
-    try:
-        return _outcome(optimizer, extras, False) == _outcome(optimizer, extras, True)
-    except Exception:  # What cannot be followed is not known to be independent.
-        return False
+    # One tensor that is unlike the others takes its whole list off the foreach kernels, which
+    # round differently.
+    parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    tensors = (t for p in parameters for t in (p, p.grad) if t is not None)
+    return len({p.device for p in parameters}) <= 1 and all(
+        is_bare(t) and TensorSpec.of(t).is_dense for t in tensors
+    )
 
 
-def _outcome(optimizer: Optimizer, extras: dict[str, Any], in_pieces: bool) -> object:
-    tried = [p for group in optimizer.param_groups for p in _sample(group["params"])]
-    mode, flow, device = new_fake_mode(), _Dataflow(), device_of(tried)
-
-    def fake(like: Tensor) -> Tensor:
-        meta = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
-        return flow.source(fake_of_meta(mode, meta, device.place))
-
-    fakes = {id(p): nn.Parameter(fake(p)) for p in tried}
-    for parameter in fakes.values():
-        parameter.grad = fake(parameter)
-    twin = fresh_twin(optimizer, lambda parameter: fakes.get(id(parameter)))
-    if in_pieces:
-        twin.param_groups = InPieces(
-            twin, cut=lambda groups: [[[p] for p in g] or [[]] for g in groups]
-        )
-    step: Any = type(twin).step
-    step = step.__wrapped__ if hasattr(step, "hooked") else step  # Hooks see no trial.
-    with state_restored(extras, device), foreach_by_default(not device.kind.is_host), flow:
-        step(twin)
-        step(twin)
-        own = [value for value in vars(twin).values() if isinstance(value, (int, float, Tensor))]
-        each = [(p, p.grad, twin.state.get(p)) for p in fakes.values()]
-        return flow.describe([each, own, twin.param_groups[:]]), flow.values_read
-
-
-def _sample(parameters: Iterable[Tensor]) -> list[Tensor]:
-    """Two of each shape."""
-    alike: dict[Hashable, list[Tensor]] = {}
-    for parameter in (p for p in parameters if p.requires_grad):
-        alike.setdefault((parameter.shape, parameter.dtype), []).append(parameter)
-    return [p for same in [*alike.values()][:_TRIED_SHAPES] for p in same[:2]]
-
-
-class _Dataflow(DispatchMode):
-    """Gives each storage a hash of the ops and arguments that made its content."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.values_read: Counter[Hashable] = Counter()
-        self._contents: dict[int, tuple[int, Tensor]] = {}
-        self._draws = 0
-
-    def source(self, tensor: Tensor) -> Tensor:
-        self._note(tensor, len(self._contents))
-        return tensor
-
-    def _note(self, tensor: Tensor, content: Hashable) -> None:
-        self._contents[address_of(tensor.untyped_storage())] = hash(content), tensor
-
-    def describe(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            known = self._contents.get(address_of(value.untyped_storage()))
-            return known[0] if known else id(value), value.storage_offset(), TensorSpec.of(value)
-        if isinstance(value, (dict, list, tuple)):
-            return tuple(map(self.describe, value.items() if isinstance(value, dict) else value))
-        return repr(value)
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        info, kwargs = OPS[op], kwargs or {}
-        if info.name == "lift_fresh":
-            with Unobserved():
-                self._note(args[0], repr(args[0].tolist()))
-        if info.is_view:
-            return op(*args, **kwargs)
-        if info.name == "_local_scalar_dense" and isinstance(args[0], FakeTensor):
-            return self._made_up(args[0])
-        written = info.written_tensors(args, kwargs)
-        if any(address_of(t.untyped_storage()) not in self._contents for t in written):
-            raise LookupError("it writes to a tensor that all parameters share")
-        self._draws += info.is_random
-        given = [*args, *kwargs.values()]
-        call = info.name, self._draws * info.is_random, tuple(kwargs)
-        # These work on lists, element by element.
-        rows = len(args[0]) if info.name.startswith(("_foreach_", "_fused_")) else 1
-        is_listed = info.name.startswith(("_foreach_", "_fused_"))
-
-        def row(values: Iterable[Any], at: int) -> list[Any]:
-            return [
-                v[at] if is_listed and isinstance(v, (list, tuple)) and v else v for v in values
-            ]
-
-        contents = [(call, self.describe(row(given, at))) for at in range(rows)]
-        result = run_aside(op, info, args, kwargs)
-        changed = [args[i] if i < len(args) else kwargs.get(key) for i, key in info.written]
-        for at, content in enumerate(contents):
-            for position, tensor in enumerate(tensors_in(row([*changed, result], at))):
-                self._note(tensor, (content, position))
-        return result
-
-    def _made_up(self, tensor: Tensor) -> float:
-        """Python could add such values up and branch on the sum, unseen. torch's own do not."""
-        frames = (info.frame.f_globals.get("__name__", "") for info in inspect.stack(0))
-        readers = (name for name in frames if not name.startswith(("passes.", "torch._")))
-        if not next(readers).startswith("torch.optim."):
-            raise LookupError("it reads a value")
-        self.values_read[self.describe(tensor)] += 1
-        return 1 + hash(self.describe(tensor)) % 1024 / 1024
+def _own_step(optimizer: Optimizer) -> Any:
+    return inspect.unwrap(type(optimizer).step)

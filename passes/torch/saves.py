@@ -1,12 +1,16 @@
-"""What the nodes of an autograd graph have saved, and the way to each save."""
+"""What the nodes of an autograd graph have saved, and which results they can make again."""
 
 import functools
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from .autograd import sequence_number
+from .autograd import next_sequence_number, sequence_number
+
+aten = torch.ops.aten
 
 
 @functools.cache
@@ -19,86 +23,95 @@ def context_of(node: Any) -> dict[str, Any]:
     return getattr(node, "__dict__", {})
 
 
+def saves_of(nodes: Iterable[Any]) -> list[Any]:
+    """Each takes hooks of its own. Its `data` is a tensor, or what a pack hook returned."""
+    saves: list[Any] = []
+    for node in nodes:
+        for name in _saved_slots(type(node)):  # type: ignore[arg-type]
+            try:
+                slot = getattr(node, name)
+            except RuntimeError:  # A backward pass has already released it.
+                continue
+            if type(slot) is tuple:
+                saves += filter(None, slot)
+            elif slot is not None:
+                saves.append(slot)
+    return saves
+
+
 def saved_by(node: Any) -> Iterator[Any]:
-    """What an autograd node holds, without unpacking: tensors, or what a pack hook returned."""
-    return (saved for _, _, saved in _named_saves(node))
+    """What an autograd node holds, without unpacking."""
+    return (save.data for save in saves_of([node]))
 
 
-def _named_saves(node: Any) -> Iterator[tuple[str, int | None, Any]]:
-    for name in _saved_slots(type(node)):  # type: ignore[arg-type]
-        try:
-            slot = getattr(node, name)
-        except RuntimeError:  # A backward pass has already released it.
-            continue
-        for index, saved in enumerate(slot) if isinstance(slot, tuple) else [(None, slot)]:
-            if saved is not None:
-                yield name, index, saved.data
+def is_saved_by_its_maker(tensor: Tensor) -> bool:
+    """In a pack hook. To hold such a tensor itself would form a cycle."""
+    node: Any = tensor.grad_fn
+    if node is None:
+        return False
+    is_newest = sequence_number(node) >= next_sequence_number() - 1
+    return is_newest or getattr(node, "to_save", None) is not None
 
 
-class SaveSite(NamedTuple):
-    node: int
-    name: str
-    position: int | None
-    """In a list of saves."""
+def maker_of(tensor: Tensor) -> Any:
+    """The node of the op that made its storage, if no op has written to it since."""
+    node: Any = (tensor if tensor._base is None else tensor._base).grad_fn
+    return node.next_functions[0][0] if type(node).__name__ == "UnsafeViewBackward0" else node
 
 
-class Route(NamedTuple):
-    """A way through an autograd graph. It starts with the nodes of the outputs."""
+class Recipe(NamedTuple):
+    """An op, with the names under which its node saves all of its arguments."""
 
-    hops: list[tuple[int, int]]
-    """To each further node: from which one, and by which of its edges."""
-    kinds: list[tuple[int, type]]
-    """Of all nodes but views, for which torch picks other ops under a mode."""
-
-
-class GraphMap:
-    """The nodes that lead to some outputs, and a shortest way to each."""
-
-    def __init__(self, outputs: list[Tensor], since: int) -> None:
-        self._nodes: list[Any] = [tensor.grad_fn for tensor in outputs]
-        self._starts, self._since = len(outputs), since
-        self._hops: dict[int, tuple[int, int]] = {}
-        found = set(self._nodes)
-        for number, node in enumerate(self._nodes):
-            for edge, (parent, _) in enumerate(node.next_functions if self._is_new(node) else ()):
-                if parent not in found and self._is_new(parent):
-                    found.add(parent)
-                    self._hops[len(self._nodes)] = number, edge
-                    self._nodes.append(parent)
-
-    def _is_new(self, node: Any) -> bool:
-        return node is not None and sequence_number(node) >= self._since
-
-    def saves(self) -> Iterator[tuple[SaveSite, Any]]:
-        for node, number in {node: n for n, node in reversed([*enumerate(self._nodes)])}.items():
-            for name, position, saved in _named_saves(node) if self._is_new(node) else ():
-                yield SaveSite(number, name, position), saved
-
-    def route_to(self, sites: list[SaveSite]) -> tuple[Route, list[SaveSite]]:
-        """Also the sites, with their nodes numbered along it."""
-        needed = {*range(self._starts), *(site.node for site in sites)}
-        for number in reversed(self._hops):
-            if number in needed:
-                needed.add(self._hops[number][0])
-        order = {old: new for new, old in enumerate(sorted(needed))}
-        hops = [(order[self._hops[n][0]], self._hops[n][1]) for n in order if n in self._hops]
-        kinds = ((new, type(self._nodes[old])) for old, new in order.items())
-        route = Route(hops, [each for each in kinds if each[1].__name__ != "ViewBackward0"])
-        return route, [site._replace(node=order[site.node]) for site in sites]
+    op: Any
+    tensors: tuple[str, ...] = ("self",)
+    scalars: tuple[str, ...] = ()
+    keywords: tuple[str, ...] = ()
 
 
-def saves_at(outputs: list[Tensor], route: Route, sites: list[SaveSite]) -> list[Any] | None:
-    """Each has its `data`, and takes hooks of its own. None if the graph is another."""
-    nodes: list[Any] = [tensor.grad_fn for tensor in outputs]
-    try:
-        for start, edge in route.hops:
-            nodes.append(nodes[start].next_functions[edge][0])
-        for number, kind in route.kinds:
-            if type(nodes[number]) is not kind:
-                return None
-        return [
-            getattr(nodes[node], name) if at is None else getattr(nodes[node], name)[at]
-            for node, name, at in sites
-        ]
-    except (AttributeError, IndexError):
-        return None
+_BIAS = "bias"
+RECIPES = {
+    "AddmmBackward0": Recipe(aten.addmm.default, (_BIAS, "mat1", "mat2"), (), ("beta", "alpha")),
+    "BmmBackward0": Recipe(aten.bmm.default, ("self", "mat2")),
+    "CosBackward0": Recipe(aten.cos.default),
+    "DivBackward0": Recipe(aten.div.Tensor, ("self", "other")),
+    "GeluBackward0": Recipe(aten.gelu.default, keywords=("approximate",)),
+    "HardswishBackward0": Recipe(aten.hardswish.default),
+    "LeakyReluBackward0": Recipe(aten.leaky_relu.default, scalars=("negative_slope",)),
+    "MishBackward0": Recipe(aten.mish.default),
+    "MmBackward0": Recipe(aten.mm.default, ("self", "mat2")),
+    "MulBackward0": Recipe(aten.mul.Tensor, ("self", "other")),
+    "PowBackward0": Recipe(aten.pow.Tensor_Scalar, scalars=("exponent",)),
+    "SiluBackward0": Recipe(aten.silu.default),
+    "SinBackward0": Recipe(aten.sin.default),
+    "SoftplusBackward0": Recipe(aten.softplus.default, scalars=("beta", "threshold")),
+}
+
+
+def with_recipes(nodes: Iterable[Any]) -> dict[str, Any]:
+    """In the order in which they were made, by names such as `MulBackward0 2/3`."""
+    own = sorted((node for node in nodes if type(node).__name__ in RECIPES), key=sequence_number)
+    kinds = [type(node).__name__ for node in own]
+    totals, seen, named = Counter(kinds), dict.fromkeys(kinds, 0), {}
+    for kind, node in zip(kinds, own, strict=True):
+        seen[kind] += 1
+        named[f"{kind} {seen[kind]}/{totals[kind]}"] = node
+    return named
+
+
+def call_of(
+    node: Any, is_usable: Callable[[Any], bool]
+) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
+    """The op that made it, with its arguments. None unless each operand's save is usable."""
+    recipe, args = RECIPES[type(node).__name__], []
+    for name in recipe.tensors:
+        if name is _BIAS:  # It is not saved, but a weight's own node holds it.
+            operand = getattr(node.next_functions[0][0], "variable", None)
+        else:
+            save = getattr(node, f"_raw_saved_{name}")
+            operand = save.data if is_usable(save) else None
+        if operand is None:
+            return None
+        args.append(operand)
+    args += [getattr(node, f"_saved_{name}") for name in recipe.scalars]
+    kwargs = {name: getattr(node, f"_saved_{name}") for name in recipe.keywords}
+    return recipe.op, tuple(args), kwargs

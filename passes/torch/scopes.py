@@ -29,7 +29,7 @@ class Scopes:
         self._paths, self._no_grad_apart = paths, no_grad_apart
         self._op_counts: dict[str, int] = {}
         self._callers: list[tuple[nn.Module, str, dict[str, int]]] = []
-        self.calls: dict[str, int] = {}
+        self._calls = {"": 1}
         """How often each module has been called."""
 
     def name_op(self, label: str) -> str:
@@ -43,14 +43,17 @@ class Scopes:
         return numbered(label, self._op_counts.get(label, 0) + 1, "#")
 
     def next_call(self, path: str) -> str:
-        return numbered(path, self.calls.get(path, 0) + 1, "@")
+        return numbered(path, self._calls.get(path, 0) + 1, "@")
+
+    def count_call(self, path: str) -> None:
+        """One that is not followed."""
+        self._calls[path] = self._calls.get(path, 0) + 1
 
     def following(self, on_change: Callable[[], None], root: nn.Module) -> GlobalHooks:
         """Use global hooks, so that nothing is ever stored on the user's submodules."""
         thread, outer_error = threading.get_ident(), sys.exception()
 
-        self.calls = calls = {"": 1}
-        paths, callers = self._paths, self._callers
+        paths, callers, calls = self._paths, self._callers, self._calls
         is_compiling, this_thread = torch.compiler.is_compiling, threading.get_ident
 
         @never_a_compiled_frame

@@ -22,11 +22,6 @@ def shortcut(op: Any, name: str, args: tuple[Any, ...], result: Any) -> Callable
     return partial(_batch_norm, result[1].clone(), result[2].clone())
 
 
-def holds_results(replayed: Any) -> bool:
-    """Whether what `shortcut` returned is good for that one call only."""
-    return isinstance(replayed, partial) and replayed.func is _batch_norm
-
-
 def replayed_as(call: Call) -> tuple[Call, int]:
     """A call that costs what the CPU's replay does, and the bytes that the tape holds for it."""
     if call.name not in NAMES or not _applies(call.name, call.args):

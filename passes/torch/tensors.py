@@ -3,7 +3,9 @@
 import ctypes
 import dataclasses
 import functools
+import gc
 import operator
+import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,8 +18,10 @@ from torch.optim import Optimizer
 from torch.utils import _python_dispatch, _pytree
 from torch.utils.data import Dataset
 
+from ..ir.errors import StateLeak
 from . import KEYS, C
 from .modes import Unobserved
+from .user_code import users_line
 
 FakeTensor = fake_tensor.FakeTensor
 FakeTensorMode = fake_tensor.FakeTensorMode
@@ -26,6 +30,8 @@ has_storage: Callable[[Tensor], bool] = C._has_storage
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 address_of: Callable[[UntypedStorage], int] = operator.attrgetter("_cdata")
 """Tells storages apart while they live, fake ones too."""
+DATA: Any = Tensor.data
+"""torch's own descriptor."""
 _TRACKS_VERSIONS = KEYS.ADInplaceOrView
 
 
@@ -73,14 +79,39 @@ def new_fake_mode() -> FakeTensorMode:
         return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
 
+class Expired(Tensor):
+    """What a fake tensor becomes once planning is over, should anything still hold it."""
+
+    __torch_function__ = C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if op is torch.ops.prim.device.default:
+            return torch.device("cpu")
+        raise StateLeak(
+            f"{op.name()} at {users_line()} reads a tensor that the step made while it was being "
+            "planned, and put where planning could not take it back. Return that tensor from the "
+            "step, and store it in the loop."
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "<a tensor left over from planning>"
+
+
+def expire(mode: FakeTensorMode, are_young: bool) -> None:
+    """`are_young` if the collector has not run since the mode was made."""
+    for thing in gc.get_objects(0 if are_young else None):
+        if type(thing) is FakeTensor and vars(thing).get("fake_mode") is mode:
+            vars(thing).clear()
+            thing.__class__ = Expired  # type: ignore[assignment]
+
+
 def fake_of_meta(mode: FakeTensorMode, meta: Tensor, device: torch.device) -> Tensor:
     return FakeTensor(mode, meta, device)
 
 
-# ctypes keeps a class for every array length for ever, so one length serves all.
-_AnyLength = ctypes.c_char * (1 << 48)
-HOST_WORDS = memoryview(_AnyLength.from_address(0)).cast("B").cast("I")
-"""The address space, in words of four bytes. Slicing it is the quickest way to read a few."""
+# Slicing the address space is the quickest way to some of its bytes.
+_HOST_BYTES = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 _PLAIN_TYPES = (Tensor, nn.Parameter, FakeTensor)
 
 
@@ -111,7 +142,8 @@ def storages_of(tensor: Tensor) -> list[UntypedStorage]:
 
 def memory_of(storage: UntypedStorage) -> memoryview:
     """The bytes of a CPU storage. Unlike `numpy()`, this leaves no mark on it."""
-    return memoryview(_AnyLength.from_address(storage.data_ptr())).cast("B")[: storage.nbytes()]
+    start = storage.data_ptr()
+    return _HOST_BYTES[start : start + storage.nbytes()]
 
 
 HOMES: weakref.WeakKeyDictionary[UntypedStorage, Any] = weakref.WeakKeyDictionary()

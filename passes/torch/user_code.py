@@ -2,17 +2,23 @@
 
 import inspect
 import os
+import traceback
 import warnings
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 
 from ..ir.errors import PlanWarning
 
 _ROOT = Path(__file__).parents[2]
-_FOLDERS = (Path(torch.__file__).parent, _ROOT / "passes", _ROOT / "planner")
-_NOT_THE_USERS = tuple(f"{folder}{os.sep}" for folder in _FOLDERS)
+OUR_FOLDERS = {name: f"{_ROOT / name}{os.sep}" for name in ("planner", "passes", "cost_models")}
+_OURS = tuple(OUR_FOLDERS.values())
+_NOT_THE_USERS = (f"{Path(torch.__file__).parent}{os.sep}", *_OURS)
+
+
+def is_ours(code: CodeType) -> bool:
+    return code.co_filename.startswith(_OURS)
 
 
 def users_frame() -> tuple[FrameType, int]:
@@ -22,6 +28,26 @@ def users_frame() -> tuple[FrameType, int]:
     while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame, level = frame.f_back, level + 1
     return frame, level
+
+
+def users_line() -> str:
+    frame, _ = users_frame()
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def failing_line(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)] or frames
+    return f"with {type(error).__name__} at {os.path.basename(own[-1].filename)}:{own[-1].lineno}"
+
+
+def calling_instruction() -> tuple[int, int]:
+    """In a dispatch mode: the same for all the ops that one call from Python leads to."""
+    frame = inspect.currentframe()
+    assert frame is not None
+    while frame.f_back and is_ours(frame.f_code):
+        frame = frame.f_back
+    return id(frame.f_code), frame.f_lasti
 
 
 def warn(message: str) -> None:

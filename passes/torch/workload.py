@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ir.errors import PlannerError
+from ..ir.errors import PlannerError, StepFailed
 from .autograd import autograd_nodes
 from .devices import device_of
 from .devices.base import Device
 from .distributed import Parallelism, assume_parallelism, find_parallelism
-from .modules import check_is_module, is_sharded, unwrapped
+from .modules import check_is_module, is_sharded, refuse_lazy_modules, unwrapped
 from .tensors import find_tensors, map_tensors, tensors_of_batch
 
 
@@ -72,6 +72,11 @@ class Workload:
         return loss
 
     @property
+    def is_on_meta(self) -> bool:
+        tensors = (*self.model.parameters(), *tensors_of_batch((self.args, self.kwargs)))
+        return any(tensor.is_meta for tensor in tensors)
+
+    @property
     def device(self) -> Device:
         return device_of([*self.model.parameters()] or tensors_of_batch((self.args, self.kwargs)))
 
@@ -89,8 +94,7 @@ def describe_step(
         raise PlannerError(f"loss_fn must be callable, not {type(loss_fn).__name__}.")
     if target is not None and loss_fn is None:
         raise PlannerError("target was given without a loss_fn to compare it with the output.")
-    if any(map(nn.parameter.is_lazy, model.parameters())):
-        raise PlannerError("The model has lazy parameters. Run one small batch through it first.")
+    refuse_lazy_modules(model)
     if isinstance(sample_input, Mapping):
         args, kwargs = (), dict(sample_input)
     else:
@@ -116,8 +120,17 @@ def assuming_parallelism(
     return dataclasses.replace(workload, parallelism=assumed) if assumed else workload
 
 
-def step_failure(error: Exception) -> PlannerError:
-    return PlannerError(f"The step fails on sample_input: {type(error).__name__}: {error}")
+def step_failure(error: Exception) -> StepFailed:
+    """It is of the error's own class too, so that the user's `except` still catches it."""
+    message = f"The step fails on sample_input: {type(error).__name__}: {error}"
+    try:
+        kind: Any = type("PlannerError", (StepFailed, type(error)), {"__str__": lambda _: message})
+        failure = kind.__new__(kind)
+    except TypeError:
+        return StepFailed(message)
+    failure.args = error.args
+    vars(failure).update(vars(error))
+    return failure
 
 
 def own_loss(output: Any) -> Tensor | None:

@@ -1,19 +1,25 @@
 """Capture one whole step, forward and backward, and leave the model as it was."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from cost_models.hardware import Hardware
+from cost_models.op_facts import NEVER_REPEAT
 
 from ..ir import Progress, no_progress
 from ..ir.errors import PlannerError
 from ..ir.graph import Trace, ops_of
 from ..ir.regions import IllegalRegion
-from ..torch.tensors import tensors_of_batch
+from ..torch.draws import Draws
+from ..torch.sandbox.journal import Exposed
+from ..torch.user_code import failing_line
 from ..torch.workload import Workload, step_failure
 from .census import LongForward, refuse_if_too_long
 from .executors import FakeExecutor, NeedsRealData, RealExecutor
 from .layer_drop import HIGH, LOW
 from .tracer import RejectsHooks, Tracer
+from .verify import check_same, leak
 
 
 def trace_step(
@@ -22,8 +28,9 @@ def trace_step(
     """`absent` is a GPU whose kernels are swapped in, for a model that is not on one."""
     trace, may_have_skipped = _trace(workload, progress, absent, HIGH)
     forward = ops_of(trace.graph)[: trace.forward_end] if trace.replaces_checkpointing else []
-    if any(not storage.made_by_step for op in forward for storage in op.writes):
-        # Their checkpointing updates such a buffer twice, and so must the planned model.
+    # Their checkpointing updates a buffer twice, and reseeds cuDNN's RNNs. So must a plan.
+    writes = any(not storage.made_by_step for op in forward for storage in op.writes)
+    if writes or any(op.call and op.call.name in NEVER_REPEAT for op in forward):
         return trace_step(replace(workload, replaces_checkpointing=False), progress, absent)
     if not may_have_skipped:
         return trace
@@ -35,17 +42,23 @@ def _trace(
     workload: Workload, progress: Progress, absent: Hardware | None, outcome: float
 ) -> tuple[Trace, bool]:
     needs_real: str | None = None
-    tensors = [*workload.model.parameters(), *tensors_of_batch((workload.args, workload.kwargs))]
-    on_meta = any(tensor.is_meta for tensor in tensors)
     unhooked: list[str] = []
-    is_counted = False
-    while True:
-        executor = (RealExecutor if needs_real else FakeExecutor)(
-            workload.device, workload.is_made_up, workload.is_apart
-        )
-        tracer = Tracer(workload, executor, progress, absent, outcome)
+    is_counted, start = False, Draws.now(workload.device)
+
+    @contextmanager
+    def new_tracer() -> Iterator[Tracer]:
+        kind = RealExecutor if needs_real else FakeExecutor
+        executor = kind(workload.device, workload.is_made_up, workload.is_apart)
         try:
-            trace = tracer.run(unhooked, is_counted)
+            yield Tracer(workload, executor, progress, absent, outcome)
+        finally:
+            executor.restore()
+
+    while True:
+        try:
+            with new_tracer() as tracer:
+                trace = tracer.run(unhooked, is_counted, start)
+            break
         except LongForward:
             if not workload.parallelism:
                 refuse_if_too_long(workload)
@@ -54,23 +67,29 @@ def _trace(
             unhooked.append(rejection.args[0])
         except (PlannerError, IllegalRegion):
             raise
-        except Exception as error:
-            if needs_real:
+        except (Exception, Exposed) as error:
+            if needs_real and isinstance(error, Exception):
                 raise step_failure(error) from error
-            known = isinstance(error, NeedsRealData)
+            known = isinstance(error, (NeedsRealData, Exposed))
             needs_real = str(error) if known else f"fake tensors raised {type(error).__name__}"
-            if on_meta:
+            if workload.is_on_meta:
                 raise PlannerError(
                     f"The step cannot be traced without values: {error}. If sample_input is "
                     "right, build the model on a real device instead of on `meta`."
                 ) from error
-        else:
-            if needs_real:
-                trace.notes.insert(0, f"Traced on real tensors, because {needs_real}.")
-            if needs_real and absent:
-                trace.notes.append(
-                    "Attention is counted as the CPU runs it. Plan on the GPU instead."
-                )
-            return trace, tracer.may_have_skipped
-        finally:
-            executor.restore()
+    sightings, may_have_skipped = tracer.sightings, tracer.may_have_skipped
+    del tracer  # It holds the trace's gradients.
+    if sightings is not None and not workload.regions:  # Those run the Python that was checked.
+        try:
+            with new_tracer() as tracer:
+                tracer.run_forward(unhooked, start)
+        except PlannerError:
+            raise
+        except (Exception, Exposed) as error:
+            raise leak(f"only the second run fails, {failing_line(error)}") from error
+        check_same(sightings, tracer.sightings or [])
+    if needs_real:
+        trace.notes.insert(0, f"Traced on real tensors, because {needs_real}.")
+    if needs_real and absent:
+        trace.notes.append("Attention is counted as the CPU runs it. Plan on the GPU instead.")
+    return trace, may_have_skipped

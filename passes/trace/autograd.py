@@ -1,6 +1,5 @@
 """Follow autograd through a traced step: what it saves, and when its nodes run."""
 
-import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -14,6 +13,7 @@ from ..ir.graph import Op, Save, Storage
 from ..torch.autograd import autograd_nodes, gradients_restored, sequence_number
 from ..torch.compiler import never_a_compiled_frame
 from ..torch.modes import Unobserved, without_function_modes
+from ..torch.sandbox.journal import unwatched
 from ..torch.tensors import is_plain
 from .ledger import Ledger
 from .observer import Observer
@@ -32,7 +32,7 @@ class BackwardWatch:
 
     @contextmanager
     def around(self, loss: Tensor, stand_ins: list[Tensor]) -> Iterator[None]:
-        self.nodes = autograd_nodes([loss])
+        self.nodes = unwatched()(autograd_nodes)([loss])
         ours, foreign = set(map(id, stand_ins)), []
         with ExitStack() as stack:
             for node in self.nodes:
@@ -80,7 +80,7 @@ def unpack(saved: Any) -> None:
 
 class TracedSaves:
     def __init__(self, observer: Observer) -> None:
-        self._observer, self._order = observer, itertools.count()
+        self._observer, self.count = observer, 0
         self._keeps_values = False
 
     @contextmanager
@@ -96,7 +96,7 @@ class TracedSaves:
     def pack_on_host(self, tensor: Tensor) -> Any:
         """As `save_on_cpu` does. It also gets what a derivative in the forward saves."""
         packed = self.pack(tensor)
-        if isinstance(packed, _Packed) and packed.record.made_by_step:
+        if isinstance(packed, Packed) and packed.record.made_by_step:
             packed.record.saves.pop()
             packed.is_on_host = True
         return packed
@@ -105,15 +105,16 @@ class TracedSaves:
     def pack(self, tensor: Tensor) -> Any:
         """Let go of the tensor, so that its storage shows how long Python alone would hold it."""
         observer, ledger = self._observer, self._observer.ledger
-        with without_function_modes():
+        with unwatched(), without_function_modes():
             if not is_plain(tensor) or tensor.is_meta:
                 return tensor.detach()
             record = ledger.record_of(tensor)
             observer.legality.look_for_raw_writes([tensor])
-            save = Save(ledger.tick, ledger.phase == "forward", order=next(self._order))
+            save = Save(ledger.tick, ledger.phase == "forward", order=self.count)
+            self.count += 1
             record.saves.append(save)
             if not record.made_by_step:
-                return _Packed(ledger, record, save, tensor, tensor.detach())
+                return Packed(ledger, record, save, tensor, tensor.detach())
             # Backward may index with integers, or read a scalar.
             needs_values = not tensor.is_floating_point() or tensor.nbytes <= _SMALL_BYTES
             needs_values |= self._keeps_values
@@ -121,8 +122,9 @@ class TracedSaves:
             if needs_values and observer.executor.has_values(tensor.data):
                 with Unobserved():
                     copy = tensor.data.new_empty(0).set_(tensor.untyped_storage().clone())
-            return _Packed(ledger, record, save, tensor, copy)
+            return Packed(ledger, record, save, tensor, copy)
 
+    @unwatched()
     def unpack(self, packed: Any) -> Tensor:
         if isinstance(packed, Tensor):
             return packed
@@ -151,7 +153,7 @@ class TracedSaves:
         return tensor
 
 
-class _Packed:
+class Packed:
     def __init__(
         self, ledger: Ledger, record: Storage, save: Save, tensor: Tensor, values: Tensor | None
     ) -> None:

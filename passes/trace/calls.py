@@ -7,6 +7,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..cross_entropy.match import loss_call
 from ..torch.modes import changes_under_a_mode
+from ..torch.tensors import DATA
 from .layer_drop import RiggedDraws
 from .losses import LossSites
 from .observer import Observer
@@ -28,6 +29,8 @@ class CallWatcher(TorchFunctionMode):
         observer, name, kwargs = self._observer, getattr(func, "__name__", ""), kwargs or {}
         if name in _HANDS_OUT_MEMORY:
             observer.on_exposed(args[0], name)
+        elif name == "__set__" and func == DATA.__set__ and observer.ledger.phase == "forward":
+            observer.legality.rebound(args[0])
         elif name == "tolist":
             observer.on_read(args[0], name)
         elif observer.ledger.phase == "forward" and changes_under_a_mode(func, args, kwargs):

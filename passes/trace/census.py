@@ -11,6 +11,7 @@ from ..torch.draws import run_aside
 from ..torch.modes import DispatchMode
 from ..torch.ops import OPS
 from ..torch.sandbox import sandbox
+from ..torch.sandbox.journal import unwatched
 from ..torch.tensors import map_items, tensors_in
 from ..torch.workload import Workload
 
@@ -38,9 +39,10 @@ def refuse_if_too_long(workload: Workload) -> None:
         return _meta(tensor) if is_computed else tensor.data
 
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda saved: [saved.data], census.unpack)
-    with suppress(Exception), torch.enable_grad(), sandbox(workload, stand_in) as step:
+    with suppress(Exception), torch.enable_grad(), sandbox(workload, stand_in) as box:
+        step = box.workload
         ours = [p for p in step.model.parameters() if p.requires_grad]
-        with census, hooks:
+        with census, hooks, box.stand_ins.swapping():
             torch.autograd.grad(step.loss(step.forward()), ours, allow_unused=True)
     if census.count > MAX_OPS:
         raise too_many_ops()
@@ -59,7 +61,11 @@ class _Census(DispatchMode):
         return packed[0]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        info, kwargs = OPS[op], kwargs or {}
+        with unwatched():
+            return self._count(op, args, kwargs or {})
+
+    def _count(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        info = OPS[op]
         if info.is_view:
             return op(*args, **kwargs)
         self.count += 1

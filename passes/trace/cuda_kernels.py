@@ -4,7 +4,6 @@ Fake CUDA tensors abort a CPU build, so the calls are swapped above autograd ins
 cannot say which attention kernel a card takes: the CUDA tests hold this copy against torch.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,7 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..torch.autocast import autocast_ops, handle_above_autocast, handlers_on, without_autocast
+from ..torch.autocast import (
+    autocast_ops,
+    handled_above_autocast,
+    handlers_on,
+    scoped_library,
+    without_autocast,
+)
 from ..torch.modes import without_function_modes
 from ..torch.ops import (
     STAND_INS,
@@ -23,6 +28,7 @@ from ..torch.ops import (
     flash_attention,
     math_attention,
 )
+from ..torch.patches import Patch
 from ..torch.tensors import FakeTensor
 from .cuda_autocast import Casts, autocast_call
 
@@ -34,7 +40,6 @@ _CASTS: ContextVar[Casts] = ContextVar("casts")
 @contextmanager
 def cuda_kernels(capability: Capability) -> Iterator[None]:
     """For the forward and the loss. Other threads are not affected."""
-    _install()
     _CAPABILITY.set(capability)
     casts: Casts = {}
     _CASTS.set(casts)
@@ -45,10 +50,14 @@ def cuda_kernels(capability: Capability) -> Iterator[None]:
         casts.clear()
 
 
-@functools.cache
-def _install() -> object:
+@Patch
+@contextmanager
+def cuda_kernels_registered() -> Iterator[None]:
+    """Around the whole step."""
     ops = {*autocast_ops("AutocastCUDA"), *autocast_ops("AutocastCPU"), *_SWAPS}
-    return handle_above_autocast(ops, _as_on_cuda)
+    with handled_above_autocast(ops, _as_on_cuda), scoped_library(STAND_INS, "FRAGMENT") as library:
+        _define_fused_rms_norm(library)
+        yield
 
 
 def _as_on_cuda(op: Any, go_on: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -156,12 +165,7 @@ def _rms_norm(
 ) -> Tensor | None:
     if not isinstance(input, FakeTensor) or weight is None or weight.dtype != input.dtype:
         return None
-    return _fused_rms_norm(input, weight)[0]
-
-
-# The fused kernel is decomposed on a CPU build. These have its name and sizes, and never run.
-torch.library.define(f"{STAND_INS}::fused_rms_norm", "(Tensor x, Tensor w) -> (Tensor, Tensor)")
-_fused_rms_norm = getattr(torch.ops, STAND_INS).fused_rms_norm
+    return getattr(torch.ops, STAND_INS).fused_rms_norm(input, weight)[0]
 
 
 def _rms_norm_sizes(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -173,12 +177,17 @@ def _rms_norm_backward(ctx: Any, gradient: Tensor, _: Any) -> tuple[Tensor, Tens
     return gradient * x, torch.empty_like(weight)
 
 
-torch.library.register_fake(f"{STAND_INS}::fused_rms_norm", _rms_norm_sizes)
-torch.library.register_autograd(
-    f"{STAND_INS}::fused_rms_norm",
-    _rms_norm_backward,
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs, output[1]),
-)
+def _define_fused_rms_norm(library: torch.library.Library) -> None:
+    """A CPU build decomposes the fused kernel. This has its name and sizes, and never runs."""
+    name = library.define("fused_rms_norm(Tensor x, Tensor w) -> (Tensor, Tensor)")
+    torch.library.register_fake(f"{STAND_INS}::{name}", _rms_norm_sizes, lib=library)
+    torch.library.register_autograd(
+        f"{STAND_INS}::{name}",
+        _rms_norm_backward,
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs, output[1]),
+        lib=library,
+    )
+
 
 _SWAPS: dict[Any, Any] = {
     torch.ops.aten.dropout.default: _dropout,

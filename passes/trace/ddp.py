@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..torch.distributed import ddp_slots
 from ..torch.modules import replaced
+from ..torch.sandbox import StandIns
 from ..torch.tensors import map_tensors
 from ..torch.workload import Workload
 from .observer import Observer
@@ -20,7 +21,9 @@ _BOOKKEEPING_BYTES, _BOOKKEEPING_PER_PARAMETER = 4096, 32
 
 
 @contextmanager
-def replicas_emulated(workload: Workload, observer: Observer) -> Iterator[None]:
+def replicas_emulated(
+    workload: Workload, observer: Observer, stand_ins: StandIns
+) -> Iterator[None]:
     holds = workload.parallelism.ddp_holds(workload.grad_accumulation)
 
     def clone_outputs(module: nn.Module, args: Any, output: Any) -> Any:
@@ -36,7 +39,7 @@ def replicas_emulated(workload: Workload, observer: Observer) -> Iterator[None]:
                 idle = (lambda *args, **kwargs: (args, kwargs)), lambda output: output
                 stack.enter_context(replaced(zip(ddp_slots(ddp), idle, strict=True)))
         for replica in workload.parallelism.replicas:
-            trainable = [p for p in replica.module.parameters() if p.requires_grad]
+            trainable = [stand_ins.of(p) for p in replica.module.parameters() if p.requires_grad]
             full, rest = divmod(sum(p.nbytes for p in trainable), _BUCKET_BYTES)
             bookkeeping = _BOOKKEEPING_BYTES + _BOOKKEEPING_PER_PARAMETER * len(trainable)
             observer.ledger.hold("communication", [*[_BUCKET_BYTES] * full, rest, bookkeeping])

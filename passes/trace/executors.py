@@ -1,5 +1,6 @@
 """The two ways to run a traced op: on fake tensors where that works, and on real ones otherwise."""
 
+import gc
 import weakref
 from typing import Any
 
@@ -10,6 +11,7 @@ from cost_models.call import TensorSpec
 from cost_models.op_facts import OPAQUE_WORKSPACES
 
 from ..torch.alone import without_other_ranks
+from ..torch.checksums import checksum
 from ..torch.devices.base import Device
 from ..torch.draws import run_aside
 from ..torch.modes import Unobserved
@@ -17,6 +19,7 @@ from ..torch.ops import OpInfo
 from ..torch.tensors import (
     FakeTensor,
     as_bytes,
+    expire,
     fake_of_meta,
     is_bare,
     is_plain,
@@ -40,7 +43,7 @@ class RealExecutor:
     def __init__(self, device: Device, is_made_up: bool = False, is_apart: bool = False) -> None:
         self.device, self._is_apart = device, is_apart
         self._checks_indices = is_made_up and not device.kind.is_host
-        self._backups: dict[UntypedStorage, UntypedStorage] = {}
+        self._backups: dict[UntypedStorage, tuple[UntypedStorage, int]] = {}
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         """An alias with a version counter and a gradient of its own."""
@@ -71,16 +74,16 @@ class RealExecutor:
         """Call before the first write to a storage that was there before the step."""
         if storage.device.type != "meta" and storage not in self._backups:
             with Unobserved():
-                self._backups[storage] = as_bytes(storage).to("cpu", copy=True).untyped_storage()
+                copy = as_bytes(storage).to("cpu", copy=True).untyped_storage()
+                self._backups[storage] = copy, int(checksum(storage))
 
     def restore(self) -> None:
         with Unobserved():
-            for storage, backup in self._backups.items():
-                if storage.nbytes() != backup.nbytes():
+            for storage, (backup, before) in self._backups.items():
+                is_resized = storage.nbytes() != backup.nbytes()
+                if is_resized:
                     storage.resize_(backup.nbytes())
-                if not torch.equal(
-                    as_bytes(storage.cpu()), as_bytes(backup)
-                ):  # It may be read-only.
+                if is_resized or int(checksum(storage)) != before:  # It may be read-only.
                     storage.copy_(backup)
         self._backups.clear()
 
@@ -100,7 +103,7 @@ class FakeExecutor(RealExecutor):
 
     def __init__(self, device: Device, is_made_up: bool = False, is_apart: bool = False) -> None:
         super().__init__(device, is_made_up, is_apart)
-        self._mode = new_fake_mode()
+        self._collections, self._mode = gc.get_stats(), new_fake_mode()
         self._fake_storages: dict[UntypedStorage, UntypedStorage] = {}
         # Real storages into which a fake value has been written.
         self._stale: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
@@ -117,6 +120,10 @@ class FakeExecutor(RealExecutor):
         return fake_of_meta(
             self._mode, meta, self.device.place if tensor.is_meta else tensor.device
         )
+
+    def restore(self) -> None:
+        super().restore()
+        expire(self._mode, gc.get_stats() == self._collections)
 
     def has_values(self, tensor: Tensor) -> bool:
         if isinstance(tensor, FakeTensor) or tensor.is_meta or tensor.requires_grad:

@@ -61,7 +61,9 @@ class Shards:
     def __init__(
         self, workload: Workload, originals: dict[nn.Parameter, nn.Parameter], observer: Observer
     ) -> None:
-        parallelism, self._observer, self._originals = workload.parallelism, observer, originals
+        parallelism, self._observer = workload.parallelism, observer
+        # Asked for during the step, an original would answer as its stand-in.
+        self._itemsizes = {stand_in: own.element_size() for stand_in, own in originals.items()}
         self._take = observer.ledger.take
         self._accumulates = workload.grad_accumulation
         self._on_gloo = observer.planned.kind.is_host
@@ -168,7 +170,7 @@ class Shards:
             return
         elements = sum(state.elements[parameter] for parameter in trained)
         flat = elements * (unit.reduce_dtype or trained[0].dtype).itemsize
-        shard = elements // unit.ranks * self._originals[trained[0]].element_size()
+        shard = elements // unit.ranks * self._itemsizes[trained[0]]
         self._free(self._reducing)
         self._reducing = self._take("communication", [flat])
         if self._on_gloo:  # The CPU's kernel pads copies of the gradients.

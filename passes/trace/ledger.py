@@ -42,6 +42,10 @@ class Ledger:
         )
         return tuple(dict.fromkeys(found))
 
+    def alias(self, storage: UntypedStorage, record: Storage) -> None:
+        """For a storage that outlives the step."""
+        self._live.setdefault(address_of(storage), (record, None))
+
     def record_of(self, tensor: Tensor) -> Storage:
         """For a plain tensor, which has one storage."""
         return self.records_of([tensor])[0]

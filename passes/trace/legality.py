@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage
 from ..ir.graph import Op, Storage
 from ..ir.names import is_passive
 from ..torch.backends import backend_flags, unfolded_bytes
-from ..torch.devices import device_at
+from ..torch.checksums import checksum
 from ..torch.devices.base import Device
 from ..torch.modes import Unobserved
 from ..torch.ops import OpInfo, refusal_for
@@ -18,6 +18,8 @@ from ..torch.tensors import is_copied, is_plain, storages_of
 from .ledger import Ledger
 
 _SMALL_BYTES, _MOST_ROWS = 64 << 10, 64
+_SIDE_STREAM = "another CUDA stream than the step's is involved"
+REBOUND = "the forward assigns to a tensor's .data"
 _RAW_WRITE = "code outside the dispatcher may write to it, through a raw pointer or NumPy"
 
 
@@ -27,6 +29,7 @@ class Legality:
         self._readers: dict[Storage, list[Op]] = {}
         self._unfilled: set[Storage] = set()
         self._flags = backend_flags()
+        self._on_side_streams: set[Storage] = set()
 
     def judge(
         self,
@@ -49,6 +52,12 @@ class Legality:
                 op.scratch_bytes = unfolded_bytes(
                     args[0].shape, args[1].shape, args[0].dtype, args[3:9]
                 )
+        if op.side_stream:
+            self._on_side_streams.update(op.makes)
+            for storage in (*op.reads, *op.makes):
+                storage.must_keep = _SIDE_STREAM
+        if op.side_stream or self._on_side_streams.intersection(op.reads):
+            op.refusal = _SIDE_STREAM
         if info.is_collective:  # It may still be writing when the call returns.
             self._raw_writes.forget(s for tensor in given + results for s in storages_of(tensor))
             for storage in (*op.writes, *op.makes):
@@ -87,6 +96,11 @@ class Legality:
             self._raw_writes.exposed(storage)
         for record in self._ledger.records_of([tensor]):
             self._distrust(record)
+
+    def rebound(self, tensor: Tensor) -> None:
+        """Its `data` is about to be another's, and a save of it will follow."""
+        for record in self._ledger.records_of([tensor]):
+            record.must_keep = REBOUND
 
     def look_for_raw_writes(self, tensors: list[Tensor]) -> None:
         if self._ledger.phase == "forward":
@@ -138,7 +152,7 @@ class RawWrites:
 
     def changed(self, about_to_be_read: Iterable[UntypedStorage]) -> list[UntypedStorage]:
         now = {storage: _checksum(storage) for storage in {*self._exposed, *about_to_be_read}}
-        found = [s for s, checksum in now.items() if self._checksums.get(s, checksum) != checksum]
+        found = [s for s, present in now.items() if self._checksums.get(s, present) != present]
         self._checksums.update(now)
         self._until_next_look.clear()
         return found
@@ -148,4 +162,4 @@ def _checksum(storage: UntypedStorage) -> int:
     if storage.device.type == "meta" or not storage.nbytes():
         return 0
     with Unobserved():
-        return device_at(storage.device).checksum(storage)
+        return int(checksum(storage))

@@ -21,7 +21,7 @@ class LossSites:
         self._observer, self._scopes = observer, observer.scopes
         # Only a record is held, so that the trace's lifetimes stay Python's own.
         self.origins = Origins(
-            lambda source: (observer.ledger.record_of(source), observer.ledger.tick)
+            lambda source, _: (observer.ledger.record_of(source), observer.ledger.tick)
         )
         self._upcasts: set[Storage] = set()
         self._found: list[tuple[LossSite, range, list[Link[tuple[Storage, int]]]]] = []

@@ -1,8 +1,7 @@
 """The dispatch mode that runs each op of a traced step, and enters it in the ledger."""
 
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,17 +13,21 @@ from cost_models.op_facts import SPARSE_COPIES
 from ..ir import Progress, no_progress
 from ..ir.graph import Kind, Op, Storage
 from ..ir.names import is_passive, module_of, node_name
+from ..torch.autograd import next_sequence_number
+from ..torch.checksums import checksum_of_elements
 from ..torch.devices.base import Device
 from ..torch.modes import DispatchMode, without_function_modes
 from ..torch.ops import OPS, OpInfo
 from ..torch.probe import run_and_measure
+from ..torch.sandbox.journal import unwatched
 from ..torch.scopes import Scopes
 from ..torch.tensors import base_of, handles_dispatch, is_plain, storages_of, tensors_in
-from ..torch.user_code import users_frame
+from ..torch.user_code import users_line
 from .census import MAX_OPS, LongForward, too_many_ops
 from .executors import FakeExecutor, NeedsRealData, RealExecutor
 from .ledger import Ledger
 from .legality import Legality
+from .verify import Sighting
 
 _LONG_FORWARD = 15_000
 
@@ -51,6 +54,12 @@ class Observer(DispatchMode):
         """Tick and first operand of each such sum that could have been made in place."""
         self.value_readers: dict[str, None] = {}
         self.intercepted: set[str] = set()
+        self._stream = executor.device.stream()
+        self.streams: set[object] = {None}
+        self.sightings: list[Sighting] = []
+        """The ops before backward, for as long as a second run must repeat them."""
+        self._sighted: set[Storage] = set()
+        self._may_vary = self._has_diverged = False
         self._unrecorded: str | None = None
 
     @contextmanager
@@ -68,10 +77,11 @@ class Observer(DispatchMode):
         if any(map(handles_dispatch, types)):
             return NotImplemented  # The subclass runs, and its ops on plain tensors come back here.
         info, kwargs = OPS[op], kwargs or {}
-        if info.is_view and not (info.name in SPARSE_COPIES and args[0].is_sparse):
-            return op(*args, **kwargs)
-        with without_function_modes():
-            return self._observe(op, info, args, kwargs)
+        with nullcontext() if info.is_foreign else unwatched():  # A custom op runs Python.
+            if info.is_view and not (info.name in SPARSE_COPIES and args[0].is_sparse):
+                return op(*args, **kwargs)
+            with without_function_modes():
+                return self._observe(op, info, args, kwargs)
 
     def _observe(self, op: Any, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         ledger = self.ledger
@@ -82,8 +92,11 @@ class Observer(DispatchMode):
             raise LongForward
         given, written = tensors_in((*args, *kwargs.values())), info.written_tensors(args, kwargs)
         record = Op(None, self.scopes.current, ledger.records_of(given), ledger.records_of(written))
+        self.streams.add(stream := self.executor.device.stream())
+        record.side_stream = stream != self._stream
         self.legality.look_for_raw_writes(given)
         self._back_up(written)
+        sources = () if ledger.phase == "backward" else tuple(self._sources(args))
         described = _describe(args), _describe(tuple(kwargs.items()))
         is_dense = all(tensor.layout is torch.strided and not tensor.is_nested for tensor in given)
         taken = 0
@@ -109,15 +122,35 @@ class Observer(DispatchMode):
                 storages_of(tensor), ledger.records_of([tensor]), strict=False
             ):
                 known.nbytes = max(known.nbytes, storage.nbytes())
+        if ledger.phase != "backward":
+            record.line = users_line()
+            self._sight(Sighting(info.name, record.line, record.call, sources), info, args)
         if ledger.phase == "forward":
             self.legality.judge(record, info, args, (given, results, written), self._unrecorded)
-            record.line = _users_line()
+            record.sequence_number = next_sequence_number() - 1
             if info.reads_values and (info.name != "index" or _indexes_by_mask(record)):
                 self.value_readers[record.scope] = None
         elif self.between_nodes and info.name == "add" and _can_take_a_sum(args, results[0]):
             self.sums.append((ledger.tick, record.reads[0]))
         ledger.append(op, record)
         return result
+
+    def _sources(self, args: Any) -> Iterator[int]:
+        """An `out=` is no source: compiled code allocates it unseen, and leaves it unwritten."""
+        for tensor in filter(is_plain, tensors_in(args)):
+            record = self.ledger.record_of(tensor)
+            if not (record.made_by_step or record.kind == "parameters" or record in self._sighted):
+                self._sighted.add(record)
+                if self.executor.has_values(tensor):
+                    yield int(checksum_of_elements(tensor))
+
+    def _sight(self, sighting: Sighting, info: OpInfo, args: Any) -> None:
+        """Once Python has read what a kernel may give other bits for, two runs may differ."""
+        self._may_vary |= info.varies or info.is_collective
+        self._may_vary |= bool(self.executor.device.why_not_replayed(info, args))
+        self._has_diverged |= self._may_vary and info.reads_values
+        if not self._has_diverged:
+            self.sightings.append(sighting)
 
     def _new_storages(self, info: OpInfo, results: list[Tensor]) -> Iterator[Storage]:
         ledger = self.ledger
@@ -136,10 +169,12 @@ class Observer(DispatchMode):
         if not self.executor.has_values(tensor):
             raise NeedsRealData(f"the step calls {how}() on a computed tensor")
         self.value_readers[self.scopes.current] = None
+        self._has_diverged |= self._may_vary
 
     def on_exposed(self, tensor: Tensor, how: str) -> None:
         if isinstance(self.executor, FakeExecutor):
             raise NeedsRealData(f"the step calls {how}(), and may write through it")
+        self._has_diverged |= self._may_vary
         self._back_up([tensor])
         if self.ledger.phase == "forward":
             self.legality.exposed(tensor)
@@ -169,8 +204,3 @@ def _can_take_a_sum(args: Any, result: Tensor) -> bool:
 
 def _indexes_by_mask(record: Op) -> bool:
     return record.call is not None and any(s.dtype is torch.bool for s in record.call.inputs[1:])
-
-
-def _users_line() -> str:
-    frame, _ = users_frame()
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -22,12 +23,15 @@ from ..ir.errors import PlannerError
 from ..ir.graph import NEVER, Trace, ops_of, storages_in
 from ..torch.devices.base import Device
 from ..torch.distributed import Parallelism
+from ..torch.draws import draws_aside
 from ..torch.modules import blocks_of
+from ..torch.objects import is_framework_class
 from ..torch.ops import OpInfo
-from ..torch.optimizers import Optimizers, foreach_by_default, fresh_twin
+from ..torch.optimizers import Optimizers, foreach_by_default, fresh_twin, step_without_hooks
 from ..torch.pieces import InPieces, cut, updates_are_independent
 from ..torch.probe import cost_model_for
 from ..torch.sandbox import state_restored
+from ..torch.sandbox.journal import unwatched
 from ..torch.scopes import Scopes
 from ..torch.tensors import find_tensors, is_bare, is_plain
 from ..torch.workload import Workload
@@ -76,13 +80,18 @@ def trace_optimizer(
             for t in find_tensors(extras)
             if is_bare(t) and not isinstance(t, nn.Parameter)
         }
+        replacements = {id(own): fake for own, fake in fakes.items()}
         with (
-            state_restored(extras, device, {id(own): fake for own, fake in fakes.items()}),
+            state_restored(twin, draws_aside(device), lambda t: replacements.get(id(t))),
             foreach_by_default(not planned_for.is_host),
             observer,
+            unwatched() if is_framework_class(type(twin)) else nullcontext(),
         ):
-            twin.step()
-            twin.step()
+            step_without_hooks(twin)
+            step_without_hooks(twin)
+            observer.ledger.stopped = True
+            plain = {p: filter(is_plain, find_tensors(twin.state.get(f))) for p, f in fakes.items()}
+            sizes = {p: [t.untyped_storage().nbytes() for t in own] for p, own in plain.items()}
     except Exception as error:
         raise PlannerError(
             f"Cannot find the memory of {type(optimizer).__name__} without running it for "
@@ -106,8 +115,6 @@ def trace_optimizer(
     model = cost_model_for(graph, hardware, device)
     scratch = [model.footprint(o.call)[0] if o.call else o.scratch_bytes for o in ops_of(graph)]
     peak = np.max(np.cumsum(changes)[:-1] + scratch, initial=0)
-    plain = {p: filter(is_plain, find_tensors(twin.state.get(fake))) for p, fake in fakes.items()}
-    sizes = {p: [t.untyped_storage().nbytes() for t in own] for p, own in plain.items()}
     return OptimizerMemory(state, int(peak) + _SCALARS), sizes
 
 

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from ..ir.names import node_name, numbered
 from ..ir.states import GRADIENTS, OUTPUT, WEIGHTS
-from ..torch.reachable import places_in, reachable
-from ..torch.tensors import find_tensors, is_plain, tensors_of_batch
+from ..torch.reachable import reachable
+from ..torch.sandbox import StandIns
+from ..torch.tensors import find_tensors, is_plain, tensors_in, tensors_of_batch
 from ..torch.workload import Workload
 from .ledger import Ledger
 
@@ -17,11 +18,11 @@ def note_gradients(
     ledger: Ledger,
     accumulated: Mapping[int, int],
     leaves: list[Tensor],
-    workload: Workload,
+    accumulates: bool,
+    lasting: set[int],
     blocks: Mapping[Any, str],
 ) -> None:
     """`accumulated` has the tick at which each leaf, by its id, got its gradient."""
-    accumulates, lasting = workload.grad_accumulation, _lasting_inputs(workload)
     for leaf in leaves:
         gradient = leaf.grad if leaf.is_leaf else None
         is_state = leaf in blocks and gradient is not None and is_plain(gradient)
@@ -47,8 +48,18 @@ def note_states(ledger: Ledger, blocks: Mapping[Any, str], output: Any) -> None:
                 record.state = record.state or node_name("", numbered(OUTPUT, count, "#"))
 
 
-def _lasting_inputs(workload: Workload) -> set[int]:
-    """The ids of those that the model or the loss also holds. Nothing clears their gradients."""
+def note_cached(ledger: Ledger, results: list[Any]) -> None:
+    """What a memoised function made is there from the start of later steps, and made only once."""
+    for tensor in filter(is_plain, tensors_in(results)):
+        if (record := ledger.known(tensor.untyped_storage())) and record.made_by_step:
+            record.kind, record.born = "buffers", 0
+
+
+def lasting_inputs(workload: Workload, stand_ins: StandIns) -> set[int]:
+    """The ids of the stand-ins for those that the model or the loss also holds.
+
+    Nothing clears their gradients.
+    """
     inputs = {id(t) for t in tensors_of_batch((workload.args, workload.kwargs)) if t.requires_grad}
-    things = reachable((workload.model, workload.loss_fn)) if inputs else ()
-    return inputs & {id(place.get()) for thing in things for place in places_in(thing)}
+    held = reachable((workload.model, workload.loss_fn)) if inputs else ()
+    return {id(stand_ins.of(thing)) for _, thing in held if id(thing) in inputs}

@@ -4,7 +4,7 @@ import gc
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,39 +12,60 @@ from torch import Tensor, nn
 from cost_models.hardware import Hardware
 
 from ..ir import Progress
-from ..ir.graph import Extent, Trace
+from ..ir.graph import Extent, ModuleCall, Trace
 from ..ir.names import module_of, node_name
 from ..ir.states import GRADIENTS
-from ..torch.autocast import outside_autocast
+from ..torch.autocast import CachedCasts, outside_autocast
 from ..torch.autograd import HookSwitch, autograd_nodes, rejects_hooks
 from ..torch.checkpointing import their_checkpoints
 from ..torch.compiler import count_compiled
 from ..torch.devices import device_at, emulating
+from ..torch.draws import Draws
 from ..torch.extent import extent_of
 from ..torch.modes import without_function_modes
 from ..torch.modules import blocks_of, compiled_modules, module_paths, replaced, unwrapped
-from ..torch.sandbox import sandbox
+from ..torch.sandbox import Sandbox, sandbox
+from ..torch.sandbox.journal import unwatched
 from ..torch.saves import context_of
 from ..torch.scopes import Scopes
 from ..torch.tensors import find_tensors, is_plain, storages_of, tensors_of_batch
 from ..torch.workload import Workload
 from .autograd import BackwardWatch, TracedSaves, sum_gradients_in_place
 from .calls import CallWatcher
-from .cuda_kernels import cuda_kernels
+from .cuda_kernels import cuda_kernels, cuda_kernels_registered
 from .data_sizes import bound_data_sizes
 from .ddp import replicas_emulated
 from .executors import FakeExecutor, RealExecutor
 from .fsdp import Shards, gathered
 from .layer_drop import RiggedDraws
 from .losses import LossSites
+from .module_calls import module_calls
 from .notes import notes_on
 from .observer import Observer
-from .regions import TracedRegions, module_calls
-from .states import note_gradients, note_states
+from .regions import TracedRegions
+from .states import lasting_inputs, note_cached, note_gradients, note_states
+from .verify import Sighting
 
 
 class RejectsHooks(Exception):
     """Its argument is the path of a module that cannot run under saved-tensor hooks."""
+
+
+class _Step(NamedTuple):
+    """As it stands before backward."""
+
+    output: Any
+    loss: Tensor
+    leaves: list[Tensor]
+    originals: dict[Any, nn.Parameter]
+    """The user's parameter for each stand-in."""
+    shards: Shards
+    forward_end: int
+    extent: Extent
+    calls: list[ModuleCall]
+    compiled: list[str]
+    drawing: set[str]
+    replaces_checkpointing: bool
 
 
 class Tracer:
@@ -64,13 +85,35 @@ class Tracer:
         self._is_real = not isinstance(executor, FakeExecutor)
         self._losses, self._watch = LossSites(observer), BackwardWatch(observer)
         self._draws = RiggedDraws(observer, outcome)
+        self._casts, self._has_read_entropy = CachedCasts(), False
         self.may_have_skipped = False
         """A draw was rigged, and some parameters were not reached."""
 
-    def run(self, unhooked: list[str], is_counted: bool) -> Trace:
+    @property
+    def sightings(self) -> list[Sighting] | None:
+        """None if the step seeds itself from the system, so that no two runs are the same."""
+        return None if self._has_read_entropy else self._observer.sightings
+
+    def run(self, unhooked: list[str], is_counted: bool, start: Draws) -> Trace:
+        ledger = self._observer.ledger
+        with self._in_a_sandbox(is_counted, start) as box:
+            with self._up_to_the_loss(box, unhooked) as step:
+                backward_start, ledger.phase = ledger.tick, "backward"
+                self._casts.release()
+                with outside_autocast(), self._watch.around(step.loss, step.leaves):
+                    step.loss.backward()
+                step.shards.finish(step.forward_end)
+            return self._finish(box, step, backward_start, unhooked)
+
+    def run_forward(self, unhooked: list[str], start: Draws) -> None:
+        """With the loss. It leaves just the sightings."""
+        with self._in_a_sandbox(True, start) as box, self._up_to_the_loss(box, unhooked):
+            pass
+
+    @contextmanager
+    def _in_a_sandbox(self, is_counted: bool, start: Draws) -> Iterator[Sandbox]:
         self._observer.is_counted = is_counted
         users, executor = self._users, self._observer.executor
-        parameters = list(users.model.parameters())
 
         def stand_in(tensor: Tensor) -> Tensor:
             whole = gathered(tensor, users.parallelism, self._is_real)
@@ -80,27 +123,38 @@ class Tracer:
             _undisturbed(),
             torch.inference_mode(False),
             torch.enable_grad(),
+            torch.autograd.set_detect_anomaly(False),  # A trace's values are not the step's.
             torch.jit.optimized_execution(False),  # Or TorchScript would count this as a warm-up.
-            sandbox(users, stand_in) as workload,
+            self._casts,
+            sandbox(users, stand_in, start) as box,
         ):
-            originals = dict(zip(workload.model.parameters(), parameters, strict=True))
-            return self._trace(workload, originals, unhooked)
+            box.journal.is_secret = not (self._is_real or users.is_on_meta)
+            yield box
+        self._has_read_entropy = box.journal.has_read_entropy
 
-    def _trace(
-        self, workload: Workload, originals: dict[nn.Parameter, nn.Parameter], unhooked: list[str]
-    ) -> Trace:
-        """`originals` has the user's parameter for each stand-in."""
-        model, observer = workload.model, self._observer
-        inputs = list(tensors_of_batch((workload.args, workload.kwargs, workload.target)))
-        trainable = [parameter for parameter in originals if parameter.requires_grad]
-        for name, parameter in model.named_parameters():
-            observer.ledger.records_of([parameter], "parameters", name)
-        for name, buffer in model.named_buffers():
-            observer.ledger.records_of([buffer], "buffers", name)
+    @unwatched()
+    def _enter_tensors(self, box: Sandbox) -> list[Tensor]:
+        """Returns the inputs."""
+        workload, stand_ins, observer = box.workload, box.stand_ins, self._observer
+        for name, parameter in workload.model.named_parameters():
+            records = observer.ledger.records_of([stand_ins.of(parameter)], "parameters", name)
+            if records and is_plain(parameter):  # TorchScript is given the parameter itself.
+                observer.ledger.alias(parameter.untyped_storage(), records[0])
+        for name, buffer in workload.model.named_buffers():
+            observer.ledger.records_of([stand_ins.of(buffer)], "buffers", name)
+        given = tensors_of_batch((workload.args, workload.kwargs, workload.target))
+        inputs = list(map(stand_ins.swapped, given))
         batch = [each.nbytes for each in observer.ledger.records_of(inputs, "inputs", "input")]
         observer.ledger.hold("inputs", batch * workload.waiting_batches)
         observer.ledger.hold("inputs", filter(None, [workload.beside_bytes]))
+        return inputs
 
+    @contextmanager
+    def _up_to_the_loss(self, box: Sandbox, unhooked: list[str]) -> Iterator[_Step]:
+        workload, stand_ins, observer = box.workload, box.stand_ins, self._observer
+        model, inputs = workload.model, self._enter_tensors(box)
+        originals: dict[Any, nn.Parameter] = {stand_ins.of(p): p for p in model.parameters()}
+        leaves = [*(parameter for parameter in originals if parameter.requires_grad), *inputs]
         shards, compiled = Shards(workload, originals, observer), compiled_modules(model)
         opaque = [path for path, _, _ in compiled if path and not workload.traces_eagerly]
         saves = TracedSaves(observer)
@@ -108,33 +162,40 @@ class Tracer:
         regions = TracedRegions(workload.regions, observer, saves)
         theirs = list(their_checkpoints(model)) if workload.replaces_checkpointing else []
         with (
+            cuda_kernels_registered if self._absent else nullcontext(),
             replaced(theirs),
             replaced((slot, plain) for path, slot, plain in compiled if path not in opaque),
-            replicas_emulated(workload, observer),
+            replicas_emulated(workload, observer, stand_ins),
             shards.emulated(),
             self._observing(),
+            stand_ins.swapping(),
         ):
             with cuda_kernels(self._absent.capability) if self._absent else nullcontext():
-                with regions.around_forward(model), module_calls(model, observer) as calls:
+                with regions.around_forward(model), module_calls(model, observer, saves) as calls:
                     output = self._forward(workload, hooks, unhooked)
                 forward_end, observer.ledger.phase = observer.ledger.tick, "loss"
                 extent = self._extent(output)
                 with hooks.switched_on():
                     loss = workload.loss(output)
-            backward_start, observer.ledger.phase = observer.ledger.tick, "backward"
-            with (
-                outside_autocast(),
-                self._watch.around(loss, [*trainable, *inputs]),
-            ):
-                loss.backward()
-            shards.finish(forward_end)
+            yield _Step(
+                output, loss, leaves, originals, shards, forward_end, extent, calls, opaque,
+                regions.drawing, bool(theirs),
+            )  # fmt: skip
         observer.ledger.stopped = True
 
-        blocks = {p: block for block, members in blocks_of(model).items() for p in members}
-        note_gradients(
-            observer.ledger, self._watch.accumulated, [*trainable, *inputs], workload, blocks
-        )
+    @unwatched()
+    def _finish(self, box: Sandbox, step: _Step, backward_start: int, unhooked: list[str]) -> Trace:
+        workload, stand_ins, observer = box.workload, box.stand_ins, self._observer
+        originals, output, forward_end = step.originals, step.output, step.forward_end
+        trainable = [parameter for parameter in originals if parameter.requires_grad]
+        observer.ledger.hold("buffers", stand_ins.rnn_dropout_bytes)
+        members = blocks_of(workload.model).items()
+        blocks = {stand_ins.of(p): block for block, own in members for p in own}
+        accumulated, lasting = self._watch.accumulated, lasting_inputs(self._users, stand_ins)
+        accumulates = workload.grad_accumulation
+        note_gradients(observer.ledger, accumulated, step.leaves, accumulates, lasting, blocks)
         note_states(observer.ledger, blocks, output)
+        note_cached(observer.ledger, box.journal.cached_results())
         for node in self._watch.nodes:
             for record in observer.ledger.records_of(find_tensors(context_of(node))):
                 record.on_context = True
@@ -165,14 +226,15 @@ class Tracer:
             trained=list(shapes.values()),
             unhooked=sorted(unhooked),
             intercepted=sorted(observer.intercepted),
-            compiled=opaque,
+            compiled=step.compiled,
             compiled_calls=count_compiled(self._watch.nodes),
             notes=list(notes_on(observer, workload, output)),
-            extent=extent,
-            calls=calls,
+            extent=step.extent,
+            calls=step.calls,
             regions=dict(workload.regions),
-            drawing=sorted(regions.drawing),
-            replaces_checkpointing=bool(theirs),
+            drawing=sorted(step.drawing),
+            replaces_checkpointing=step.replaces_checkpointing,
+            streams=len(observer.streams),
             sparse_rows={
                 id(originals[p]): storages_of(p.grad)[0].nbytes() // (8 * p.grad.sparse_dim())
                 for p in trainable
@@ -218,6 +280,7 @@ class Tracer:
             self._observer.ledger.hold("buffers", [(stashed + 2) * torch.get_rng_state().numel()])
         return output
 
+    @unwatched()
     def _extent(self, output: Any) -> Extent:
         def shape_of(saved: Any) -> Any:
             return getattr(getattr(saved, "spec", saved), "shape", None)
@@ -227,6 +290,7 @@ class Tracer:
             return extent_of(nodes, self._observer.planned.kind.is_host, shape_of)
 
 
+@unwatched()
 def _generator_states() -> int:
     """How many live. No op makes them, but with the collector off they are all still young."""
     shape = torch.get_rng_state().shape

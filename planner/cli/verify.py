@@ -6,7 +6,7 @@ import torch
 
 from passes.ir.errors import PlannerError
 from passes.rewrite import plans_lifted
-from passes.torch.devices import device_at
+from passes.torch.checksums import checksum
 from passes.torch.optimizers import Optimizers
 from passes.torch.tensors import storages_of
 from passes.torch.workload import Workload
@@ -58,4 +58,4 @@ def _train(workload: Workload, optimizers: Optimizers) -> tuple[Measurement, lis
             workload.device.generator().get_state(),
         )
         storages = (s for tensor in tensors if tensor is not None for s in storages_of(tensor))
-        return measurement, [device_at(s.device).checksum(s) for s in storages]
+        return measurement, [int(checksum(s)) for s in storages]

@@ -18,7 +18,7 @@ from passes.ir.units import format_bytes
 from .folding import fold, unfold
 from .yaml_io import check_format, first_fault, read_yaml
 
-FORMAT = 2
+FORMAT = 3
 
 PlanType = TypeVar("PlanType", bound=PlanData)
 

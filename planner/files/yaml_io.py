@@ -103,6 +103,15 @@ def _check_limits(text: str) -> None:
 
 
 class _Loader(_BaseLoader):  # type: ignore[misc]
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, True)
+        except yaml.YAMLError:
+            raise
+        except Exception as error:  # PyYAML's constructors take for granted that a value suits.
+            problem = f"a value is not of the type {node.tag.rpartition(':')[2][:30]!r}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from error
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[str, Any]:
         """Keys are text, even `0` or `on`, and a repeated one is an error."""
         seen = set()

@@ -25,7 +25,7 @@ def plan_accelerate(
     model: nn.Module,
     optimizer: Optimizer,
     dataloader: Any,
-    budget: int | str,
+    budget: float | str,
     *,
     loss_fn: Callable[..., Any] | None = None,
     target: Any = None,

@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
-import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
 from passes.torch.devices import device_at
-from passes.torch.draws import OpsAside
+from passes.torch.draws import OpsAside, draws_aside
 from passes.torch.sandbox import state_restored
 from passes.torch.tensors import count_elements
 
@@ -28,9 +27,7 @@ def largest_batch(loader: object) -> Any:
     ):
         return None
     # Augmentations and masking draw random numbers, perhaps from generators of their own.
-    parts = getattr(dataset, "__dict__", {}).values()
-    tools = [part for part in parts if not isinstance(part, (list, tuple, dict, np.ndarray))]
-    with state_restored((collate, tools), device_at("cpu")), OpsAside():
+    with state_restored((collate, dataset), draws_aside(device_at("cpu"))), OpsAside():
         choices = _fullest_rows(_measure(dataset), min(rows, len(dataset)))
         batches = (collate([dataset[index] for index in choice]) for choice in choices)
         return max(batches, key=count_elements)

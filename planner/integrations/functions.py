@@ -1,13 +1,18 @@
 """Any function that returns a loss."""
 
+import copy
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable
-from typing import Any, ParamSpec, Protocol, TypeVar, cast
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from torch.optim import Optimizer
 
 from passes.ir import PathLike
 from passes.ir.errors import PlannerError
+from passes.torch.optimizers import checked_optimizers, fresh_twin
 
 from ..options import takes_options
 from ..plan import Plan
@@ -17,20 +22,75 @@ Given = ParamSpec("Given")
 Returned = TypeVar("Returned", covariant=True)
 
 
-class Planned(Protocol[Given, Returned]):
-    plan: Plan | None
-    """The last one used."""
-    plans: list[Plan]
-    """From the smallest step to the largest."""
+class Planned(Generic[Given, Returned]):
+    """Stands in for a function. A plain wrapper would not follow its model into a deep copy."""
 
-    def __call__(self, *args: Given.args, **kwargs: Given.kwargs) -> Returned: ...
+    __wrapped__: Callable[Given, Returned]
 
-    def report(self, path: PathLike, plan: Plan | None = None) -> None: ...
+    def __init__(
+        self, function: Callable[Given, Returned], budget: float | str, options: dict[str, Any]
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._budget, self._options, self._budgeted = budget, options, Budgeted(budget, options)
+        first = function.__code__.co_varnames[:1] if inspect.isfunction(function) else ()
+        self._is_a_method = first == ("self",)
+
+    @property
+    def plan(self) -> Plan | None:
+        """The last one used."""
+        return self._budgeted.last
+
+    @property
+    def plans(self) -> list[Plan]:
+        """From the smallest step to the largest."""
+        return self._budgeted.plans
+
+    def report(self, path: PathLike, plan: Plan | None = None) -> None:
+        """Write one offline page that explains one of `plans`, by default the last one used."""
+        self._budgeted.report(path, plan)
+
+    def __call__(self, /, *args: Given.args, **kwargs: Given.kwargs) -> Returned:
+        # What an object counts or logs is no part of the batch.
+        binds = self._is_a_method and bool(args)
+        bound = types.MethodType(self.__wrapped__, args[0]) if binds else self.__wrapped__
+        return self._budgeted(bound, (args[binds:], kwargs), Loop())
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        """Libraries inspect a function's `__code__` and the like."""
+        if name not in ("__code__", "__defaults__", "__kwdefaults__", "__globals__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Planned[Given, Returned]":
+        function = copy.deepcopy(self.__wrapped__, memo)
+        if function is self.__wrapped__:
+            return self
+
+        def of_the_copy(optimizer: str | Optimizer) -> object:
+            if isinstance(optimizer, str) or id(optimizer) in memo:
+                return memo.get(id(optimizer), optimizer)
+            return fresh_twin(optimizer, lambda parameter: memo.get(id(parameter)))
+
+        options = dict(self._options)
+        if "optimizer" in options:
+            options["optimizer"] = list(map(of_the_copy, checked_optimizers(options["optimizer"])))
+        return Planned(function, self._budget, options)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name if that leads to it. Otherwise unplanned, to load without this package."""
+        name = vars(self).get("__qualname__", "")
+        home: object = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            home = getattr(home, part, None)
+        return name if home is self else (functools.partial, (self.__wrapped__,))
 
 
 @takes_options
 def within(
-    budget: int | str, **options: Any
+    budget: float | str, **options: Any
 ) -> Callable[[Callable[Given, Returned]], Planned[Given, Returned]]:
     """A decorator for the function that computes a step's loss, or something that holds it.
 
@@ -52,22 +112,6 @@ def within(
     def decorate(function: Callable[Given, Returned]) -> Planned[Given, Returned]:
         if not callable(function):
             raise PlannerError(f"within wraps a function, not {type(function).__name__}.")
-        budgeted, loop = Budgeted(budget, options), Loop()
-        is_a_method = inspect.isfunction(function) and function.__code__.co_varnames[:1] == (
-            "self",
-        )
-
-        def planned(*args: Any, **kwargs: Any) -> Any:
-            # What an object counts or logs is no part of the batch.
-            binds = is_a_method and bool(args)
-            bound = types.MethodType(function, args[0]) if binds else function
-            try:
-                return budgeted(bound, (args[binds:], kwargs), loop)
-            finally:
-                vars(planned).update(plan=budgeted.last, plans=budgeted.plans)
-
-        functools.update_wrapper(planned, function, updated=())
-        vars(planned).update(plan=None, plans=[], report=budgeted.report)
-        return cast(Planned[Given, Returned], planned)
+        return Planned(function, budget, options)
 
     return decorate

@@ -17,7 +17,7 @@ from .batches import largest_batch
 from .trainers import StepPlanner
 
 
-def lightning_callback(budget: int | str, **options: Any) -> Any:
+def lightning_callback(budget: float | str, **options: Any) -> Any:
     """A callback that makes `training_step` fit the budget. It has `plan` and `plans`.
 
     Args:

@@ -4,12 +4,14 @@ So whatever that function does is in the budget, and generation and saving see n
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 
+from passes.ir.errors import StepFailed
 from passes.torch.devices import device_of
-from passes.torch.draws import OpsAside
+from passes.torch.draws import OpsAside, draws_aside
 from passes.torch.sandbox import state_restored
 from passes.torch.tensors import find_tensors
 
@@ -21,7 +23,7 @@ from ..shapes.budgeted import Budgeted, Loop
 class StepPlanner(Budgeted):
     """It plans in the first step, where autocast, wrappers and the optimizer are all in place."""
 
-    def __init__(self, budget: int | str, options: Mapping[str, Any]) -> None:
+    def __init__(self, budget: float | str, options: Mapping[str, Any]) -> None:
         self._given, options = (budget, dict(options)), dict(options)
         self._sample_input = options.pop("sample_input", None)
         Options.of(options, for_a_trainer=True)
@@ -45,11 +47,12 @@ class StepPlanner(Budgeted):
         wants_one = self._sample_input is not None or self.planning.is_relative
         if wants_one and not (self.planning.has_begun or torch.compiler.is_compiling()):
             with (
-                state_restored(function, device_of(find_tensors(batch))),
+                state_restored(function, draws_aside(device_of(find_tensors(batch)))),
                 OpsAside(),
             ):  # It may draw.
                 sample = largest(self._sample_input)
             if sample is not None:
-                self.entry_for(function, ((sample,), {}), loop)
+                with suppress(StepFailed) if self._sample_input is None else nullcontext():
+                    self.entry_for(function, ((sample,), {}), loop)
             del sample
         return self(function, ((batch,), {}), loop)

@@ -14,7 +14,7 @@ from .batches import largest_batch
 from .trainers import StepPlanner
 
 
-def plan_trainer(trainer: Any, budget: int | str, **options: Any) -> StepPlanner:
+def plan_trainer(trainer: Any, budget: float | str, **options: Any) -> StepPlanner:
     """Make `trainer.train()` fit the budget.
 
     Precision, accumulation and the optimizer are read from the trainer. The result has `plans`,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from passes.cross_entropy.cost import saved_bytes
 from passes.cross_entropy.kernel import default_rows
 from passes.ir.errors import BudgetError
+from passes.ir.graph import ops_of
 from passes.ir.units import format_bytes, format_rounded_up
 from passes.lower import Setting
 from passes.simulate import Solution, evaluate
@@ -39,6 +40,11 @@ def advice(setting: Setting, solution: Solution, baseline: Solution) -> list[str
         notes.append(
             f"{trace.compiled[0]} is compiled, so what its kernels save is kept. To recompute "
             "inside it, apply a plan first and compile afterwards."
+        )
+    if forked := next((op for op in ops_of(trace.graph) if op.side_stream), None):
+        notes.append(
+            f"{forked.scope or 'The root'} runs on a CUDA stream of its own. What such a stream "
+            "reads or makes is kept, so a step on one stream can save more."
         )
     outside = [site for site in trace.losses if not site.in_forward and not site.refusal]
     if outside:

@@ -12,15 +12,16 @@ import torch
 from torch import UntypedStorage, nn
 
 from passes.ir import PathLike
-from passes.ir.errors import PlannerError
+from passes.ir.errors import PlannerError, StateLeak, StepFailed
 from passes.ir.units import format_bytes, format_rounded_up
 from passes.runtime.runner import Runner, Shared
 from passes.torch.autograd import in_backward
 from passes.torch.callee import IS_COVERED, Reach, Unlisted, state_of, watching_for_others
 from passes.torch.compiler import compiler_is_on, is_exporting, outside_the_graph
 from passes.torch.devices import device_of
+from passes.torch.devices.cuda import refuse_graph_capture
 from passes.torch.modes import Unobserved
-from passes.torch.modules import is_sharded
+from passes.torch.modules import is_sharded, refuse_lazy_modules
 from passes.torch.optimizers import checked_optimizers, instances
 from passes.torch.tensors import is_away, storages_of, tensors_of_batch
 from passes.torch.user_code import Warner, warn
@@ -51,7 +52,7 @@ class Loop:
 
 
 class Budgeted:
-    def __init__(self, budget: int | str, options: Mapping[str, Any]) -> None:
+    def __init__(self, budget: float | str, options: Mapping[str, Any]) -> None:
         self.planning, self._options = Planning(parse_budget(budget)), options
         checked_optimizers(Options.of(options).optimizer)  # A mistake shows before the first step.
         self.last: Plan | None = None
@@ -68,6 +69,8 @@ class Budgeted:
         self._shared, self._warner = Shared(), Warner()
         self._runner: Runner | None = None
         self._plannings = 0
+        self._unplanned: str | None = None
+        """Why this call could not be planned."""
 
     @property
     def plans(self) -> list[Plan]:
@@ -84,7 +87,7 @@ class Budgeted:
         write_report(path, entry.plan, own, entry.setting, time_limit)
 
     def __call__(self, function: Callable[..., Any], arguments: Arguments, loop: Loop) -> Any:
-        if is_exporting():
+        if is_exporting() or torch.jit.is_tracing():
             return function(*arguments[0], **arguments[1])
         if torch.compiler.is_compiling() or compiler_is_on():
             return outside_the_graph(self._call, _WHY_THE_GRAPH_BREAKS, function, arguments, loop)
@@ -96,11 +99,7 @@ class Budgeted:
         if IS_COVERED.get() or in_backward():
             return function(*arguments[0], **arguments[1])
         if torch.is_grad_enabled():
-            entry = self.entry_for(function, arguments, loop)
-            assert self._reach
-            earlier, self._runner, self.last = self._runner, self._runner_of(entry), entry.plan
-            self._check_the_last_graph(earlier, entry.plan)
-            output = self._runner.run(self._reach.root, function, *arguments, compiled)
+            output = self._train(compiled, function, arguments, loop)
         elif (runner := self._for_evaluation()) and self._reach and not compiled:
             output = runner.evaluate(self._reach.root, function, *arguments)
         else:
@@ -108,6 +107,33 @@ class Budgeted:
         with Unobserved():
             made = _storages(tensors_of_batch(output)) - _storages(tensors_of_batch(arguments))
         self._outputs.update(made)
+        return output
+
+    def _train(
+        self, compiled: Any, function: Callable[..., Any], arguments: Arguments, loop: Loop
+    ) -> Any:
+        refuse_graph_capture()
+        failure, self._unplanned = None, None
+        try:
+            entry = self.entry_for(function, arguments, loop)
+        except StepFailed as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            failure = error
+        if failure:  # The function's own exception comes from a real call, after its effects.
+            function(*arguments[0], **arguments[1])
+            raise failure
+        assert self._reach
+        earlier, self._runner, self.last = self._runner, self._runner_of(entry), entry.plan
+        self._check_the_last_graph(earlier, entry.plan)
+        try:
+            output = self._runner.run(self._reach.root, function, *arguments, compiled)
+        except BaseException:
+            if self._unplanned and not entry.fits:  # The batch is at fault, not its shape.
+                self._discard(entry)
+            raise
+        if self._unplanned:
+            warn(f"This call could not be planned, so it may exceed the budget. {self._unplanned}")
         return output
 
     def evaluating(self) -> AbstractContextManager[None]:
@@ -188,8 +214,9 @@ class Budgeted:
         if not (self._reach and through == self._reached_through and self._reach.is_current()):
             optimizers = instances(checked_optimizers(self._options_in(loop).optimizer))
             others = [*self._unlisted, *optimizers, self._options_in(loop).loss_fn]
-            self._reach = Reach(function, _by_name(function, arguments), loop.models, others)
-            self._reached_through = through
+            reach = Reach(function, _by_name(function, arguments), loop.models, others)
+            refuse_lazy_modules(reach.root)
+            self._reach, self._reached_through = reach, through
             for entry in self._used:
                 entry.runner = None
         state, modules, parameters = state_of(self._reach.root.calling(function))
@@ -221,15 +248,17 @@ class Budgeted:
                     entry = self._plan_one(target, held, larger, loop, is_record, beside)
                 if entry.fits:
                     return entry
+            except StateLeak:
+                raise
             except (PlannerError, torch.OutOfMemoryError):  # Such as a length past the model's.
                 pass
             shelf.failed.append(target.sizes)
         try:
             entry = self._plan_one(call, held, arguments, loop, True, None)
         except PlannerError as error:
-            if (largest := self._largest()) is None:
+            if (largest := self._largest()) is None or isinstance(error, StateLeak):
                 raise
-            warn(f"This call could not be planned, so it may exceed the budget. {error}")
+            self._unplanned = str(error)
             return replace(largest, call=call, fits=False, output_room=0, runner=None)
         if not entry.fits and not shelf.fastest(call, held):
             warn(
@@ -273,10 +302,7 @@ class Budgeted:
         shelf.add(entry)
         self._shelves[entry.call.kind], self._used[entry] = shelf, entry.call.kind
         for old in stale or list(self._used)[:-_MOST_PLANS]:
-            owner = self._shelves[kind := self._used.pop(old)]
-            owner.entries.remove(old)
-            if not owner.entries:
-                del self._shelves[kind]
+            self._discard(old)
         self._plannings += 1
         if self._plannings > 2 * _MOST_PLANS:
             self._warner.warn(
@@ -284,6 +310,12 @@ class Budgeted:
                 f"This function has been planned {self._plannings} times, which is slow, since its "
                 "arguments keep taking new forms. Pass it only the batch, with each field stacked.",
             )
+
+    def _discard(self, entry: Entry) -> None:
+        owner = self._shelves[kind := self._used.pop(entry)]
+        owner.entries.remove(entry)
+        if not owner.entries:
+            del self._shelves[kind]
 
 
 def _storages(tensors: Iterable[torch.Tensor]) -> set[UntypedStorage]:

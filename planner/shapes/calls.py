@@ -3,8 +3,9 @@
 import itertools
 import math
 import weakref
+from collections import deque
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -15,8 +16,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from passes.ir.errors import PlannerError
-from passes.torch.devices import device_at
-from passes.torch.sandbox import state_restored
+from passes.torch.objects import assign
+from passes.torch.reachable import reachable
 from passes.torch.tensors import (
     attributes_of,
     is_bare,
@@ -129,7 +130,11 @@ def enlarged(arguments: Arguments, sizes: Sizes) -> Iterator[tuple[Arguments, in
     changes = {id(value): _enlarged(value, own) for value, own in pairs}
     tensors = {id(value): value for value, _ in pairs if isinstance(value, Tensor)}.values()
     stored = sum(storage.nbytes() for storage in {t.untyped_storage() for t in tensors})
-    with state_restored(arguments, device_at("cpu"), changes):
+    with ExitStack() as undo:
+        for place, value in list(reachable(arguments, enters_modules=False)):
+            if id(value) in changes and not isinstance(place.holder, (tuple, deque, set)):
+                undo.callback(assign, place.holder, place.key, value)
+                assign(place.holder, place.key, changes[id(value)])
         yield map_chosen(changes, arguments), max(0, stored - sum(t.nbytes for t in tensors))
 
 

@@ -82,7 +82,7 @@ def test_a_trace_on_real_tensors_does_not_copy_them_to_the_host():
     model = nn.Sequential(*(Reading(1024, 1024) for _ in range(4))).cuda()
     job, before = Job(model, torch.randn(1 << 14, 1024, device="cuda")), counter("out_line")
     assert "real tensors" in job.plan("90%").notes[0]
-    assert counter("out_line") - before < 2.1 * job.batch.nbytes  # The input's backup and check.
+    assert counter("out_line") - before < 2.1 * job.batch.nbytes  # The input's, for each run.
 
 
 def test_a_pinned_buffer_is_not_filled_in_deterministic_mode(deterministic):

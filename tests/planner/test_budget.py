@@ -13,6 +13,7 @@ from tests import models
     [
         (1234, 1234),
         (12e9, 12 * 10**9),
+        (0.8 * 1234, 987),
         ("12GB", 12 * 10**9),
         ("12GiB", 12 * 2**30),
         (" 1.5 gb", 15 * 10**8),
@@ -31,6 +32,12 @@ def test_sizes(budget, nbytes):
 )
 def test_anything_else_is_refused_by_name(budget):
     with pytest.raises(PlannerError, match=re.escape(str(budget))):
+        parse_budget(budget)
+
+
+@pytest.mark.parametrize("budget", [0.8, "0.8", ".80"])
+def test_a_fraction_is_told_to_be_a_percentage(budget):
+    with pytest.raises(PlannerError, match='write "80%"'):
         parse_budget(budget)
 
 

@@ -142,7 +142,7 @@ def test_verify_reports_measurements_and_notices_a_difference(run):
         result["predicted_peak_bytes"], rel=0.01
     )
     unrepeatable = (
-        "import time\nmodel.register_forward_hook(lambda m, a, o: o + time.monotonic() % 1)"
+        "import os\nmodel.register_forward_hook(lambda m, a, o: o + sum(os.urandom(99)) / 1e4)"
     )
     status, said = run("model.py", "--budget=1GB", "--verify", source=MODEL + unrepeatable)
     assert status == 1 and "DIFFER" in said

@@ -1,8 +1,8 @@
 """What the planner asks of a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import numpy as np
@@ -46,6 +46,9 @@ class HostMemory(Protocol):
 
     def copy_in(self, target: Tensor, source: Tensor) -> Wait: ...
 
+    def beside(self, work: Callable[[], Any]) -> tuple[Any, Wait]:
+        """Queue work that reads a home, without holding up the training thread's own."""
+
 
 class Device(ABC):
     kind: DeviceKind
@@ -88,9 +91,12 @@ class Device(ABC):
     @abstractmethod
     def generator(self) -> torch.Generator: ...
 
-    def generators_restored(self) -> AbstractContextManager[None]:
-        """Its own, and the host's."""
-        return torch.random.fork_rng([] if self.kind.is_host else [self.place])
+    def stream(self) -> Hashable:
+        """The one that work is queued on now. The default one is None."""
+        return None
+
+    def on_stream(self, stream: Any) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def synchronize(self) -> None:
         torch.get_device_module(self.place).synchronize(self.place)
@@ -107,9 +113,6 @@ class Device(ABC):
 
     def release_cache(self) -> None:  # noqa: B027
         """Give back what its allocator holds unused."""
-
-    @abstractmethod
-    def checksum(self, storage: UntypedStorage) -> int: ...
 
     @abstractmethod
     def new_store(self, directory: PathLike | None, overlaps: bool) -> Store: ...
@@ -129,6 +132,6 @@ class Device(ABC):
         """Whether its allocator may be kept from fragmenting."""
         return False
 
-    def expand_segments(self) -> bool:
-        """Do that. False if the user's own settings stand in the way."""
-        return True
+    def expanding_segments(self) -> AbstractContextManager[None]:
+        """Do that, if it may."""
+        return nullcontext()

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import zlib
 from collections.abc import Callable, Iterable
 from itertools import accumulate
 
@@ -15,7 +14,7 @@ from cost_models.devices import CPU
 from ...ir import PathLike
 from ...ir.errors import PlannerError
 from .. import AUTOGRAD
-from ..tensors import is_away, memory_of
+from ..tensors import is_away
 from .base import Device, HostMemory, Store
 from .file_store import FileStore
 from .host_memory import MappedFile
@@ -36,9 +35,6 @@ class Cpu(Device):
 
     def taken_bytes(self, work: Callable[[], object]) -> int:
         return max(accumulate(allocator_changes(work), initial=0))
-
-    def checksum(self, storage: UntypedStorage) -> int:
-        return zlib.crc32(memory_of(storage))
 
     def new_store(self, directory: PathLike | None, overlaps: bool) -> Store:
         return FileStore(_checked(directory))

@@ -2,8 +2,8 @@
 
 import math
 import sys
-import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,14 +15,13 @@ from cost_models.flops import family
 from cost_models.op_facts import ATOMIC_ON_CUDA, SAFE_TO_PROBE_ON_CUDA
 
 from ...ir import PathLike
+from ...ir.errors import PlannerError
 from .. import C
 from ..ops import OpInfo
-from ..tensors import as_bytes
+from ..patches import Patch
 from .base import Device, HostMemory, Store
 from .host_memory import PinnedMemory
 from .pinned_stores import PinnedStore, StockStore
-
-_CHECKSUM_COLUMNS = 1021
 
 
 class Cuda(Device):
@@ -73,6 +72,7 @@ class Cuda(Device):
         switches = {
             "cudnn.benchmark": torch.backends.cudnn.benchmark,
             "deterministic algorithms": _is_deterministic(),
+            "a stream of its own": torch.cuda.is_initialized() and self.stream(),
         }
         return tuple(name for name, is_on in switches.items() if is_on)
 
@@ -81,6 +81,17 @@ class Cuda(Device):
         return torch.cuda.default_generators[
             torch.cuda.current_device() if index is None else index
         ]
+
+    def stream(self) -> Hashable:
+        stream = C._cuda_getCurrentStream(-1 if self.place.index is None else self.place.index)
+        return stream if stream[0] else None
+
+    def on_stream(self, stream: Any) -> AbstractContextManager[None]:
+        if stream == self.stream():
+            return nullcontext()
+        fields = dict(zip(("stream_id", "device_index", "device_type"), stream or (), strict=False))
+        own = torch.cuda.Stream(**fields) if fields else torch.cuda.default_stream(self.place)
+        return torch.cuda.stream(own)
 
     def peak_bytes(self, work: Callable[[], object], resident: Iterable[UntypedStorage]) -> int:
         torch.cuda.reset_peak_memory_stats(self.place)
@@ -98,13 +109,6 @@ class Cuda(Device):
 
     def release_cache(self) -> None:
         torch.cuda.empty_cache()
-
-    def checksum(self, storage: UntypedStorage) -> int:
-        """Summed on the device. In a prime number of columns, words that move change it too."""
-        flat, width = as_bytes(storage), 8 * _CHECKSUM_COLUMNS
-        whole = len(flat) // width * width
-        sums = flat[:whole].view(torch.int64).view(-1, _CHECKSUM_COLUMNS).sum(0)
-        return zlib.crc32(torch.cat([sums.view(torch.uint8), flat[whole:]]).cpu().numpy().data)
 
     def new_store(self, directory: PathLike | None, overlaps: bool) -> Store:
         # In deterministic mode, stock `save_on_cpu` would first fill each buffer on the host.
@@ -141,16 +145,35 @@ class Cuda(Device):
         given, is_expandable = allocator_settings()
         return is_expandable or (not given and sys.platform == "linux" and not torch.version.hip)
 
-    def expand_segments(self) -> bool:
-        if not self.can_expand_segments():
-            return False
-        if not allocator_settings()[1]:
-            self.release_cache()  # Segments of the old kind would stay as they are.
-            set_allocator_settings("expandable_segments:True")
-        return True
+    def expanding_segments(self) -> AbstractContextManager[None]:
+        return _expandable_segments
+
+
+@Patch
+@contextmanager
+def _expandable_segments() -> Iterator[None]:
+    if allocator_settings()[1]:
+        yield
+        return
+    torch.cuda.empty_cache()  # Segments of the old kind would stay as they are.
+    set_allocator_settings(ours := "expandable_segments:True")
+    try:
+        yield
+    finally:
+        if allocator_settings()[0] == ours:
+            set_allocator_settings("expandable_segments:False")
+            set_allocator_settings("")
 
 
 _is_deterministic = torch.are_deterministic_algorithms_enabled
+
+
+def refuse_graph_capture() -> None:
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise PlannerError(
+            "A planned step cannot be captured in a CUDA graph, since it waits for the device to "
+            "check what it has brought back. Run it eagerly, or capture it without a plan."
+        )
 
 
 def allocator_settings() -> tuple[str, bool]:

@@ -1,11 +1,13 @@
 """Host memory that a device can address: a mapped file for the CPU, and pinned RAM for CUDA."""
 
+import ctypes
 import mmap
 import os
 import platform
 import sys
 import tempfile
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any
 
@@ -15,7 +17,8 @@ from torch import Tensor, UntypedStorage
 
 from ...ir import PathLike
 from ...ir.errors import PlannerError
-from ..tensors import CAN_SWAP_MEMORY
+from ..modes import Unobserved
+from ..tensors import CAN_SWAP_MEMORY, as_bytes
 from .base import Bytes, Wait
 from .pinned_stores import SideStreams
 
@@ -69,9 +72,14 @@ class MappedFile:
 
     copy_in = copy_out
 
+    def beside(self, work: Callable[[], Any]) -> tuple[Any, Wait]:
+        return work(), lambda: None
+
 
 class PinnedMemory(SideStreams):
     """Registered at its exact size. torch's own pinned blocks round up to a power of two."""
+
+    _is_tried = False
 
     def reserve(self, nbytes: int) -> Bytes:
         runtime: Any = torch.cuda.cudart()
@@ -90,10 +98,42 @@ class PinnedMemory(SideStreams):
             region, _unpin, self.place, region.ctypes.data, mapping, os.getpid()
         )
         unpin.atexit = False
+        if _device_pointer(region.ctypes.data) != region.ctypes.data:
+            raise _cannot_map("it gives registered memory another address on the device")
+        if not self._is_tried:
+            self._try_copies(region[: mmap.PAGESIZE])
+            self._is_tried = True
         return region
+
+    def _try_copies(self, home: Bytes) -> None:
+        """`.cpu()` names the direction of its copy, and for mapped memory CUDA leaves that open."""
+        with Unobserved():
+            pattern = torch.arange(len(home), device="cpu").to(torch.uint8)
+
+            def survives(tensor: Tensor) -> bool:
+                return torch.equal(tensor.copy_(pattern).copy_(tensor.clone()).cpu(), pattern)
+
+            ordinary, mapped = pattern.to(self.place), as_bytes(self.mapped(home))
+            if survives(ordinary) and not survives(mapped):
+                raise _cannot_map("its copies to and from registered memory give other bytes")
+            torch.cuda.current_stream(self.place).synchronize()
 
     def mapped(self, home: Bytes) -> UntypedStorage:
         return torch.as_tensor(_OnDevice(home), device=self.place).untyped_storage()
+
+
+def _device_pointer(address: int) -> int | None:
+    """torch has no binding for this, but loads CUDA's runtime for the whole process."""
+    pointer = ctypes.c_void_p()
+    ask = ctypes.CDLL(None).cudaHostGetDevicePointer
+    return None if ask(ctypes.byref(pointer), ctypes.c_void_p(address), 0) else pointer.value
+
+
+def _cannot_map(why: str) -> PlannerError:
+    return PlannerError(
+        f"This GPU cannot work on host memory in place: {why}. Plan with offload=False and "
+        "without offload_states, or pin the states and outputs to keep."
+    )
 
 
 class _OnDevice:

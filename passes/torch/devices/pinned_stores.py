@@ -1,6 +1,6 @@
 """Where CUDA offloads to: pinned host memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -43,13 +43,19 @@ class SideStreams:
     def copy_in(self, target: Tensor, source: Tensor) -> Wait:
         return self._copy(target, source, self._in)
 
+    def beside(self, work: Callable[[], Any]) -> tuple[Any, Wait]:
+        return self._run(work, self._out)
+
     def _copy(self, target: Tensor, source: Tensor, side: torch.cuda.Stream) -> Wait:
+        return self._run(partial(target.copy_, source, non_blocking=True), side)[1]
+
+    def _run(self, work: Callable[[], Any], side: torch.cuda.Stream) -> tuple[Any, Wait]:
         compute = torch.cuda.current_stream(self.place)
         # Going out, the producer must be done. Coming in, so must the block's last user.
         side.wait_stream(compute)
         with torch.cuda.stream(side):
-            target.copy_(source, non_blocking=True)
-        return partial(compute.wait_event, side.record_event())
+            result = work()
+        return result, partial(compute.wait_event, side.record_event())
 
 
 class PinnedStore:

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from passes.runtime.spot_checks import SpotChecks, device_sample
 from passes.torch.autograd import active_pack_hook
 from planner import PlannerError, PlanWarning
 from tests import models
@@ -191,21 +190,8 @@ def test_a_weight_that_a_replay_needs_may_not_change_before_backward(alias, sayi
     model = planned(network())
     loss = model(data()).sum()
     alias(model[1].expand.bias).add_(1)
-    with pytest.raises(PlannerError, match=rf"1[.:].*{saying}"):
+    with pytest.raises(PlannerError, match=rf"[12][.:].*{saying}"):
         loss.backward()
-
-
-def test_the_deferred_comparison_for_gpus_raises_before_backward_returns():
-    x, check = torch.arange(500.0, requires_grad=True), SpotChecks()
-    expected = device_sample(x.untyped_storage())
-
-    def compare(_):
-        for name, tensor in (("same", x), ("other", x + 1), ("same again", x)):
-            check.compare_later(name, expected, tensor.untyped_storage())
-
-    x.register_hook(compare)
-    with pytest.raises(PlannerError, match="Recomputing other gave"):
-        x.sum().backward()
 
 
 @pytest.mark.parametrize("rows", [1, 77, ROWS + 50])

@@ -103,9 +103,11 @@ def test_a_full_disk_is_a_clear_error_and_the_next_step_works(plan, tmp_path, mo
                 raise OSError(errno.ENOSPC, "No space left on device")
             return super().write(data)
 
-    with tempfile.TemporaryFile(dir=tmp_path) as real:
-        file = Full(os.dup(real.fileno()), "r+")
-    monkeypatch.setattr(file_store.tempfile, "TemporaryFile", lambda **_: file)
+    def new_file(stock=tempfile.TemporaryFile, **_):
+        with stock(dir=tmp_path) as real:
+            return Full(os.dup(real.fileno()), "r+")
+
+    monkeypatch.setattr(file_store.tempfile, "TemporaryFile", new_file)
     planned = applied(plan, tmp_path)
     with pytest.raises(PlannerError, match="No space left"):
         planned.forward()

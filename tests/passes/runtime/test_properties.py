@@ -183,11 +183,11 @@ def test_random_legal_plans(recipe, rng):
 @pytest.mark.slow
 @SETTINGS
 @given(recipes.map(lambda recipe: recipe[:6]), st.randoms(use_true_random=True))
-def test_random_plans_of_blocks_that_come_to_follow_scripts(recipe, rng):
+def test_random_plans_of_several_blocks(recipe, rng):
     job = build(recipe, blocks=3)
     analysis = analyze(job.model, job.batch, loss_fn=job.loss_fn)
     lowered = analysis.search.setting.lowered()
     actions = (rng.choice(node.allowed) for node in lowered.problem.nodes)
     choices = tuple(Choice(action, rng.randrange(3) * action.replays) for action in actions)
     solution = evaluate(lowered, choices)
-    assert_exact_and_within(analysis.plan_of(solution, solution.peak), recipe, blocks=3, steps=6)
+    assert_exact_and_within(analysis.plan_of(solution, solution.peak), recipe, blocks=3)

@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.optim import SGD, Adafactor, AdamW, Optimizer
 
-from passes.torch.pieces import updates_are_independent
+from passes.torch.pieces import INDEPENDENT
 from passes.torch.tensors import is_away
 from planner import BudgetError, Plan, PlannerError, PlanWarning, analyze, measure, optimize
 from tests.meter import Job, allocator_levels, assert_holds, assert_same, seed, state_of, train
@@ -61,25 +61,14 @@ class Normalized(Optimizer):
         return 0.1 / sum(p.grad.square().sum() for p in trained).sqrt()
 
 
-class Branching(Normalized):
-    def scale(self, trained):
-        return 0.1 if sum(p.grad.norm().item() for p in trained) < 1e6 else 0
+class CoupledLater(AdamW):
+    """No trial of a few steps would show that it ties its parameters together."""
 
-
-class Counting(Normalized):
-    calls = 0
-
-    def scale(self, trained):
-        self.calls += 1
-        return 0.1 if self.calls < 1000 else 0
-
-
-class CountingInItsGroup(Normalized):
     def step(self):
-        for group in self.param_groups:
-            group["count"] = group.get("count", 0) + 1
-            for p in (p for p in group["params"] if p.grad is not None):
-                p.data.add_(p.grad, alpha=-0.1 / group["count"])
+        trained = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
+        if any(state["step"] > 1 for state in self.state.values()):
+            nn.utils.clip_grad_norm_(trained, 0.01)
+        super().step()
 
 
 def update(model, optimizer, micro_batches=2):
@@ -168,17 +157,24 @@ def test_an_ordinary_loop_is_exact_and_fits(tmp_path, make, budget, micro_batche
     assert_same(run(make, loop, partial(fetching(plan).apply, offload_dir=tmp_path))[1], expected)
 
 
-@pytest.mark.parametrize(
-    ("make", "is_independent"),
-    [(Normalized, False), (Branching, False), (Counting, False), (CountingInItsGroup, True)],
-)
-def test_only_independent_updates_are_split(tmp_path, make, is_independent):
-    assert updates_are_independent(make(Heavy().parameters())) == is_independent
-    plan = plan_for(tmp_path, "60%", make)
-    loop = lambda *both: [update(*both) for _ in range(3)]  # noqa: E731
+@pytest.mark.parametrize("make", [Normalized, CoupledLater])
+def test_an_optimizer_whose_source_is_not_known_steps_whole_and_fits(tmp_path, make):
+    plan = plan_for(tmp_path, "70%", make)
+    loop = lambda *both: [update(*both) for _ in range(4)]  # noqa: E731
     peak, results, _ = run(make, loop, plan.apply)
     assert_same(results, run(make, loop)[1])
-    assert peak <= plan.budget_bytes and plan.layout.steps_in_pieces == is_independent
+    assert peak <= plan.budget_bytes and not plan.layout.steps_in_pieces
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize("kind", sorted(INDEPENDENT, key=str), ids=lambda kind: kind.__name__)
+def test_each_optimizer_that_is_split_gives_the_same_bits(least, kind, foreach):
+    def make(parameters):
+        options = {} if kind.__name__ == "Muon" else {"foreach": foreach}
+        return kind([p for p in parameters if p.dim() == 2], **options)
+
+    loop = lambda *both: [update(*both, 1) for _ in range(3)]  # noqa: E731
+    assert_same(run(make, loop, fetching(least).apply)[1], run(make, loop)[1])
 
 
 def test_another_optimizer_than_planned_steps_whole_and_warns(least):
@@ -251,6 +247,23 @@ def test_a_write_to_a_fetched_weight_is_kept_or_named(least):
     assert_same(run(AdamW, loop, fetching(least).apply)[1], run(AdamW, loop)[1])
     with pytest.raises(PlannerError, match=r"changed through \.data"):
         run(AdamW, partial(decaying, True), fetching(least).apply)
+
+
+@pytest.mark.parametrize("what", ["the next block's weight", "a gradient that is leaving"])
+def test_an_unseen_write_to_what_is_on_its_way_is_named(least, what):
+    def loop(model, optimizer):
+        def write(*_):
+            weight = model.blocks[4][0].weight
+            (weight if "weight" in what else weight.grad).data[0, 0] += 1
+
+        if "weight" in what:
+            model.blocks[3][2].register_forward_pre_hook(write)
+        else:
+            model.blocks[3][2].weight.register_hook(write)
+        update(model, optimizer, 1)
+
+    with pytest.raises(PlannerError, match=r"changed through \.data"):
+        run(AdamW, loop, fetching(least).apply)
 
 
 def test_a_full_disk_is_named_and_loses_nothing(least, monkeypatch):

@@ -63,7 +63,7 @@ def noisy(noise):
 
 def test_planning_rewinds_nothing_that_another_thread_drew():
     with another_thread() as draw:
-        noisy(lambda x: torch.rand(32) * random.random() * len(draw())).plan("min")
+        noisy(lambda x: torch.rand(32) * random.random() * bool(draw())).plan("min")
         for _ in range(6):
             draws = draw()
     assert len(set(draws)) == len(draws)

@@ -63,8 +63,8 @@ def test_a_short_host_budget_is_spent_on_what_is_dearest_to_recompute():
     options = {"hardware": "h100", "optimizer": "none", "host_budget": 30 * batch.nbytes}
     plan = optimize(model, batch, 48 * batch.nbytes, **options)
     assert sum(decision.action == "offload" for decision in plan.decisions) <= 30
-    # All activation functions together take 0.3% of the step, and a single matmul 0.7%.
-    assert plan.predicted_overhead < 0.007
+    recomputed = {d.node.rpartition(":")[2] for d in plan.decisions if d.action == "checkpoint"}
+    assert recomputed == {"gelu"}
 
 
 @pytest.mark.slow

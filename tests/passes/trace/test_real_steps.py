@@ -282,12 +282,12 @@ def test_planning_leaves_no_trace_in_slots_closures_globals_classes_or_iterators
 
     model = Stateful(4, 4)
     model.running = Running()
-    schedules = [itertools.count(1), iter([1, 2]), itertools.cycle([1, 2]), (n for n in (1, 2))]
-    model.schedules = list(schedules)
+    schedules = [itertools.count(1), iter([1, 2])]
+    model.schedules = [*schedules, itertools.cycle([1, 2]), (n for n in (1, 2))]
     optimize(model, torch.ones(2, 4), "100%")
     assert (CALLS, total, Stateful.made, model.running.steps) == (0, 0, 0, 0)
     assert [[next(each), next(each)] for each in model.schedules] == [[1, 2]] * 4
-    assert model.schedules[:2] == schedules[:2]
+    assert model.schedules[:2] == schedules
 
 
 def test_an_iterator_that_draws_is_refused():

@@ -1,0 +1,115 @@
+"""Modules that run unrecorded, and drop their saves from the autograd graph."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+from planner import Plan
+from tests import models
+from tests.meter import allocator_levels, assert_holds, assert_same, mean_square, train
+from tests.passes.runtime.rig import ROWS, WIDE, data, network, one_step, plan_for, run
+
+pytestmark = pytest.mark.filterwarnings("ignore::planner.PlanWarning")
+
+
+def dropping(model, op):
+    pin = {"*": "keep", f"[0-3]:{op}": "checkpoint"}
+    return plan_for(model, "100%", pin=pin).apply(model)
+
+
+def gated(layer, h):
+    return (F.silu(h) * h).cos()
+
+
+@pytest.mark.parametrize(("budget", "autocast"), [("75%", None), ("80%", torch.bfloat16)])
+def test_the_first_step_is_exact_and_fits(budget, autocast, adopted, tmp_path):
+    job, plain = (models.llama(layers=4, padded=True, use_cache=False) for _ in range(2))
+    with torch.autocast("cpu", autocast, enabled=bool(autocast)):
+        job.plan(budget).save(tmp_path / "plan.yaml")
+    (plan := Plan.load(tmp_path / "plan.yaml")).apply(job.model)
+    assert_holds(plan, train(job, autocast=autocast), train(plain, autocast=autocast))
+    assert sorted(adopted) == sorted(2 * [d.node for d in plan.decisions if d.grad_fn]) != []
+
+
+OPS = {
+    "bmm": lambda layer, h: (h.view(4, -1, WIDE) @ h[: 4 * WIDE].view(4, -1, WIDE)).view_as(h),
+    "cos": lambda layer, h: h.cos(),
+    "div": lambda layer, h: h / h[:1],
+    "gelu": lambda layer, h: F.gelu(h, approximate="tanh"),
+    "hardswish": lambda layer, h: F.hardswish(h),
+    "leaky_relu": lambda layer, h: F.leaky_relu(h, 0.3),
+    "mish": lambda layer, h: F.mish(h),
+    "mm": lambda layer, h: (h.view(4, -1, WIDE) @ h[:WIDE]).view_as(h),
+    "mul": lambda layer, h: h * h[:1],
+    "pow": lambda layer, h: h**3,
+    "softplus": lambda layer, h: F.softplus(h, 2, 1),
+}
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_each_kind_of_node_gives_its_result_again(op, adopted):
+    assert_same(run(dropping(network(OPS[op]), op), steps=1), run(network(OPS[op]), steps=1))
+    assert adopted == [f"{layer}:{op}" for layer in range(4)]
+
+
+def test_no_mode_and_no_hook_runs_inside():
+    def twist(layer, h):
+        seen.append((_get_current_dispatch_mode(), *nn.modules.module._global_forward_hooks))
+        return gated(layer, h)
+
+    seen, model = [], network(twist)
+    dropping(model, "silu")(data())
+    assert seen == [(None,)] * 5
+
+
+def other_rows(model, number):
+    mean_square(model(data(number, ROWS - 7 * number))).backward()
+
+
+def late_autocast(model, number):
+    with torch.autocast("cpu", enabled=number > 0):
+        loss = mean_square(model(data(number)))
+    loss.backward()
+
+
+def two_backwards(model, number):
+    loss = mean_square(model(data(number)))
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
+def penalty(model, number):
+    x = data(number).requires_grad_()
+    (slope,) = torch.autograd.grad(mean_square(model(x)), x, create_graph=True)
+    slope.square().sum().backward()
+
+
+@pytest.mark.parametrize("step", [other_rows, late_autocast, two_backwards, penalty])
+def test_odd_loops(step, adopted):
+    assert_same(run(dropping(network(gated), "silu"), step), run(network(gated), step))
+    assert len(adopted) == 3 * 4
+
+
+@pytest.mark.parametrize(
+    "twist",
+    [
+        lambda layer, h: F.silu(F.silu(h)) * h,
+        lambda layer, h: F.silu(h).add_(1) * h,
+        lambda layer, h: torch.utils.checkpoint.checkpoint(gated, layer, h, use_reentrant=False),
+    ],
+    ids=["one more", "overwritten", "the user's hooks"],
+)
+def test_a_module_with_another_graph_goes_back_to_the_tape(twist, adopted):
+    def step(model, number):
+        model[1].twist = twist
+        return one_step(model, number)
+
+    assert_same(run(dropping(network(gated), "silu"), step), run(network(gated), step))
+    assert "0:silu" in adopted and "1:silu" not in adopted
+
+
+def test_a_graph_that_is_never_used_is_freed_without_the_collector(adopted):
+    model, batch = dropping(network(gated), "silu"), data()
+    assert allocator_levels(lambda: model(batch).shape)[-1] == 0 and adopted
