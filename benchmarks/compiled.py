@@ -22,7 +22,7 @@ def peak(name, form=None, budget=None):
     workload, blocks = MODELS[name]()
     job = Job(workload.model, workload.kwargs, lambda output: output.loss)
     if budget:
-        job.plan(budget).apply(job.model)
+        job.plan(budget, exact=False).apply(job.model)
     for module in {"blocks": blocks, "whole": [job.model], None: []}[form]:
         module.compile()
     train(job, steps=1)  # Compiling allocates too.

@@ -1,11 +1,14 @@
-"""Plan, apply, and then compile. The compiler schedules its own memory, so measure the result."""
+"""Plan, apply, and then compile. With `exact=False` the plan tells the compiler what to recompute.
+
+The compiler schedules its own memory, so measure the result.
+"""
 
 import torch
 from model import model, sample_input
 
 from planner import measure, optimize
 
-plan = optimize(model, sample_input, "60%", loss_fn=torch.mean, offload=False)
+plan = optimize(model, sample_input, "60%", loss_fn=torch.mean, offload=False, exact=False)
 plan.apply(model)
 for block in model:
     block.compile()

@@ -1,7 +1,8 @@
 """Carry a plan into a graph of `torch.compile`, by tagging nodes for its partitioner.
 
 The compiler decomposes ops, but notes for each piece the module and the op that it came from. That
-is enough to give it the name that it has in the plan.
+is enough to give it the name that it has in the plan. A fusing backend then rounds differently, so
+this is only for plans that were made with `exact=False`.
 """
 
 import functools
@@ -27,6 +28,13 @@ from .torch.compiler import (
     recompute_in_backward,
 )
 from .torch.ops import OPS, schema_of
+
+LEFT_TO_THE_COMPILER = (
+    "The plan saves no memory inside code that was compiled after it was made, or as a whole, "
+    "since that would change the compiler's rounding. So the budget is not guaranteed. Compile "
+    "only the model's blocks, and do that before planning. Or plan with exact=False, which tells "
+    "the compiler what to recompute."
+)
 
 Drops = Mapping[str, Mapping[str, bool]]
 """By scope and op: whether the plan recomputes its result."""

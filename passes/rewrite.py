@@ -24,7 +24,7 @@ from .ir.plan import PlanData
 from .runtime.runner import Runner
 from .runtime.states import States
 from .runtime.wrappers import check_parallelism
-from .torch.compiler import compiler_is_on, is_exporting, outside_the_graph
+from .torch.compiler import is_exporting, is_under_the_compiler, outside_the_graph
 from .torch.devices import device_of
 from .torch.homes import Homes
 from .torch.modules import check_is_module, describe_modules, unwrapped
@@ -78,13 +78,17 @@ class PlannedForward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_plain = self.is_lifted or is_exporting() or torch.jit.is_tracing()
-        if is_plain or not torch.is_grad_enabled():
+        trains = torch.is_grad_enabled() and not is_plain
+        if trains and is_under_the_compiler() and self.runner.is_exact:
+            self.runner.coverage.on_compiled()
+            trains = False
+        if not trains:
             # The compiler of torch 2.11 cannot trace the binding in `__wrapped__`.
             plain = self.own or functools.partial(type(self.model).forward, self.model)
-            if is_plain or torch.compiler.is_compiling() or compiler_is_on():
+            if is_plain or is_under_the_compiler():
                 return plain(*args, **kwargs)
             return self.runner.evaluate(self.model, plain, args, kwargs)
-        if torch.compiler.is_compiling() or compiler_is_on():
+        if is_under_the_compiler():
             return outside_the_graph(self._run, _WHY_THE_GRAPH_BREAKS, args, kwargs)
         return self._run(None, args, kwargs)
 

@@ -161,6 +161,7 @@ class Analysis:
                 update={
                     "expandable_segments": expands or None,
                     "offload_states": moves or None,
+                    "exact": self._options.exact,
                     "regions": "modules" if self._options.regions == "modules" else None,
                 }
             ),

@@ -75,6 +75,7 @@ def options_assumed(assumed: Assumptions, own_optimizer: Any) -> dict[str, Any]:
         "offload_states": bool(assumed.offload_states),
         "hardware": assumed.hardware if assumed.hardware in presets() else None,
         "host_budget": assumed.host_budget_bytes,
+        "exact": assumed.exact,
         "regions": assumed.regions or "nodes",
         "ddp": bool(assumed.ddp),
         "fsdp": assumed.fsdp,

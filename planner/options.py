@@ -18,9 +18,10 @@ from passes.ir.errors import PlannerError
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _option(default: Any, doc: str, *, trainers: bool = True, **flag: Any) -> Any:
+def _option(default: Any, doc: str, *, trainers: bool = True, word: str = "", **flag: Any) -> Any:
     """`flag` is for argparse. Where `trainers` is false, a trainer knows the answer itself."""
-    return field(default=default, metadata={"doc": doc, "trainers": trainers, "flag": flag})
+    metadata = {"doc": doc, "trainers": trainers, "word": word, "flag": flag}
+    return field(default=default, metadata=metadata)
 
 
 def _pin(text: str) -> tuple[str, str]:
@@ -46,6 +47,12 @@ class Options:
     )
     hardware: PathLike | None = _option(
         None, "A preset's name or a hardware file. By default, the model's device.", metavar="NAME"
+    )
+    exact: bool = _option(
+        True,
+        "Results keep their bits. Otherwise the plan also guides torch.compile.",
+        word="inexact",
+        action="store_false",
     )
     recompute: bool = _option(True, "Activations may be dropped and rebuilt.", action="store_false")
     offload: bool = _option(
@@ -91,6 +98,8 @@ class Options:
         limit = self.time_limit
         if isinstance(limit, bool) or not (isinstance(limit, (int, float)) and limit >= 0):
             raise PlannerError(f"time_limit must be a number of seconds, not {limit!r}.")
+        if not isinstance(self.exact, bool):
+            raise PlannerError(f"exact must be True or False, not {self.exact!r}.")
         if self.regions not in ("nodes", "modules"):
             raise PlannerError(f"regions must be 'nodes' or 'modules', not {self.regions!r}.")
         if self.regions == "modules" and self.offload_states:
@@ -112,6 +121,7 @@ def add_flags(parser: argparse.ArgumentParser, *names: str) -> None:
         flag, doc = each.metadata["flag"], each.metadata["doc"]
         if flag and each.name in (names or [each.name]):
             word = ("no-" if each.default is True else "") + each.name.replace("_", "-")
+            word = each.metadata["word"] or word
             doc = f"Forbid this: {doc}" if each.default is True else doc
             parser.add_argument(
                 f"--{word}", dest=each.name, default=argparse.SUPPRESS, help=doc, **flag

@@ -46,6 +46,19 @@ PLACES = {
         "getattr(utils.meters, utils.split + '_meter').n",
         "getattr(utils.meters, utils.split + '_meter').update()",
     ),
+    "container by a computed name": (
+        "logs = types.SimpleNamespace(log_0={'n': 0})\ndef log(at):\n"
+        "    return getattr(logs, f'log_{at}')",
+        "utils.log(0)['n']",
+        "utils.log(0)['n'] += 1",
+    ),
+    "file": ("file = io.StringIO('a' * 999)", "utils.file.tell()", "utils.file.read(1)"),
+    "job in a pool": (
+        "n, pool = [0], concurrent.futures.ThreadPoolExecutor(1)\ndef job():\n    n[0] += 1",
+        "utils.n[0]",
+        "utils.pool.submit(utils.job).result()",
+    ),
+    "tensor that is set": ("n = torch.zeros(())", "int(utils.n)", "utils.n.set_(utils.n + 1)"),
     "late attribute": (
         "config = types.SimpleNamespace()",
         "getattr(utils.config, 'n', 0)",
@@ -146,7 +159,7 @@ ENTRIES = {
 }
 IMPORTS = """
 import collections, contextvars, dataclasses, functools, heapq, itertools, queue, random
-import threading, types
+import concurrent.futures, io, threading, types
 import numpy as np, torch
 from torch import nn
 from torch.nn import functional as F

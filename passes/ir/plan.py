@@ -94,6 +94,8 @@ class Assumptions(Frozen):
     """The budget needs CUDA's allocator not to fragment, so the first forward sets that."""
     offload_states: bool | None = None
     regions: Literal["modules"] | None = None
+    exact: bool = True
+    """If not, the plan may change rounding."""
 
 
 class Layout(Frozen):

@@ -5,8 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..compile import LEFT_TO_THE_COMPILER
 from ..ir.plan import PlanData
 from ..ir.units import format_bytes
+from ..torch.compiler import at_compile_time
 from ..torch.devices import device_of
 from ..torch.modes import Unobserved
 from ..torch.modules import buffer_bytes, describe_precision
@@ -54,6 +56,10 @@ class CoverageWatch:
 
         for parameter in trained[:: 1 + len(trained) // _WATCHED] + trained[-1:]:
             self._handles.append(parameter.register_post_accumulate_grad_hook(hook))
+
+    @at_compile_time
+    def on_compiled(self) -> None:
+        self._warner.warn("method", LEFT_TO_THE_COMPILER)
 
     def on_forward(self) -> None:
         self._versions = {}

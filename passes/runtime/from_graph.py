@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..ir.plan import Decision
 from ..torch.autograd import autograd_nodes, next_sequence_number
-from ..torch.compiler import compiler_is_on, passed_over
+from ..torch.compiler import is_under_the_compiler, passed_over
 from ..torch.modes import Unobserved
 from ..torch.modules import Slot, call_slot
 from ..torch.saves import call_of, maker_of, saves_of, with_recipes
@@ -41,7 +40,7 @@ def _call(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if torch.compiler.is_compiling() or compiler_is_on() or not recorder.can_step_aside(path):
+    if is_under_the_compiler() or not recorder.can_step_aside(path):
         return function(*args, **kwargs)
     if (drops := policy.from_graph.get(scope := recorder.scopes.next_call(path))) is None:
         return function(*args, **kwargs)

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..compile import CompiledPlan, call_with
+from ..compile import LEFT_TO_THE_COMPILER, CompiledPlan, call_with
 from ..ir import PathLike
 from ..ir.errors import PlannerError
 from ..ir.plan import PlanData
 from ..torch.autograd import active_pack_hook, in_functorch_transform, next_sequence_number
 from ..torch.callee import covered
+from ..torch.checkpointing import in_eager_code
+from ..torch.compiler import modes_off_while_compiling
 from ..torch.deferred import Deferred, made_real
 from ..torch.devices import device_of
 from ..torch.devices.base import Device, Store
@@ -63,6 +65,7 @@ class Runner:
         self, plan: PlanData, offload_dir: PathLike | None, shared: Shared | None = None
     ) -> None:
         self.plan, self.offload_dir, self._shared = plan, offload_dir, shared or Shared()
+        self.is_exact = plan.assumptions.exact
         self.store: Store | None = None
         self.states: States | None = None
         self._outputs: Outputs | None = None
@@ -129,6 +132,8 @@ class Runner:
         assumed = self.plan.assumptions
         if not (self._has_run or self._is_idle):
             self._patches.enter_context(watching_assignments)
+            if assumed.ddp and self.plan.layout.compiled_calls:
+                self._patches.enter_context(modes_off_while_compiling)
         if not (self._is_prepared or device.kind.is_host):
             self._is_prepared = True
             self._patches.enter_context(explaining_out_of_memory(self.plan.budget_bytes))
@@ -205,8 +210,9 @@ class Runner:
         self._leaks.before_forward(model)
         first_node, self._running = next_sequence_number(), True
         call = partial(forward, *args, **kwargs)
+        changes = [*wrapping.their_checkpoints, *_regions(wrapping, device, compiled)]
         try:
-            with replaced([*wrapping.their_checkpoints, *_regions(wrapping, device, compiled)]):
+            with replaced(in_eager_code(changes) if self.is_exact else changes):
                 if compiled:
                     with self._compiled.tagging("", wrapping.paths):
                         output = compiled(call_with, forward, args, kwargs)
@@ -219,7 +225,8 @@ class Runner:
             self._running = False
         is_compiled = bool(compiled or wrapping.compiled)
         if is_compiled:
-            self._warner.warn("compiled", self._compiled.describe())
+            said = LEFT_TO_THE_COMPILER if self.is_exact else self._compiled.describe()
+            self._warner.warn("compiled", said)
         self.excess.check(model, device, (args, kwargs), output, first_node, tape, is_compiled)
         self._leaks.after_forward(output)
         return output
@@ -247,7 +254,7 @@ class Runner:
                 return slot.function(*args, **kwargs)
 
         def carried(path: str, slot: Slot, /, *args: Any, **kwargs: Any) -> Any:
-            with self._compiled.tagging(path, wrapping.paths):
+            with nullcontext() if self.is_exact else self._compiled.tagging(path, wrapping.paths):
                 return unrecorded(slot, *args, **kwargs)
 
         changes: list[tuple[Slot, Function]] = []

@@ -29,6 +29,7 @@ from ..torch.devices.base import Device
 from ..torch.devices.cuda import refuse_graph_capture
 from ..torch.homes import Homes, may_be_numpys, refuse_shared_memory
 from ..torch.modules import blocks_of
+from ..torch.optimizers import takes_hooks
 from ..torch.patches import Patch
 from ..torch.pieces import InPieces, Piece, updates_are_independent
 from ..torch.tensors import HOMES, find_tensors, is_away, is_plain, map_tensors, viewing
@@ -183,6 +184,8 @@ class States:
     def _attach(self, optimizer: Optimizer) -> None:
         if optimizer not in self.optimizers:
             self.optimizers.add(optimizer)
+            if not takes_hooks(optimizer):
+                return
             self._handles += [
                 optimizer.register_load_state_dict_pre_hook(_weakly(self._before_loading)),
                 optimizer.register_load_state_dict_post_hook(_weakly(self._settle_state)),

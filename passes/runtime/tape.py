@@ -22,6 +22,7 @@ from ..torch.compiler import never_a_compiled_frame
 from ..torch.devices.base import Device
 from ..torch.modes import Unobserved
 from ..torch.ops import OPS, OpInfo, is_scaling, kernel_of, refusal_for
+from ..torch.sandbox import without_effects
 from ..torch.tensors import (
     address_of,
     covers,
@@ -200,6 +201,7 @@ class Tape:
             if value.entry and value.entry.weight > weight:
                 weight = value.entry.weight
         weight += info.is_heavy
+        op = partial(without_effects, op, op) if info.is_foreign else op
         return Entry(op, noted, kwargs, torch.is_grad_enabled(), weight, self.length, reads)
 
     def _note(

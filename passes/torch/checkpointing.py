@@ -1,12 +1,13 @@
 """Where `checkpoint` goes around a module, and where libraries keep their own."""
 
 import functools
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .compiler import unless_compiled
 from .modules import Slot, compiled_slot, module_paths, unwrapped
 from .tensors import is_plain
 
@@ -56,6 +57,16 @@ def their_checkpoints(model: nn.Module) -> Iterator[tuple[Slot, Callable[..., An
         )
         if theirs and own.get("gradient_checkpointing") and not is_reentrant:
             yield Slot(own, _THEIR_FUNCTION, theirs), _plainly
+
+
+def in_eager_code(
+    changes: Iterable[tuple[Slot, Callable[..., Any]]],
+) -> list[tuple[Slot, Callable[..., Any]]]:
+    """The same changes, hidden from the compiler, whose rounding they would change."""
+    return [
+        (slot, functools.partial(unless_compiled, ours, slot.holder.get(slot.key, slot.function)))
+        for slot, ours in changes
+    ]
 
 
 def _plainly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

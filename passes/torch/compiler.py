@@ -2,14 +2,16 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointPolicy
 
 from . import C, Function, Result
+from .patches import Patch
 
 _IS_EARLY = torch.__version__ < "2.13"
 _frames = C._dynamo.eval_frame
@@ -30,8 +32,43 @@ def passed_over(function: Function) -> Function:
     return function
 
 
-compiler_is_on: Callable[[], object] = _frames.get_eval_frame_callback
+_compiler_is_on: Callable[[], object] = _frames.get_eval_frame_callback
 """Whether frames that start now are offered to the compiler."""
+
+
+@passed_over
+def is_under_the_compiler() -> bool:
+    return torch.compiler.is_compiling() or bool(_compiler_is_on())
+
+
+@passed_over
+def unless_compiled(
+    ours: Callable[..., Result], theirs: Callable[..., Result], /, *args: Any, **kwargs: Any
+) -> Result:
+    """The compiler captures `theirs`, as it would without a plan."""
+    return (theirs if is_under_the_compiler() else ours)(*args, **kwargs)
+
+
+@Patch
+@contextmanager
+def modes_off_while_compiling() -> Iterator[None]:
+    """The compiler sees to that itself, except inside DDP's forward."""
+    from torch._dynamo import callback_handler as handler
+
+    with ExitStack() as undo, ExitStack() as modes:
+        start = handler.register_start_callback(
+            lambda _: modes.enter_context(_disable_current_modes())
+        )
+        undo.callback(handler.remove_start_callback, start)
+        end = handler.register_end_callback(lambda _: modes.close())
+        undo.callback(handler.remove_end_callback, end)
+        yield
+
+
+def at_compile_time(function: Function) -> Function:
+    """The compiler calls it once, for real. Its own decorator for that takes seconds to import."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return never_a_compiled_frame(function)
 
 
 def is_exporting() -> bool:

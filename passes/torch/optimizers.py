@@ -32,6 +32,11 @@ def fresh_twin(optimizer: Optimizer, stand_in: Callable[[Tensor], Tensor | None]
     return twin
 
 
+def takes_hooks(optimizer: Optimizer) -> bool:
+    """Some wrappers skip `Optimizer.__init__`. They load their state through what they wrap."""
+    return hasattr(optimizer, "_optimizer_load_state_dict_pre_hooks")
+
+
 def step_without_hooks(optimizer: Optimizer) -> None:
     step: Any = type(optimizer).step
     (step.__wrapped__ if hasattr(step, "hooked") else step)(optimizer)

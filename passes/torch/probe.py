@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -18,11 +17,12 @@ from cost_models.memory import Footprint
 from cost_models.roofline import Roofline
 
 from ..ir.graph import calls_in
-from . import Result
 from .devices.base import Device
 from .draws import draws_aside, run_aside
 from .modes import run_as_inside_a_mode
 from .ops import OPS
+from .sandbox import without_effects
+from .sandbox.threads import on_a_new_thread
 from .tensors import storages_of, tensors_in
 
 MAX_BYTES = 256 << 20
@@ -100,7 +100,7 @@ def probe(calls: Iterable[Call], device: Device) -> dict[Call, Footprint]:
             return dict(found)
 
     with warnings.catch_warnings(action="ignore"):
-        footprints = _on_a_new_thread(run)
+        footprints = on_a_new_thread(run)
         device.release_cache()
     return footprints
 
@@ -113,14 +113,8 @@ def run_and_measure(op: Any, args: Any, kwargs: dict[str, Any], device: Device) 
         return device.taken_bytes(lambda: outcome.append(run_as_inside_a_mode(call)))
 
     call = partial(op, *args, **kwargs)
-    taken = _on_a_new_thread(measured) if device.kind.is_host else measured()
+    taken = on_a_new_thread(measured) if device.kind.is_host else measured()
     return outcome.pop(), taken
-
-
-def _on_a_new_thread(work: Callable[[], Result]) -> Result:
-    """It starts without the caller's autocast, modes, profiler and cuDNN algorithms."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(work).result()
 
 
 def runnable(call: Call, device: Device) -> Callable[[], object]:
@@ -150,10 +144,9 @@ def _footprint(call: Call, device: Device) -> Footprint | None:
 
 
 def _attempt(call: Call, args: list[Any], kwargs: dict[str, Any]) -> list[torch.Tensor] | None:
+    work = partial(run_as_inside_a_mode, run_aside, call.op, info := OPS[call.op], args, kwargs)
     try:
-        return tensors_in(
-            [run_as_inside_a_mode(partial(run_aside, call.op, OPS[call.op], args, kwargs))]
-        )
+        return tensors_in([without_effects(call.op, work) if info.is_foreign else work()])
     except Exception:  # A custom op may raise anything.
         return None
 

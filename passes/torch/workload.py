@@ -26,8 +26,8 @@ class Workload:
     target: Any = None
     grad_accumulation: bool = False
     parallelism: Parallelism = dataclasses.field(default_factory=Parallelism)
-    traces_eagerly: bool = False
-    """Compiled modules are traced uncompiled, and the plan is carried into them. The root is."""
+    uncompiled: frozenset[str] = frozenset()
+    """Compiled modules that are traced uncompiled, as the root always is."""
     waiting_batches: int = 0
     """Further batches that the loop keeps on the device."""
     no_grad_apart: bool = True

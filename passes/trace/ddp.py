@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..torch.compiler import modes_off_while_compiling
 from ..torch.distributed import ddp_slots
 from ..torch.modules import replaced
 from ..torch.sandbox import StandIns
@@ -38,6 +39,7 @@ def replicas_emulated(
             if isinstance(ddp, DistributedDataParallel):
                 idle = (lambda *args, **kwargs: (args, kwargs)), lambda output: output
                 stack.enter_context(replaced(zip(ddp_slots(ddp), idle, strict=True)))
+                stack.enter_context(modes_off_while_compiling)
         for replica in workload.parallelism.replicas:
             trainable = [stand_ins.of(p) for p in replica.module.parameters() if p.requires_grad]
             full, rest = divmod(sum(p.nbytes for p in trainable), _BUCKET_BYTES)

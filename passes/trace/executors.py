@@ -43,6 +43,7 @@ class RealExecutor:
     def __init__(self, device: Device, is_made_up: bool = False, is_apart: bool = False) -> None:
         self.device, self._is_apart = device, is_apart
         self._checks_indices = is_made_up and not device.kind.is_host
+        self._views: dict[int, tuple[Tensor, Tensor]] = {}
         self._backups: dict[UntypedStorage, tuple[UntypedStorage, int]] = {}
 
     def stand_in(self, tensor: Tensor) -> Tensor:
@@ -77,8 +78,16 @@ class RealExecutor:
                 copy = as_bytes(storage).to("cpu", copy=True).untyped_storage()
                 self._backups[storage] = copy, int(checksum(storage))
 
+    def back_up_view(self, tensor: Tensor) -> None:
+        """Call before `set_`, which passes by the stand-ins."""
+        with Unobserved():
+            self._views.setdefault(id(tensor), (tensor, tensor.data))
+
     def restore(self) -> None:
         with Unobserved():
+            while self._views:
+                tensor, view = self._views.popitem()[1]
+                tensor.data = view
             for storage, (backup, before) in self._backups.items():
                 is_resized = storage.nbytes() != backup.nbytes()
                 if is_resized:

@@ -1,6 +1,6 @@
 """The dispatch mode that runs each op of a traced step, and enters it in the ledger."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -21,7 +21,7 @@ from ..torch.ops import OPS, OpInfo
 from ..torch.probe import run_and_measure
 from ..torch.sandbox.journal import unwatched
 from ..torch.scopes import Scopes
-from ..torch.tensors import base_of, handles_dispatch, is_plain, storages_of, tensors_in
+from ..torch.tensors import FakeTensor, base_of, handles_dispatch, is_plain, storages_of, tensors_in
 from ..torch.user_code import users_line
 from .census import MAX_OPS, LongForward, too_many_ops
 from .executors import FakeExecutor, NeedsRealData, RealExecutor
@@ -56,6 +56,7 @@ class Observer(DispatchMode):
         self.intercepted: set[str] = set()
         self._stream = executor.device.stream()
         self.streams: set[object] = {None}
+        self.before_op: Callable[[str], None] = lambda name: None
         self.sightings: list[Sighting] = []
         """The ops before backward, for as long as a second run must repeat them."""
         self._sighted: set[Storage] = set()
@@ -86,6 +87,7 @@ class Observer(DispatchMode):
     def _observe(self, op: Any, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         ledger = self.ledger
         self._progress("Tracing", ledger.tick, 0)
+        self.before_op(info.name)
         if ledger.tick >= MAX_OPS:
             raise too_many_ops()
         if ledger.tick >= _LONG_FORWARD and ledger.phase == "forward" and not self.is_counted:
@@ -96,6 +98,9 @@ class Observer(DispatchMode):
         record.side_stream = stream != self._stream
         self.legality.look_for_raw_writes(given)
         self._back_up(written)
+        is_set = info.name == "set_" and not isinstance(args[0], FakeTensor)
+        if is_set and not any(storage.made_by_step for storage in record.writes):
+            self.executor.back_up_view(args[0])
         sources = () if ledger.phase == "backward" else tuple(self._sources(args))
         described = _describe(args), _describe(tuple(kwargs.items()))
         is_dense = all(tensor.layout is torch.strided and not tensor.is_nested for tensor in given)

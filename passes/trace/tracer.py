@@ -17,13 +17,22 @@ from ..ir.names import module_of, node_name
 from ..ir.states import GRADIENTS
 from ..torch.autocast import CachedCasts, outside_autocast
 from ..torch.autograd import HookSwitch, autograd_nodes, rejects_hooks
-from ..torch.checkpointing import their_checkpoints
+from ..torch.checkpointing import in_eager_code, their_checkpoints
 from ..torch.compiler import count_compiled
 from ..torch.devices import device_at, emulating
 from ..torch.draws import Draws
 from ..torch.extent import extent_of
 from ..torch.modes import without_function_modes
-from ..torch.modules import blocks_of, compiled_modules, module_paths, replaced, unwrapped
+from ..torch.modules import (
+    Slot,
+    blocks_of,
+    compiled_modules,
+    module_paths,
+    named_modules,
+    parameters_of,
+    replaced,
+    unwrapped,
+)
 from ..torch.sandbox import Sandbox, sandbox
 from ..torch.sandbox.journal import unwatched
 from ..torch.saves import context_of
@@ -128,6 +137,7 @@ class Tracer:
             self._casts,
             sandbox(users, stand_in, start) as box,
         ):
+            self._observer.before_op = box.journal.check_before
             box.journal.is_secret = not (self._is_real or users.is_on_meta)
             yield box
         self._has_read_entropy = box.journal.has_read_entropy
@@ -156,15 +166,16 @@ class Tracer:
         originals: dict[Any, nn.Parameter] = {stand_ins.of(p): p for p in model.parameters()}
         leaves = [*(parameter for parameter in originals if parameter.requires_grad), *inputs]
         shards, compiled = Shards(workload, originals, observer), compiled_modules(model)
-        opaque = [path for path, _, _ in compiled if path and not workload.traces_eagerly]
+        opaque = [path for path, _, _ in compiled if path and path not in workload.uncompiled]
         saves = TracedSaves(observer)
         hooks = HookSwitch(saves.pack, saves.unpack)
         regions = TracedRegions(workload.regions, observer, saves)
         theirs = list(their_checkpoints(model)) if workload.replaces_checkpointing else []
         with (
             cuda_kernels_registered if self._absent else nullcontext(),
-            replaced(theirs),
+            replaced(in_eager_code(theirs)),
             replaced((slot, plain) for path, slot, plain in compiled if path not in opaque),
+            replaced(_gathered_for_the_compiler(box, opaque if self._is_real else [])),
             replicas_emulated(workload, observer, stand_ins),
             shards.emulated(),
             self._observing(),
@@ -311,3 +322,12 @@ def _undisturbed() -> Iterator[None]:
         logger.disabled = silent
         if collecting:
             gc.enable()
+
+
+def _gathered_for_the_compiler(box: Sandbox, compiled: list[str]) -> Iterator[tuple[Slot, Any]]:
+    """It reads a module's weights past every mode, so they are put there, as FSDP itself does."""
+    named = named_modules(box.workload.model)
+    for module in {inner for path in compiled for inner in named[path].modules()}:
+        for name, parameter in (table := parameters_of(module)).items():
+            if parameter is not None and box.workload.parallelism.unit_of(parameter):
+                yield Slot(table, name, parameter), box.stand_ins.of(parameter)

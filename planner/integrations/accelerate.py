@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from passes.ir.errors import PlannerError
+from passes.torch.modules import compiled_modules
 from passes.torch.workload import on_device
 
 from ..analysis import Analysis
@@ -56,7 +57,8 @@ def plan_accelerate(
                 "sample_input, with loss_fn and target if the model computes no loss."
             )
         workload = workload_of(model, on_device(batch, accelerator.device), chosen)
-        workload = replace(workload, traces_eagerly=True, waiting_batches=2)
+        guided = (path for path, _, _ in compiled_modules(workload.model) if not chosen.exact)
+        workload = replace(workload, uncompiled=frozenset(guided), waiting_batches=2)
         return Analysis(workload, chosen).plan_alone(wanted)
 
     with accelerator.no_sync(model) if accumulates else nullcontext():

@@ -39,7 +39,7 @@ def advice(setting: Setting, solution: Solution, baseline: Solution) -> list[str
     if trace.compiled:
         notes.append(
             f"{trace.compiled[0]} is compiled, so what its kernels save is kept. To recompute "
-            "inside it, apply a plan first and compile afterwards."
+            "inside it, with other rounding, plan with exact=False and compile afterwards."
         )
     if forked := next((op for op in ops_of(trace.graph) if op.side_stream), None):
         notes.append(

@@ -39,6 +39,7 @@ def headline(plan: PlanData) -> list[tuple[str, str]]:
     step += ["the optimizer steps a few weights at a time"] if plan.layout.steps_in_pieces else []
     step += ["the plan replaces gradient checkpointing"] * plan.layout.replaces_checkpointing
     step += assumed.settings
+    step += [] if assumed.exact else ["exact=False"]
     step += ["DDP"] if assumed.ddp else []
     step += [f"FSDP over {assumed.fsdp} ranks"] if assumed.fsdp else []
     step += [f"gathered in {assumed.fsdp_dtype}"] if assumed.fsdp_dtype else []

@@ -11,17 +11,23 @@ from typing import Any
 import torch
 from torch import UntypedStorage, nn
 
+from passes.compile import LEFT_TO_THE_COMPILER
 from passes.ir import PathLike
 from passes.ir.errors import PlannerError, StateLeak, StepFailed
 from passes.ir.units import format_bytes, format_rounded_up
 from passes.runtime.runner import Runner, Shared
 from passes.torch.autograd import in_backward
 from passes.torch.callee import IS_COVERED, Reach, Unlisted, state_of, watching_for_others
-from passes.torch.compiler import compiler_is_on, is_exporting, outside_the_graph
+from passes.torch.compiler import (
+    at_compile_time,
+    is_exporting,
+    is_under_the_compiler,
+    outside_the_graph,
+)
 from passes.torch.devices import device_of
 from passes.torch.devices.cuda import refuse_graph_capture
 from passes.torch.modes import Unobserved
-from passes.torch.modules import is_sharded, refuse_lazy_modules
+from passes.torch.modules import compiled_modules, is_sharded, refuse_lazy_modules
 from passes.torch.optimizers import checked_optimizers, instances
 from passes.torch.tensors import is_away, storages_of, tensors_of_batch
 from passes.torch.user_code import Warner, warn
@@ -55,6 +61,7 @@ class Budgeted:
     def __init__(self, budget: float | str, options: Mapping[str, Any]) -> None:
         self.planning, self._options = Planning(parse_budget(budget)), options
         checked_optimizers(Options.of(options).optimizer)  # A mistake shows before the first step.
+        self._is_exact = Options.of(options).exact
         self.last: Plan | None = None
         self._shelves: dict[Hashable, Shelf] = {}
         self._used: dict[Entry, Hashable] = {}
@@ -89,9 +96,16 @@ class Budgeted:
     def __call__(self, function: Callable[..., Any], arguments: Arguments, loop: Loop) -> Any:
         if is_exporting() or torch.jit.is_tracing():
             return function(*arguments[0], **arguments[1])
-        if torch.compiler.is_compiling() or compiler_is_on():
+        if not is_under_the_compiler():
+            return self._call(None, function, arguments, loop)
+        if not self._is_exact:
             return outside_the_graph(self._call, _WHY_THE_GRAPH_BREAKS, function, arguments, loop)
-        return self._call(None, function, arguments, loop)
+        self._on_compiled()
+        return function(*arguments[0], **arguments[1])
+
+    @at_compile_time
+    def _on_compiled(self) -> None:
+        self._warner.warn("compiled", LEFT_TO_THE_COMPILER)
 
     def _call(
         self, compiled: Any, function: Callable[..., Any], arguments: Arguments, loop: Loop
@@ -284,9 +298,11 @@ class Budgeted:
         if self._with_gradients and not options.grad_accumulation:
             options = replace(options, grad_accumulation=True)
             call = replace(call, levels=(*call.levels[:-1], len(self._with_gradients)))
+        compiled = [path for path, _, _ in compiled_modules(self._reach.root)]
         workload = replace(
             workload_of(self._reach.root, arguments[0], options, arguments[1]),
-            traces_eagerly=True,
+            # A model that is compiled as a whole has no parts to checkpoint.
+            uncompiled=frozenset(path for path in compiled if not (options.exact and "." in path)),
             is_apart=True,
             waiting_batches=loop.waiting_batches,
             resident_gradients=frozenset(self._with_gradients),

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from ..draws import Draws, draws_aside
+from .. import Result
+from ..draws import Draws, draws_aside, has_other_threads, python_draws_aside
 from ..modes import Unobserved
 from ..modules import global_module_hooks
 from ..tensors import is_bare, map_tensors, tensors_of_batch, viewing
@@ -49,6 +50,24 @@ def state_restored(
         Journal(swap).watching(root, global_module_hooks()) as journal,
     ):
         yield journal
+
+
+_HAS_EFFECTS: dict[Any, bool] = {}
+
+
+def without_effects(op: Any, call: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
+    """A call of a custom op that the user did not make. Its kernel may be Python.
+
+    Its schema says that it has no effects. It is watched until a call has borne that out.
+    """
+    if not _HAS_EFFECTS.get(op, True):
+        return call(*args, **kwargs)
+    is_alone, draws = not has_other_threads(), Draws.now()
+    with state_restored(None, python_draws_aside(draws, is_alone)) as journal:
+        result = call(*args, **kwargs)
+        has_drawn = is_alone and Draws.now().digest() != draws.digest()
+    _HAS_EFFECTS[op] = _HAS_EFFECTS.get(op, False) or journal.has_changed or has_drawn
+    return result
 
 
 class Sandbox(NamedTuple):

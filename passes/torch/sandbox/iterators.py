@@ -1,14 +1,18 @@
 """Let a traced step take items from an iterator, and leave all of them for the real one."""
 
 import copy
+import gc
 import itertools
+import operator
 import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 from ...ir.errors import PlannerError, StateLeak
+from ..objects import ATOMS
 from ..user_code import users_line
 
 _HOMES = ("builtins", "itertools", "_collections", "torch.utils.data.dataloader", __name__)
@@ -60,7 +64,24 @@ class ReadAhead:
         return item
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("send", "throw", "close") and self._take:
+            raise PlannerError(
+                f"At {users_line()}, the step calls a generator's {name}(), which planning cannot "
+                "take back. Call it in the loop, and pass its result to the step."
+            )
         return getattr(object.__getattribute__(self, "_original"), name)
+
+
+def position_of(iterator: Any, depth: int = 3) -> list[Any]:
+    """Something that changes when it advances. It is all that such an iterator shows."""
+    if isinstance(iterator, itertools.count):
+        return [repr(iterator)]
+    parts = [*gc.get_referents(iterator), *getattr(iterator, "__dict__", {}).values()]
+    inner = (part for part in parts if depth and is_opaque_iterator(type(part)))
+    own = [
+        part if type(part) in ATOMS else id(part) for part in parts if type(part) is not FrameType
+    ]
+    return [operator.length_hint(iterator), *own, *(position_of(p, depth - 1) for p in inner)]
 
 
 def _copy_of(source: Iterator[Any]) -> Iterator[Any] | None:

@@ -6,6 +6,7 @@ that moment, which is before it can have changed any of it.
 
 import ctypes
 import functools
+import gc
 import os
 import queue
 import sys
@@ -15,6 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ContextDecorator, ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from ..compiler import never_a_compiled_frame
@@ -22,10 +24,11 @@ from ..devices import device_at
 from ..draws import Draws, has_other_threads
 from ..modes import Unobserved
 from ..objects import UNSET, assign, attributes_of, is_framework, is_plumbing, value_at
-from ..reachable import names_in
-from ..user_code import is_ours
-from .iterators import ReadAhead, is_opaque_iterator
-from .records import CachedResults, Entries, Record, record_of
+from ..reachable import codes_in, names_in
+from ..tensors import FakeTensor
+from ..user_code import is_ours, users_line
+from .iterators import ReadAhead, is_opaque_iterator, position_of
+from .records import CachedResults, Entries, Record, Unrestorable, record_of
 from .threads import ADDS, CHANGES, OtherThreads, restore_own, shared_write, undo_call
 from .walk import Walk
 
@@ -36,6 +39,7 @@ _FOR_GOOD = {
     ("torch._dynamo.convert_frame", "_compile"),
     ("torch._inductor.compile_fx", "compile_fx_inner"),
 }
+_HANDS_OVER = {("concurrent.futures.thread", "submit"), ("threading", "start")}
 
 
 class Exposed(BaseException):
@@ -57,11 +61,14 @@ class Journal(Walk):
         """What the hook has raised. The step may have caught it, and the hook is then off."""
         self._swap, self._undo = swap, ExitStack()
         self._records: dict[int, Record] = {}
+        self._unrestorable: list[Unrestorable] = []
         self._iterators: dict[int, ReadAhead] = {}
         self.codes: dict[int, dict[str, Any]] = {}
         """The globals of each that has run, by its id."""
         self.is_waiting = False
         """For a call to return."""
+        self._expected: set[types.CodeType] = set()
+        """Of the functions that were found, and of those that the step defines."""
         self._stored: set[str] = set()
         self._assigned: set[str] = set()
         self._calls: list[tuple[Record, Any, Any]] = []
@@ -95,17 +102,28 @@ class Journal(Walk):
     def reached(self, holder: Any, key: Any, thing: Any) -> Any:
         kind = type(thing)
         if is_opaque_iterator(kind):
-            if self._is_in_place(holder, key, thing) and not self.is_shared(thing):
+            if self.is_shared(thing):
+                return None
+            if not self._is_in_place(holder, key, thing):
+                change = f"advances an iterator ({kind.__name__}) that is held out of reach"
+                read = functools.partial(position_of, thing)
+                self._keep(Unrestorable(thing, read, change))
+            else:
                 ahead = self.read_ahead(thing)
                 self._put(holder, key, ahead, ahead.rewound)
             return None
         if (other := self._swap(thing)) is not thing:
+            if type(other) is FakeTensor and self.is_shared(holder):
+                return thing
             if self._is_in_place(holder, key, thing):
                 self._put(holder, key, other, lambda: thing)
             return other
         if is_plumbing(kind):  # A wrapper of ours or the compiler's leads on to the user's code.
             return (attributes_of(thing) or {}).get("__wrapped__")
+        if kind is np.random.Generator:
+            self._waiting.append((None, None, thing.bit_generator.seed_seq))
         if kind is types.FunctionType:
+            self._expected.add(thing.__code__)
             cells = zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True)
             for name, cell in ((n, c) for n, c in cells if id(c) not in self.seen):
                 self._enter(cell, name)
@@ -115,7 +133,21 @@ class Journal(Walk):
         if type(thing) is queue.SimpleQueue and self.is_shared(thing):
             return
         if record := record_of(thing, contents, owner):
-            self._records[id(thing)] = record
+            self._keep(record)
+
+    def _keep(self, record: Record) -> None:
+        if self._records.setdefault(id(record.thing), record) is record:
+            is_cheap = isinstance(record, Unrestorable) and not isinstance(record.thing, np.ndarray)
+            self._unrestorable += [record] * is_cheap  # type: ignore[list-item]
+
+    def check_before(self, op: str) -> None:
+        """Stop at the first op after a change that cannot be undone, which shows where it was."""
+        for record in self._unrestorable:
+            if record.differs(record.before, now := record.read()) and not self.is_shared(
+                record.thing
+            ):
+                record.before = now
+                record.restore(f" before {op} at {users_line()}")
 
     def read_ahead(self, iterator: Iterator[Any]) -> ReadAhead:
         if id(iterator) not in self._iterators:
@@ -167,6 +199,8 @@ class Journal(Walk):
         code, home = frame.f_code, frame.f_globals
         if (home.get("__name__"), code.co_name) in _FOR_GOOD:
             self._for_good = frame, self._changed()
+        elif (home.get("__name__"), code.co_name) in _HANDS_OVER and frame.f_back:
+            self._expect_elsewhere(frame.f_back)
         elif self.codes.get(id(code)) is not home:
             self.codes[id(code)], self.seen[id(code)] = home, code
             if not is_ours(code):
@@ -176,7 +210,31 @@ class Journal(Walk):
                 self._stored |= names_in(code).stored
                 if not is_framework(home):
                     self._assigned |= names_in(code).assigned
+                    self._add_if_called_from_c(frame)
                     self._check_secrecy(code, owner)
+                    if "environ" in code.co_names:
+                        self.visit(os.environ, None, None)
+
+    def _add_if_called_from_c(self, frame: types.FrameType) -> None:
+        """Only torch's C++ may hold a kernel or a hook, and then no name has led to it."""
+        code, caller = frame.f_code, frame.f_back
+        is_unknown = code not in self._expected
+        self._expected.update(codes_in(code))
+        if is_unknown and code.co_freevars:
+            self.add(*(t for t in gc.get_referrers(code) if type(t) is types.FunctionType))
+        if caller and code.co_varnames[:1] == ("self",):
+            home = caller.f_globals.get("__name__", "")
+            if is_ours(caller.f_code) or home.startswith(("torch._ops", "torch._library")):
+                self.add(frame.f_locals.get("self"))
+
+    def _expect_elsewhere(self, caller: types.FrameType) -> None:
+        """The hook does not see a job in another thread. It is among the functions named here."""
+        used, things = names_in(caller.f_code).used, list(self.seen.values())
+        named = (t for t in things if type(t) is types.FunctionType and t.__name__ in used)
+        jobs = [(caller.f_code, caller.f_globals), *((f.__code__, f.__globals__) for f in named)]
+        for code, home in ((inner, home) for outer, home in jobs for inner in codes_in(outer)):
+            self.add_code(code, home)
+            self._stored |= names_in(code).stored
 
     def _on_builtin(self, function: Any) -> None:
         name, owner = function.__name__, getattr(function, "__self__", None)
@@ -247,6 +305,7 @@ class Journal(Walk):
             self.codes,
         ):
             table.clear()
+        self._unrestorable.clear()
         vars(self).pop("_others", None)
         self._swap, self.failure = _itself, None
 

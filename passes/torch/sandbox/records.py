@@ -3,7 +3,9 @@
 import array
 import functools
 import gc
+import io
 import operator
+import os
 import pickle
 import queue
 import random
@@ -20,6 +22,7 @@ from ..modes import Unobserved
 from ..objects import ATOMS, UNSET, assign, entries_of, items_of, refill
 
 _LARGEST_COPY = 256 << 20
+_FILES = (io.TextIOWrapper, io.BufferedReader, io.FileIO, io.StringIO, io.BytesIO)
 _LRU_CACHE = type(functools.cache(int))
 # `draws.py` looks after these.
 _GLOBAL_GENERATORS = [draw.__self__ for draw in (random.random, np.random.rand)]  # type: ignore[attr-defined]
@@ -144,6 +147,20 @@ class State:
         self._write(self.before)
 
 
+class Unrestorable(State):
+    """A change shows, but cannot be undone."""
+
+    def __init__(self, thing: Any, read: Callable[[], Any], change: str) -> None:
+        super().__init__(thing, read, id)
+        self.change = change
+
+    def restore(self, when: str = "") -> None:
+        raise StateLeak(
+            f"The step {self.change}{when}, which planning cannot take back. Do that in the loop, "
+            "outside the planned step."
+        )
+
+
 def record_of(thing: Any, contents: dict[Any, Any] | list[Any] | None, owner: Any) -> Record | None:
     """None if it cannot change."""
     kind = type(thing)
@@ -155,10 +172,23 @@ def record_of(thing: Any, contents: dict[Any, Any] | list[Any] | None, owner: An
         return None
     if kind is _LRU_CACHE:
         return CachedResults(thing)
+    if thing is os.environ:
+        return State(thing, thing.copy, _set_environment)
     if kind is queue.SimpleQueue:
         return QueuedItems(thing)
-    accessors = _generator(thing) or _buffer(thing)
+    if kind is np.random.SeedSequence:
+        return Unrestorable(thing, lambda: thing.n_children_spawned, "spawns from a SeedSequence")
+    if issubclass(kind, np.ndarray) and _is_too_large(thing):
+        change = f"writes to a NumPy array of shape {thing.shape}, too large to copy"
+        return Unrestorable(thing, lambda: xxh3_64_intdigest(_bytes_of(thing)), change)
+    accessors = _generator(thing) or _buffer(thing) or _file(thing)
     return State(thing, *accessors) if accessors else None
+
+
+def _set_environment(before: dict[str, str]) -> None:
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before)
 
 
 Accessors = tuple[Callable[[], Any], Callable[[Any], object]]
@@ -200,21 +230,47 @@ def _buffer(thing: Any) -> Accessors | None:
     kind = type(thing)
     if issubclass(kind, (bytearray, array.array)):
         return lambda: thing[:], functools.partial(thing.__setitem__, slice(None))
-    if not issubclass(kind, np.ndarray) or issubclass(kind, np.memmap) or not thing.flags.writeable:
+    if not (issubclass(kind, np.ndarray) and _is_in_memory(thing)):
         return None
     plain = np.asarray(thing)
     if plain.dtype.hasobject:
         return lambda: _ById(plain.copy()), lambda state: np.copyto(plain, state.objects)
-    if plain.nbytes <= _LARGEST_COPY:
-        return plain.tobytes, lambda s: np.copyto(plain, np.ndarray(plain.shape, plain.dtype, s))
+    return plain.tobytes, lambda state: np.copyto(
+        plain, np.ndarray(plain.shape, plain.dtype, state)
+    )
 
-    def refuse(_: object) -> None:
-        raise StateLeak(
-            f"The step writes to a NumPy array of shape {plain.shape}, which is too large to put "
-            "back after planning. Write to it in the loop, outside the planned step."
-        )
 
-    return lambda: xxh3_64_intdigest(plain.ravel("K").view(np.uint8).data), refuse
+def _is_in_memory(array: np.ndarray[Any, Any]) -> bool:
+    return array.flags.writeable and not isinstance(array, np.memmap)
+
+
+def _is_too_large(array: np.ndarray[Any, Any]) -> bool:
+    return _is_in_memory(array) and array.nbytes > _LARGEST_COPY and not array.dtype.hasobject
+
+
+def _bytes_of(array: np.ndarray[Any, Any]) -> memoryview:
+    return np.asarray(array).ravel("K").view(np.uint8).data
+
+
+def _file(thing: Any) -> Accessors | None:
+    """Where it is being read. What is written to a file is a log, and stays."""
+    if type(thing) not in _FILES or thing.closed or not thing.seekable():
+        return None
+    is_in_memory = hasattr(thing, "getvalue")
+    if thing.writable() and not is_in_memory:
+        return None
+
+    def position() -> tuple[int, int] | None:
+        try:
+            return thing.tell(), is_in_memory and len(thing.getvalue())
+        except (OSError, ValueError):  # A text file does not tell while it is iterated over.
+            return None
+
+    def seek(before: tuple[int, int] | None) -> None:
+        if before and not thing.closed and before[1] == (position() or before)[1]:
+            thing.seek(before[0])
+
+    return position, seek
 
 
 class _ById:

@@ -4,7 +4,7 @@ A function mode swaps them in each call. It belongs to one thread, so no other s
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ...ir.errors import PlannerError
 from ..autograd import autograd_nodes
 from ..compiler import never_a_compiled_frame
 from ..modes import modes_set_aside, without_function_modes
@@ -40,7 +41,8 @@ class StandIns(TorchFunctionMode):
 
     def note(self, tensor: Tensor) -> None:
         """It gets its stand-in when the step first uses it."""
-        if is_bare(tensor) and not tensor.is_inference():
+        is_sparse = type(tensor) is Tensor and tensor.is_sparse
+        if (is_bare(tensor) or is_sparse) and not tensor.is_inference():
             self._known[id(tensor)] = tensor
 
     def of(self, tensor: Tensor) -> Tensor:
@@ -57,6 +59,7 @@ class StandIns(TorchFunctionMode):
             return type(value)(map(self.swapped, value))
         return {k: self.swapped(v) for k, v in value.items()} if type(value) is dict else value
 
+    @never_a_compiled_frame
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -114,6 +117,17 @@ def _dressed(tensor: Tensor, original: Tensor) -> Tensor:
     return tensor
 
 
+def _check_dtypes(given: Sequence[Any], stand_ins: Sequence[Any]) -> None:
+    """Compiled kernels check nothing, and would write past the end of a narrower tensor."""
+    with without_function_modes():
+        for own, other in zip(given, stand_ins, strict=True):
+            if own is not other and isinstance(own, Tensor) and own.dtype != other.dtype:
+                raise PlannerError(
+                    f"Code that was compiled for {own.dtype} cannot be planned for {other.dtype}. "
+                    "Plan the model as it will train, or without torch.compile."
+                )
+
+
 @Patch
 @contextmanager
 def _where_modes_do_not_reach() -> Iterator[None]:
@@ -123,13 +137,17 @@ def _where_modes_do_not_reach() -> Iterator[None]:
         torch.autograd._engine_run_backward,
     )
 
-    @never_a_compiled_frame
     def swapped(values: Any) -> Any:
         return mode.swapped(values) if (mode := vars(_ACTIVE).get("mode")) else values
 
+    @never_a_compiled_frame
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return super(base, cls).apply(*swapped(args), **kwargs)
+        given, args = args, swapped(args)
+        if cls.__name__ == "CompiledFunction":
+            _check_dtypes(given, args)
+        return super(base, cls).apply(*args, **kwargs)
 
+    @never_a_compiled_frame
     def backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not (mode := vars(_ACTIVE).get("mode")):
             return run_backward(outputs, *args, **kwargs)

@@ -6,13 +6,16 @@ import sys
 import threading
 import types
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from traceback import walk_stack
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from ...ir.errors import StateLeak
+from .. import Result
 from ..objects import ATOMS, UNSET, assign, is_framework
 from ..reachable import ANY_KEY, codes_in, names_in
 from ..tensors import FakeTensor
@@ -69,16 +72,25 @@ class OtherThreads(Walk):
     def _is_open(self, owner: Any) -> bool:
         return False
 
+    def _is_followed_unnamed(self, value: Any) -> bool:
+        return False
+
     def _enters_class(self, kind: type) -> bool:
         return True  # They may get at a model through torch's own methods.
 
 
 def _frames_of_others() -> Iterator[types.FrameType]:
+    """Not of one that only waits for ours."""
     for thread, top in sys._current_frames().items():
-        frame = top if thread != threading.get_ident() else None
-        while frame:
-            yield frame
-            frame = frame.f_back
+        frames = [] if thread == threading.get_ident() else [f for f, _ in walk_stack(top)]
+        if not any(frame.f_code is on_a_new_thread.__code__ for frame in frames):
+            yield from frames
+
+
+def on_a_new_thread(work: Callable[[], Result]) -> Result:
+    """It starts without the caller's autocast, modes, profiler and cuDNN algorithms."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
 
 
 def undo_call(record: Record, before: Any, after: Any) -> None:

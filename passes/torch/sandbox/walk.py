@@ -1,11 +1,14 @@
 """Follow objects as far as some code can: into containers, and to the attributes that it names."""
 
+import random
 import sys
 import types
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 
 from ..objects import (
@@ -22,6 +25,8 @@ from .iterators import is_opaque_iterator
 
 # A longer list of strings is text, and no list of names.
 _MOST_NAMES = 64
+_SMALL = 1000
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
 
 
@@ -88,7 +93,7 @@ class Walk:
         if entries:
             is_container = issubclass(kind, dict) and owner is None and "__name__" not in entries
             is_open = is_container or kind is types.CellType or self._is_open(owner)
-            self._follow(thing, entries, is_open)
+            self._follow(thing, entries, is_open, owner is not None and "__name__" not in entries)
         elif contents and not (
             ATOMS.issuperset(map(type, contents)) and len(contents) > _MOST_NAMES
         ):
@@ -106,10 +111,18 @@ class Walk:
         """Whether all of its attributes are followed, named or not."""
         return issubclass(type(owner), nn.Module)
 
+    def _is_followed_unnamed(self, value: Any) -> bool:
+        """An attribute's name may be computed, and no method need run for these to change."""
+        kind = type(value)
+        is_small = kind in (dict, list, deque, set, defaultdict, Counter) and len(value) <= _SMALL
+        return is_small or issubclass(kind, _GENERATORS)
+
     def _enters_class(self, kind: type) -> bool:
         return not is_framework_class(kind)
 
-    def _follow(self, holder: Any, entries: Mapping[Any, Any], is_open: bool) -> None:
+    def _follow(
+        self, holder: Any, entries: Mapping[Any, Any], is_open: bool, is_an_object: bool = False
+    ) -> None:
         texts = []
         for key, value in entries.items():
             kind, place = type(value), (holder, key, value)
@@ -117,7 +130,9 @@ class Walk:
                 texts.append(value)  # It may be given to `getattr`.
             elif kind in ATOMS:
                 continue
-            elif is_open or key in self.names:
+            elif (
+                is_open or key in self.names or (is_an_object and self._is_followed_unnamed(value))
+            ):
                 self._waiting.append(place)
             elif issubclass(kind, _CODE) or is_opaque_iterator(kind):
                 self._unnamed[key].append(place)

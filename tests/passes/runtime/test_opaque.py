@@ -1,5 +1,6 @@
 """What a tape cannot see or must not repeat."""
 
+import collections
 import ctypes
 import shutil
 import subprocess
@@ -118,6 +119,33 @@ def test_a_custom_op_runs_once():
 
     plan = assert_exact(lambda: network(lambda layer, h: stamp(h)), step)
     assert "custom op" in next(d.reason for d in plan.decisions if d.node == "1:stamp")
+
+
+class Doubler(collections.Counter):
+    def kernel(self, h):
+        self["calls"] += 1
+        return h * 2
+
+
+@pytest.mark.parametrize("is_a_method", [False, True])
+def test_the_effects_of_a_python_kernel_happen_once_though_it_is_replayed(is_a_method):
+    def kernel(h):
+        counts["calls"] += 1
+        return h * 2
+
+    def step(model, number):
+        before = counts["calls"]
+        return [one_step(model, number).detach(), counts["calls"] - before]
+
+    counts = Doubler()
+    with torch.library._scoped_library("planner_effects", "DEF") as library:
+        name = "planner_effects::" + library.define("double(Tensor h) -> Tensor")
+        library.impl(name, counts.kernel if is_a_method else kernel, "CPU")
+        torch.library.register_fake(name, torch.empty_like, lib=library)
+        torch.library.register_autograd(name, lambda ctx, gradient: 2 * gradient, lib=library)
+        plan = assert_exact(lambda: network(lambda _, h: torch.ops.planner_effects.double(h)), step)
+    assert any(d.action == "checkpoint" for d in plan.decisions if d.node.endswith(":double"))
+    assert counts["calls"] == 2 * 3 * 5, "planning left a trace"
 
 
 def one_rank(rank, folder):

@@ -145,7 +145,7 @@ def compiled_on_each_rank(rank, wrap):
         job.batch, blocks = job.batch + rank, list(job.model)
         wrap(job)
         if budget:
-            job.plan(budget).apply(job.model)
+            job.plan(budget, exact=False).apply(job.model)
         for block in blocks:
             block.compile(backend=UNFUSED)
         return train(warm_up(job))
@@ -156,6 +156,30 @@ def compiled_on_each_rank(rank, wrap):
     plain = run(None)
     assert_same(planned.results, plain.results)
     assert planned.peak <= 0.7 * plain.peak, (planned.peak, plain.peak)
+
+
+def compiled_first_on_each_rank(rank, wrap):
+    def run(budget):
+        job = stack()
+        job.batch = job.batch + rank
+        for block in job.model:
+            block.norm = nn.LayerNorm(16)
+            block.compile(backend=UNFUSED)
+        wrap(job)
+        if budget:
+            job.plan(budget).apply(job.model)
+        return train(warm_up(job))
+
+    torch.compiler.reset()
+    plain = run(None)
+    planned = run(budget := int(0.7 * plain.peak))
+    assert_same(planned.results, plain.results)
+    assert planned.peak <= budget
+
+
+@pytest.mark.parametrize("wrap", [replicate, shard])
+def test_blocks_that_were_compiled_first_keep_both_promises(on_two_ranks, wrap):
+    on_two_ranks(compiled_first_on_each_rank, wrap)
 
 
 @pytest.mark.parametrize("wrap", [replicate, shard])

@@ -4,8 +4,9 @@ import collections
 import cProfile
 import functools
 import gc
-import io
+import itertools
 import queue
+import sqlite3
 import sys
 import threading
 import time
@@ -48,11 +49,11 @@ def meanwhile(work):
 
 
 def test_state_that_cannot_be_put_back_is_refused_with_its_op_and_line():
-    file = io.BytesIO(bytes(range(1, 99)))
+    rows = sqlite3.connect(":memory:").execute("values " + ",".join(f"({n})" for n in range(99)))
     with pytest.raises(PlannerError, match=r"mul at test_sandbox.py:\d+ gets other arguments"):
-        plan_with(lambda h: h * file.read(1)[0])
+        plan_with(lambda h: h * rows.fetchone()[0])
     with pytest.raises(PlannerError, match=r"add at test_sandbox.py:\d+ reads other values"):
-        plan_with(lambda h: h + torch.tensor(file.read(1)[0]))
+        plan_with(lambda h: h + torch.tensor(rows.fetchone()[0]))
     with pytest.raises(PlannerError, match="a clock"):
         plan_with(lambda h: h * time.time())
 
@@ -68,12 +69,38 @@ def test_an_iterator_that_the_loop_holds_too_is_refused_with_its_items_left():
     assert next(items) == 0
 
 
+def echo():
+    while True:
+        yield (yield)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: itertools.count().__next__,
+        lambda: functools.partial(next, (n for n in range(99))),
+        lambda: functools.partial(next, enumerate(iter([0] * 99))),
+        lambda: functools.partial(np.random.default_rng(0).spawn, 1),
+        lambda: (lambda it: lambda: it.send(None))(echo()),
+    ],
+    ids=["count", "generator", "list", "spawn", "send"],
+)
+def test_what_changes_no_op_but_cannot_be_put_back_is_refused_too(make):
+    advance = make()
+    with pytest.raises(PlannerError, match=r"(?i)at test_sandbox.py:\d+.*cannot take back"):
+        plan_with(lambda h: (advance(), h.neg()))
+
+
+def fakes():
+    return {id(thing): thing for thing in gc.get_objects() if type(thing) is FakeTensor}
+
+
 def test_no_fake_tensor_outlives_planning():
-    hidden = sys.modules["json"].__dict__.setdefault("_stash", [])  # Python's own are not watched.
-    del hidden
+    sys.modules["json"]._stash = []  # Python's own modules are not watched.
+    earlier = fakes()  # The compiler keeps some of its own.
     try:
         plan_with(lambda h: sys.modules["json"].__dict__["_stash"].append(h.detach()))
-        assert not [thing for thing in gc.get_objects() if type(thing) is FakeTensor]
+        assert fakes().keys() <= earlier.keys()
         with pytest.raises(PlannerError, match="while it was being planned"):
             sys.modules["json"]._stash[0].sum()
     finally:

@@ -151,7 +151,7 @@ def test_trainer_that_compiles(tmp_path):
             if isinstance(module, nn.Dropout):
                 module.p = 0.0  # This backend cannot take it apart, and so holds its result.
         if budget:
-            plan_trainer(trainer, budget, time_limit=1)
+            plan_trainer(trainer, budget, time_limit=1, exact=False)
         return run_trainer(trainer)
 
     with warnings.catch_warnings(record=True, action="always", category=PlanWarning) as caught:
