@@ -30,7 +30,6 @@ HEADER = (
     "| Architecture | Library | Kind | Unplanned | Least budget | Against checkpointing "
     "| Peak / budget | Fits | Exact |"
 )
-# Scripts take over from the fifth step at the latest.
 STEPS = 6
 
 

@@ -6,7 +6,6 @@ import os
 import statistics
 import time
 
-# A block follows its script from the fifth step at the latest.
 WARM_UP = 5
 CONFIDENCE = 0.9
 
