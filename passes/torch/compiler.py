@@ -1,5 +1,6 @@
 """What the planner needs of `torch.compile`."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -63,6 +64,24 @@ def modes_off_while_compiling() -> Iterator[None]:
         end = handler.register_end_callback(lambda _: modes.close())
         undo.callback(handler.remove_end_callback, end)
         yield
+
+
+@contextmanager
+def compiler_undisturbed() -> Iterator[None]:
+    """For a trace. Its shapes must not make later graphs dynamic, which would change their bits.
+
+    Its graphs stay in the cache, so they must not count towards the limit that ends compilation.
+    """
+    from torch._dynamo import config, convert_frame, pgo
+
+    compilations = convert_frame.FRAME_COMPILE_COUNTER
+    sizes, before = copy.deepcopy(pgo._CODE_STATE), compilations.copy()
+    try:
+        yield
+    finally:
+        pgo._CODE_STATE = sizes
+        if added := compilations - before:
+            config.recompile_limit += max(added.values())
 
 
 def at_compile_time(function: Function) -> Function:

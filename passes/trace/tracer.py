@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from ..ir.states import GRADIENTS
 from ..torch.autocast import CachedCasts, outside_autocast
 from ..torch.autograd import HookSwitch, autograd_nodes, rejects_hooks
 from ..torch.checkpointing import in_eager_code, their_checkpoints
-from ..torch.compiler import count_compiled
+from ..torch.compiler import compiler_undisturbed, count_compiled
 from ..torch.devices import device_at, emulating
 from ..torch.draws import Draws
 from ..torch.extent import extent_of
@@ -44,7 +45,7 @@ from .calls import CallWatcher
 from .cuda_kernels import cuda_kernels, cuda_kernels_registered
 from .data_sizes import bound_data_sizes
 from .ddp import replicas_emulated
-from .executors import FakeExecutor, RealExecutor
+from .executors import FakeExecutor, NeedsRealData, RealExecutor
 from .fsdp import Shards, gathered
 from .layer_drop import RiggedDraws
 from .losses import LossSites
@@ -130,6 +131,7 @@ class Tracer:
 
         with (
             _undisturbed(),
+            compiler_undisturbed() if "torch._dynamo" in sys.modules else nullcontext(),
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.autograd.set_detect_anomaly(False),  # A trace's values are not the step's.
@@ -167,6 +169,8 @@ class Tracer:
         leaves = [*(parameter for parameter in originals if parameter.requires_grad), *inputs]
         shards, compiled = Shards(workload, originals, observer), compiled_modules(model)
         opaque = [path for path, _, _ in compiled if path and path not in workload.uncompiled]
+        if opaque and not (self._is_real or workload.is_on_meta):
+            raise NeedsRealData(f"{opaque[0]} is compiled")
         saves = TracedSaves(observer)
         hooks = HookSwitch(saves.pack, saves.unpack)
         regions = TracedRegions(workload.regions, observer, saves)
@@ -286,7 +290,8 @@ class Tracer:
         finally:
             hooks.set(False)
         self._observer.legality.end_forward()
-        if (stashed := _generator_states() - states_before) and self._observer.planned.kind.is_host:
+        stashed = _generator_states() - states_before  # The compiler collects, so it may fall.
+        if stashed > 0 and self._observer.planned.kind.is_host:
             # The user's checkpoints each stash one, and make two more while they replay.
             self._observer.ledger.hold("buffers", [(stashed + 2) * torch.get_rng_state().numel()])
         return output

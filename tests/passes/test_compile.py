@@ -159,6 +159,27 @@ def test_within_holds_both_promises_for_compiled_blocks():
     assert planned.peak <= budget
 
 
+def test_planning_does_not_change_which_graphs_later_calls_run():
+    def run(is_planned):
+        torch.compiler.reset()
+        ran, job = [], stack(0)
+
+        def backend(module, inputs):
+            is_dynamic = any(isinstance(each, torch.SymInt) for each in inputs)
+            return lambda *args: ran.append(is_dynamic) or module(*args)
+
+        compiled(job, "blocks in place", backend)
+        with torch._dynamo.config.patch(recompile_limit=4):
+            if is_planned:
+                job.plan("100%").apply(job.model)
+            ran.clear()
+            for rows in (256, 256, 100):
+                job.model(job.batch[:rows]).sum().backward()
+        return ran
+
+    assert run(True) == run(False) == [False] * 10 + [True] * 5
+
+
 def test_a_saved_plan_says_that_it_is_not_exact(tmp_path):
     stack().plan("45%", exact=False).save(tmp_path / "plan.yaml")
     plan = Plan.load(tmp_path / "plan.yaml")
