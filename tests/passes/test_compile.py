@@ -175,6 +175,7 @@ def test_planning_does_not_change_which_graphs_later_calls_run():
             ran.clear()
             for rows in (256, 256, 100):
                 job.model(job.batch[:rows]).sum().backward()
+                job.model.zero_grad()
         return ran
 
     assert run(True) == run(False) == [False] * 10 + [True] * 5

@@ -224,7 +224,7 @@ class Journal(Walk):
             self.add(*(t for t in gc.get_referrers(code) if type(t) is types.FunctionType))
         if caller and code.co_varnames[:1] == ("self",):
             home = caller.f_globals.get("__name__", "")
-            if is_ours(caller.f_code) or home.startswith(("torch._ops", "torch._library")):
+            if home == __package__ or home.startswith(("torch._ops", "torch._library")):
                 self.add(frame.f_locals.get("self"))
 
     def _expect_elsewhere(self, caller: types.FrameType) -> None:
