@@ -86,7 +86,7 @@ def _slice(
 
 
 def _redo_seconds(trace: Trace, site: LossSite, hardware: Hardware) -> float:
-    """Making the log-probabilities again, one more pass over the logits, and their checksums."""
+    """Making the log-probabilities again, more passes over the logits, and their checksums."""
     nodes = op_nodes(trace.graph)
     metas = (nodes[tick].meta for tick in sorted({*site.forward, *(s.born for s in site.redone)}))
     redone = sum(
@@ -97,7 +97,12 @@ def _redo_seconds(trace: Trace, site: LossSite, hardware: Hardware) -> float:
     if has_shifts(hardware.kind.is_host, len(site.shape)):
         redone /= 2  # Its sums are not taken again.
     nbytes = site.logits.nbytes if site.logits else 0
-    return redone + nbytes / hardware.memory_bandwidth + 2 * checksum_seconds(nbytes, hardware)
+    if nbytes < math.prod(site.shape) * site.itemsize:
+        # After a cast, each slice's gradient is read and written again to put it in its place.
+        passes = 2 * nbytes / (hardware.efficiency * hardware.memory_bandwidth)
+    else:
+        passes = nbytes / hardware.memory_bandwidth
+    return redone + passes + 2 * checksum_seconds(nbytes, hardware)
 
 
 def _launch_seconds(slices: int, hardware: Hardware) -> float:
