@@ -41,7 +41,8 @@ def run(tmp_path, monkeypatch, capsys):
         status = main(arguments)
         return status, "".join(capsys.readouterr())
 
-    return run
+    yield run
+    sys.modules.pop("_planned_model", None)  # Its tensors would count in later tests' peaks.
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from ..ir.errors import PlannerError
 from ..torch.autocast import autocast_ops, without_autocast
-from ..torch.checksums import Checksum, Comparisons, checksum
+from ..torch.checksums import Checksum, Comparisons, checksum, checksum_of_elements
 from ..torch.deferred import Deferred
 from ..torch.devices import planned_device
 from ..torch.modes import Unobserved
@@ -43,11 +43,19 @@ def _checksum(tensor: Tensor | None) -> Checksum | None:
         return checksum(tensor.untyped_storage())
 
 
+def _checksums(given: Sequence[Tensor | None]) -> list[Checksum | None]:
+    """Of their elements alone. Labels may be a part of a buffer that is being refilled."""
+    with Unobserved():
+        is_real = not has_stand_ins()
+        plain = (t if is_real and t is not None and is_plain(t) else None for t in given)
+        return [None if t is None else checksum_of_elements(t.contiguous()) for t in plain]
+
+
 def _changed_unseen() -> PlannerError:
     return PlannerError(
-        "The logits of a sliced cross-entropy were changed unseen (through .data, NumPy or a raw "
-        "pointer). Discard this step's gradients. Make that change after backward, pin the loss "
-        "to keep, or do not use sliced_loss."
+        "The logits, labels or weights of a sliced cross-entropy were changed unseen (through "
+        ".data, NumPy or a raw pointer). Discard this step's gradients. Make that change after "
+        "backward, pin the loss to keep, or do not use sliced_loss."
     )
 
 
@@ -95,12 +103,15 @@ class _Unchanged(NamedTuple):
     nbytes: int
     pairs: list[tuple[Checksum | None, Checksum | None]]
     """Of each link's result: as it was made, and as the loss got it."""
+    given: Sequence[Checksum | None] = ()
+    """Of the target and the class weights."""
 
-    def check(self, logits: Tensor) -> None:
+    def check(self, logits: Tensor, given: Sequence[Tensor | None]) -> None:
         # A hook of the user's may give back just the elements of a larger storage.
         now = _checksum(logits) if logits.untyped_storage().nbytes() == self.nbytes else None
         comparisons = Comparisons()
-        for first, second in (*self.pairs, (self.logits, now)):
+        others = zip(self.given, _checksums(given), strict=True)
+        for first, second in (*self.pairs, (self.logits, now), *others):
             if first is not None and second is not None:
                 comparisons.compare(first, second, _changed_unseen)
 
@@ -147,7 +158,7 @@ def _loss(
     labels = call.target.masked_fill(ignored, 0)
     smoothed, rows = call.label_smoothing > 0, slice_rows(rows, call.aligned_rows)
     picked, row_sums = _Rows.apply(
-        logits, labels.unsqueeze(1), weight, route, rows, smoothed, unchanged
+        logits, labels.unsqueeze(1), call.target, weight, route, rows, smoothed, unchanged
     )
 
     only_class = -ignored.long()
@@ -184,15 +195,18 @@ class _Rows(torch.autograd.Function):
         ctx: Any,
         logits: Tensor,
         labels: Tensor,
+        target: Tensor,
         weight: Tensor | None,
         route: Route,
         rows: int,
         smoothed: bool,
         unchanged: _Unchanged | None,
     ) -> tuple[Tensor, Tensor | None]:
+        given = target, weight
         if weight is not None:
             weight = weight.view(1, -1, *[1] * (logits.dim() - 2))
-        ctx.route, ctx.rows, ctx.check = route, rows, unchanged and unchanged.check
+        ctx.route, ctx.rows = route, rows
+        ctx.check = unchanged and unchanged._replace(given=_checksums(given)).check
         by_shifts = has_shifts(planned_device(logits).kind.is_host, logits.dim())
         by_shifts = by_shifts and logits.element_size() <= 4
         by_shifts = by_shifts and all(dtype is torch.float32 for _, dtype in route)
@@ -206,7 +220,8 @@ class _Rows(torch.autograd.Function):
                 if smoothed:
                     sums.append((scores if weight is None else scores * weight).sum(1))
                 del scores
-            ctx.save_for_backward(logits, labels, weight, torch.cat(shifts) if by_shifts else None)
+            all_shifts = torch.cat(shifts) if by_shifts else None
+            ctx.save_for_backward(logits, labels, weight, all_shifts, *given)
             return torch.cat(picked), torch.cat(sums) if smoothed else None
 
     @staticmethod
@@ -216,9 +231,9 @@ class _Rows(torch.autograd.Function):
                 "A sliced cross-entropy cannot be differentiated twice with the same bits. "
                 "Pin it to keep, or do not use sliced_loss."
             )
-        logits, labels, weight, shifts = ctx.saved_tensors
+        logits, labels, weight, shifts, *given = ctx.saved_tensors
         if ctx.check:
-            ctx.check(logits)
+            ctx.check(logits, given)
         gradient = logits.new_empty(logits.shape)
 
         def of_scores(part: slice, scores: Tensor) -> Tensor:
@@ -249,7 +264,7 @@ class _Rows(torch.autograd.Function):
         with without_autocast():
             for part in _slices(len(logits), ctx.rows):
                 (through_casts if is_cast else directly)(part)
-        return gradient, None, None, None, None, None, None
+        return gradient, *[None] * 7
 
 
 def _log_probabilities(tensor: Tensor, route: Route) -> Tensor:

@@ -25,12 +25,9 @@ from tests.cuda.rig import (
 from tests.meter import Job, assert_same, state_of
 
 
-@pytest.mark.parametrize(
-    ("build", "dtype"),
-    [(lambda: encoder(dropout=0), None), (lambda: decoder(vocabulary=512), torch.bfloat16)],
-)
-def test_steps_that_drop_from_their_graphs_fit(build, dtype, adopted):
-    job = build()
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_steps_that_drop_from_their_graphs_fit(dtype, adopted):
+    job = decoder(vocabulary=512)
     with autocast(dtype):
         plan = job.plan("70%", offload=False)
     plan.apply(job.model)

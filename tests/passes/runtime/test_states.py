@@ -177,6 +177,33 @@ def test_each_optimizer_that_is_split_gives_the_same_bits(least, kind, foreach):
     assert_same(run(make, loop, fetching(least).apply)[1], run(make, loop)[1])
 
 
+class Wrapper(torch.optim.Optimizer):
+    """As Lookahead is often written, with no call of its base class's `__init__`."""
+
+    def __init__(self, parameters):
+        self.optimizer = inner = AdamW(parameters)
+        self.param_groups, self.state, self.defaults = inner.param_groups, inner.state, {}
+
+    def step(self):
+        self.optimizer.step()
+
+    def state_dict(self):
+        return self.optimizer.state_dict()
+
+    def zero_grad(self):
+        self.optimizer.zero_grad()
+
+
+def test_a_wrapper_that_takes_no_hooks(least):
+    model = Heavy()
+    least.apply(model, optimizer=(optimizer := Wrapper(model.parameters())))
+    plain = Heavy()
+    for pair in ((model, optimizer), (plain, Wrapper(plain.parameters()))):
+        torch.manual_seed(0)
+        update(*pair)
+    assert_same(model.state_dict(), plain.state_dict())
+
+
 def test_another_optimizer_than_planned_steps_whole_and_warns(least):
     with pytest.warns(PlanWarning, match="Normalized cannot step a few"):
         results = run(Normalized, update, least.apply)[1]

@@ -103,6 +103,15 @@ def test_a_write_that_a_sliced_loss_would_miss(target):
         sliced_loss(loss_fn)(network()(data())).backward()
 
 
+@pytest.mark.parametrize("name", ["target", "weight"])
+def test_a_write_to_what_a_sliced_loss_was_given(name):
+    given = {"target": torch.zeros(384, dtype=torch.long), "weight": torch.ones(16)}
+    loss = sliced_loss(lambda logits: F.cross_entropy(logits, **given))(network()(data()))
+    given[name].numpy()[0] += 1
+    with pytest.raises(PlannerError, match="changed unseen"):
+        loss.backward()
+
+
 def test_a_region_draws_from_python_once_on_a_new_path():
     def step(model, number):
         model[1].twist = lambda layer, h: drawn.append(random.random()) or h * drawn[-1]
