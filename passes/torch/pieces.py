@@ -73,7 +73,7 @@ class InPieces(list[Group]):
         return list, (self[:],)
 
 
-# Read in torch 2.11 to 2.14: each has one loop over its groups, and nothing in it ties one
+# Read in torch 2.13 and 2.14: each has one loop over its groups, and nothing in it ties one
 # parameter's update to another's.
 INDEPENDENT = {
     getattr(torch.optim, name)

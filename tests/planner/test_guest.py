@@ -12,12 +12,16 @@ import torch
 from torch import nn
 from torch.optim import optimizer as optimizers
 
+from passes.torch.tensors import CAN_SWAP_MEMORY
 from planner import PlannerError, measure, optimize, within
 from tests import models
 from tests.meter import Job, assert_same, mean_square
 from tests.passes.runtime.rig import data, network, plan_for, planned, run
 
+needs_states = pytest.mark.skipif(not CAN_SWAP_MEMORY, reason="this torch cannot move a storage")
 
+
+@needs_states
 def test_remove_leaves_torch_as_it_was(tmp_path):
     def state():
         keys = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastIPU")
@@ -143,6 +147,7 @@ def test_jit_trace():
     assert_same(traced(data(1)), stack()(data(1)))
 
 
+@needs_states
 def test_weights_in_shared_memory_stay_shared(tmp_path):
     options = {"offload_states": True, "offload_dir": tmp_path, "pin": {"*:weights": "offload"}}
     plan, model = optimize(network(), data(), "min", **options), network().share_memory()
