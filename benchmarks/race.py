@@ -42,7 +42,7 @@ class Contender:
     def peak(self):
         self.step()  # Compilers do their work here.
         optimizer = torch.optim.AdamW(self.workload.model.parameters(), lr=0)
-        return Loop(self.workload, [optimizer]).peak_bytes()
+        return Loop(self.workload, [optimizer], release_casts=lambda: None).peak_bytes()
 
     def compare_gradients(self, expected):
         gradients, redrew = self.step()
