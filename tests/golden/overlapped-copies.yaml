@@ -1,0 +1,67 @@
+format: 3
+budget_bytes: 2809943416  # 2.81 GB
+
+# Predictions for the plan as it was written. Any edit voids them; to price it
+# again, run `python -m planner check model.py plan.yaml`.
+predicted:
+  peak_bytes: 2770639987  # 2.77 GB
+  baseline_peak_bytes: 4683239027  # 4.68 GB
+  overhead: 3.355
+  solver_gap: 0.0
+  peak_breakdown:
+    activations: 2013269504  # 2.01 GB
+    temporaries: 555800179  # 555.8 MB
+    held output: 100663808  # 100.7 MB
+    inputs: 100663296  # 100.7 MB
+    optimizer state: 155648  # 155.6 kB
+    parameters: 77824  # 77.82 kB
+    gradients: 9728  # 9.73 kB
+  checkpointing_peak_bytes: 2137558639  # 2.14 GB
+  checkpointing_overhead: 0.38537
+  priced_for: sha256-35d99ec32f9d75b7
+assumptions:
+  inputs:
+  - input float32[1048576x24]
+  optimizer: adamw
+  grad_accumulation: false
+  precision: float32 weights
+  hardware: rtx4090
+  device: cuda
+  host_budget_bytes: 16000000000
+notes: []
+
+# Each action is keep, offload or checkpoint. A layer may be in several groups
+# such as {0-7}. To change it alone, copy the group and split its numbers.
+decisions:
+  '{0-2}':
+    0:addmm: {action: offload, size_bytes: 402653184, recompute_flops: 4831838208, reason: copying is its cheapest way off the device}  # 402.7 MB
+  '{0,2}':
+    3:addmm: {action: offload, size_bytes: 100663296, recompute_flops: 4831838208, reason: copying is its cheapest way off the device}  # 100.7 MB
+  '0':
+    2:dropout: {action: offload, size_bytes: 402653184, recompute_flops: 100663296, reason: copying is its cheapest way off the device}  # 402.7 MB
+    2:dropout.1: {action: offload, size_bytes: 100663296, recompute_flops: 100663296, reason: copying is its cheapest way off the device}  # 100.7 MB
+  '{1-3}':
+    2:dropout: {action: keep, size_bytes: 402653184, recompute_flops: 100663296, reason: fits the budget}  # 402.7 MB
+    2:dropout.1: {action: keep, size_bytes: 100663296, recompute_flops: 100663296, reason: fits the budget}  # 100.7 MB
+  '1':
+    3:addmm: {action: keep, size_bytes: 100663296, recompute_flops: 4831838208, reason: fits the budget}  # 100.7 MB
+  '3':
+    0:addmm: {action: keep, size_bytes: 402653184, recompute_flops: 4831838208, reason: fits the budget}  # 402.7 MB
+
+# How the plan finds its way in the model. Not for editing.
+layout:
+  modules:
+    '{0-3}': {.: Sequential, '0': Linear 96x24 96, '1': GELU, '2': Dropout, '3': Linear 24x96 24}
+    .: {.: Sequential}
+  unneeded:
+    '{0-3}': ['1:gelu']
+    '3': ['3:addmm']
+  window_bytes: 402653184
+  fetch_order: ['2.3:addmm', '2.0:addmm', '1.0:addmm', '0.3:addmm', '0.2:dropout', '0.2:dropout.1', '0.0:addmm']
+  no_grad_apart: true
+  buffer_bytes: 0
+  varying_bytes: 2770396787
+  widths: [402653184, 1308622848, 5234491392]
+  held_bytes: 2717912576
+  input_elements: 25165824
+end: of plan

@@ -1,0 +1,71 @@
+format: 3
+budget_bytes: 4156930  # 4.16 MB
+
+# Predictions for the plan as it was written. Any edit voids them; to price it
+# again, run `python -m planner check model.py plan.yaml`.
+predicted:
+  peak_bytes: 4070696  # 4.07 MB
+  baseline_peak_bytes: 5938472  # 5.94 MB
+  overhead: 0.62932
+  solver_gap: 0.0
+  peak_breakdown:
+    activations: 3244032  # 3.24 MB
+    temporaries: 492036  # 492.0 kB
+    optimizer state: 151360  # 151.4 kB
+    inputs: 98304  # 98.30 kB
+    parameters: 75648  # 75.65 kB
+    gradients: 9312  # 9.31 kB
+    held output: 4
+  checkpointing_peak_bytes: 2596136  # 2.60 MB
+  checkpointing_overhead: 0.81218
+  priced_for: sha256-5f54cc2cc71e30cd
+assumptions:
+  inputs:
+  - input float32[1024x24]
+  optimizer: adamw
+  grad_accumulation: false
+  precision: float32 weights
+  hardware: cpu
+  device: cpu
+notes: []
+
+# Each action is keep, offload or checkpoint. A layer may be in several groups
+# such as {0-7}. To change it alone, copy the group and split its numbers.
+decisions:
+  '{0,2-3}':
+    2:empty_like: {action: keep, size_bytes: 393216, recompute_flops: 196608, reason: fits the budget}  # 393.2 kB
+    2:mul: {action: keep, size_bytes: 393216, recompute_flops: 98304, reason: fits the budget}  # 393.2 kB
+  '{0,3}':
+    0:addmm: {action: keep, size_bytes: 393216, recompute_flops: 4718592, reason: fits the budget}  # 393.2 kB
+  '0':
+    3:addmm: {action: keep, size_bytes: 98304, recompute_flops: 4718592, reason: fits the budget}  # 98.30 kB
+  '{1-2}':
+    0:addmm: {action: offload, size_bytes: 393216, recompute_flops: 4718592, reason: copying is its cheapest way off the device}  # 393.2 kB
+    3:addmm: {action: offload, size_bytes: 98304, recompute_flops: 4718592, reason: copying is its cheapest way off the device}  # 98.30 kB
+  '1':
+    2:empty_like: {action: offload, size_bytes: 393216, recompute_flops: 196608, reason: copying is its cheapest way off the device}  # 393.2 kB
+    2:mul: {action: offload, size_bytes: 393216, recompute_flops: 98304, reason: copying is its cheapest way off the device}  # 393.2 kB
+  .:
+    :output: {action: offload, size_bytes: 98304, recompute_flops: 0, only: [keep, offload], reason: copying is its cheapest way off the device}  # 98.30 kB
+
+# How the plan finds its way in the model. Not for editing.
+layout:
+  modules:
+    '{0-3}': {.: Sequential, '0': Linear 96x24 96, '1': GELU, '2': Dropout, '3': Linear 24x96 24}
+    .: {.: Sequential}
+  unneeded:
+    '{0-3}': ['1:gelu']
+    '3': ['3:addmm']
+  roomy:
+    '0': [.]
+    '{2-3}': ['2']
+  window_bytes: 393216
+  drain_at: '3.1'
+  fetch_order: ['2.3:addmm', '2.0:addmm', '1.3:addmm', '1.2:mul', '1.2:empty_like', '1.0:addmm']
+  no_grad_apart: true
+  buffer_bytes: 0
+  varying_bytes: 3834376
+  widths: [393216, 1277952, 5111808]
+  held_bytes: 3932160
+  input_elements: 24576
+end: of plan
