@@ -17,8 +17,9 @@ from passes.torch.devices.base import Device
 from passes.torch.draws import draws_aside
 from passes.torch.modules import Slot, replaced
 from passes.torch.optimizers import Optimizers, build_optimizer, checked_optimizers
-from passes.torch.sandbox import StandIns, state_restored
+from passes.torch.sandbox import state_restored
 from passes.torch.sandbox.journal import unwatched
+from passes.torch.sandbox.stand_ins import StandIns
 from passes.torch.tensors import map_tensors, storages_of, tensors_of_batch
 from passes.torch.workload import Workload, describe_step, step_failure
 from passes.trace.executors import RealExecutor

@@ -6,8 +6,6 @@ input is held itself, so that backward sees an assignment to its `.data`.
 """
 
 import functools
-import heapq
-import weakref
 from typing import NoReturn
 
 import torch
@@ -27,7 +25,6 @@ from ..torch.modes import (
 from ..torch.originals import Original
 from ..torch.saves import is_saved_by_its_maker
 from ..torch.tensors import DATA, address_of, has_storage, is_plain, version_of
-from .region import Region
 from .replay import rebuild
 from .tape import Tape
 from .values import Tracked, mismatch, nothing, view_of
@@ -36,22 +33,20 @@ Kept = tuple[Tensor, int]
 
 
 class Dropped:
-    __slots__ = ("__weakref__", "counter", "node", "region", "version", "view")
+    __slots__ = ("counter", "node", "version", "view")
 
     def __init__(self, node: Tracked, tensor: Tensor) -> None:
         self.node, self.view, self.version = node, view_of(tensor), version_of(tensor)
-        self.region: Region | None = None
         self.counter = tensor.detach()
-        DATA.__set__(
-            self.counter, nothing(tensor.dtype, tensor.device)
-        )  # Only the version is left.
+        # Only its version counter is kept.
+        DATA.__set__(self.counter, nothing(tensor.dtype, tensor.device))
 
     def unpack(self) -> Tensor:
         if version_of(self.counter) != self.version:
             _changed_in_place(self.counter, self.view[0], self.version)
-        value, region, self.region = self.node.value, self.region, None
+        value = self.node.value
         value.tape.check_stream(value.scope)
-        tensor = region.replay() if region and value.data is None else rebuild(value, self.view)
+        tensor = rebuild(value, self.view)
         if not value.unpacks or self.node() is not None:
             _check(self.node, tensor.untyped_storage())
         value.unpacks += 1
@@ -74,48 +69,30 @@ def _check(node: Tracked, storage: UntypedStorage) -> None:
 
 class Hooks(HookSwitch):
     def __init__(self, tape: Tape) -> None:
-        self._last_saves: dict[int, weakref.ref[Dropped]] = {}
-        self.pack = functools.partial(_pack, tape, self._last_saves)
+        self.pack = functools.partial(_pack, tape)
         super().__init__(self.pack, unpack)
-
-    def open_regions(self, most: int) -> None:
-        """Backward asks first for the last save of a value that no other dropped value needs."""
-        last = filter(None, (reference() for reference in self._last_saves.values()))
-        ends = [s for s in last if s.node.value.entry and not s.node.value.is_read]
-        with Unobserved(), torch.enable_grad():
-            for saved in heapq.nlargest(most, ends, key=_weight):
-                saved.region = Region(saved.node.value, saved.view)
-
-
-def _weight(saved: Dropped) -> int:
-    entry = saved.node.value.entry
-    return entry.weight if entry else 0
 
 
 @never_a_compiled_frame
-def _pack(
-    tape: Tape, last_saves: dict[int, weakref.ref[Dropped]], tensor: Tensor
-) -> Kept | Dropped:
+def _pack(tape: Tape, tensor: Tensor) -> Kept | Dropped:
     if has_function_mode():
         with without_function_modes():
-            return _pack(tape, last_saves, tensor)
+            return _pack(tape, tensor)
     kind = type(tensor)
     if kind is nn.Parameter:
         return tensor, version_of(tensor)
     if kind is not Tensor or not has_storage(tensor):
         with Unobserved():  # A subclass that only wraps Python's calls is plain underneath.
             if not tensor.is_leaf and is_plain(tensor):
-                return _pack_strided(tape, last_saves, tensor)
+                return _pack_strided(tape, tensor)
         return tensor if tensor.is_leaf else tensor.detach(), version_of(tensor)
     if has_dispatch_mode():
         with without_dispatch_modes():
-            return _pack_strided(tape, last_saves, tensor)
-    return _pack_strided(tape, last_saves, tensor)
+            return _pack_strided(tape, tensor)
+    return _pack_strided(tape, tensor)
 
 
-def _pack_strided(
-    tape: Tape, last_saves: dict[int, weakref.ref[Dropped]], tensor: Tensor
-) -> Kept | Dropped:
+def _pack_strided(tape: Tape, tensor: Tensor) -> Kept | Dropped:
     storage = tensor.untyped_storage()
     is_tracked = address_of(storage) in tape.tracked and is_plain(tensor)
     node = tape.tracked_of(tensor, storage) if is_tracked else None
@@ -125,9 +102,7 @@ def _pack_strided(
     if node.choice.action is OFFLOAD:
         tape.park(node.value, storage)
     node.original = Original.of(tensor)
-    saved = Dropped(node, tensor)
-    last_saves[id(node)] = weakref.ref(saved)
-    return saved
+    return Dropped(node, tensor)
 
 
 @never_a_compiled_frame

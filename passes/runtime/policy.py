@@ -7,9 +7,6 @@ from ..ir.names import enclosing, module_of, split_name
 from ..ir.plan import Decision, Layout, PlanData
 from .interceptor import Slicing
 
-# About half a second on one CPU core, or on a large card, of which a region then takes 0.1%.
-_FLOPS_PER_REGION = {"cpu": 3 * 10**10, "cuda": 2 * 10**14}
-
 ResultChoices = Mapping[int, Choice]
 
 
@@ -50,9 +47,6 @@ class Policy:
         self.fetch_order = {node: rank for rank, node in enumerate(layout.fetch_order)}
         recomputed = [decision for decision in plan.activations if decision.action == "checkpoint"]
         self.recomputes = len(recomputed) > len(self.slicings)
-        flops = sum(each.recompute_flops for each in recomputed)
-        self.regions = flops // _FLOPS_PER_REGION[plan.assumptions.device]
-        """How many checkpoint regions the plan's replays are long enough to pay for."""
 
 
 def _from_graph(plan: PlanData) -> dict[str, dict[str, Decision]]:

@@ -44,7 +44,7 @@ class Recorder(DispatchMode):
         self._interceptor = Interceptor(
             policy.slicings, policy.deferred, self.scopes, self.paused, tape.fallbacks
         )
-        self._on = self._is_paused = self._has_stepped_aside = False
+        self._on = self._is_paused = False
         self._composites, self._backward = CompositeWatch(), current_backward()
         self.strayed = False
         """The forward has left the traced path, so no module can be trusted to be idle."""
@@ -73,9 +73,6 @@ class Recorder(DispatchMode):
             self.hooks.set(False)
             self.tape.close()
             del self._interceptor, self.module_hooks  # They refer back to this object.
-        # Beside the cost of recording every op, one more region does not show.
-        if regions := self._policy.regions + (not self._has_stepped_aside):
-            self.hooks.open_regions(regions)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -96,7 +93,6 @@ class Recorder(DispatchMode):
     @contextmanager
     def stepping_aside(self, path: str) -> Iterator[None]:
         """For one call of a module, with no mode and no hook."""
-        self._has_stepped_aside = True
         self.scopes.count_call(path)
         with self.paused():
             self.hooks.set(False)

@@ -191,18 +191,14 @@ class Tape:
             return None
         self.length += 1
         if info.only_allocates:  # It must not depend on the tensor that it takes its shape from.
-            return Entry(_allocate, [], {}, False, 0, self.length, [])
+            return Entry(_allocate, [], {}, False, self.length, [])
         reads: list[Value] = []
-        noted, weight = self._note(args, scope, places, reads), 0
+        noted = self._note(args, scope, places, reads)
         if kwargs:
             values = self._note(kwargs.values(), scope, places, reads)
             kwargs = dict(zip(kwargs, values, strict=True))
-        for value in reads:
-            if value.entry and value.entry.weight > weight:
-                weight = value.entry.weight
-        weight += info.is_heavy
         op = partial(without_effects, op, op) if info.is_foreign else op
-        return Entry(op, noted, kwargs, torch.is_grad_enabled(), weight, self.length, reads)
+        return Entry(op, noted, kwargs, torch.is_grad_enabled(), self.length, reads)
 
     def _note(
         self, args: Iterable[Any], scope: str, places: dict[int, int], reads: list[Value]
@@ -225,12 +221,10 @@ class Tape:
         address = address_of(storage)
         node = self.tracked_of(tensor, storage) if address in self.tracked else None
         value = node.value if node else Value(self, scope, "", 0, 0, view)
-        if node:
-            if node.choice.action is OFFLOAD:
-                self.park(value, storage)
-            value.is_read = True
-        else:
+        if not node:
             self._hold(value, storage, None if is_copied(tensor) else versioned_alias(tensor))
+        elif node.choice.action is OFFLOAD:
+            self.park(value, storage)
         return value
 
     def _hold(self, value: Value, storage: UntypedStorage, alias: Tensor | None) -> None:

@@ -42,7 +42,6 @@ class Value:
     """A storage that is held but not owned. `data` is then an alias that must keep `version`."""
     version = 0
     is_final = True
-    is_read = False
     saves = 0
     unpacks = 0
 
@@ -150,11 +149,9 @@ class Entry:
         args: list[Any],
         kwargs: dict[str, Any],
         grad_enabled: bool,
-        weight: int,
         order: int,
         reads: list[Value],
     ) -> None:
-        """`weight` counts the matrix products and convolutions on the longest way to it."""
         self.op, self.args, self.kwargs = op, args, kwargs
         self.grad_enabled = grad_enabled  # Some kernels save more when it is.
-        self.weight, self.order, self.reads = weight, order, reads
+        self.order, self.reads = order, reads

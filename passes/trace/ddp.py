@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..torch.compiler import modes_off_while_compiling
 from ..torch.distributed import ddp_slots
 from ..torch.modules import replaced
-from ..torch.sandbox import StandIns
+from ..torch.sandbox.stand_ins import StandIns
 from ..torch.tensors import map_tensors
 from ..torch.workload import Workload
 from .observer import Observer

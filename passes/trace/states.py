@@ -8,7 +8,7 @@ from torch import Tensor
 from ..ir.names import node_name, numbered
 from ..ir.states import GRADIENTS, OUTPUT, WEIGHTS
 from ..torch.reachable import reachable
-from ..torch.sandbox import StandIns
+from ..torch.sandbox.stand_ins import StandIns
 from ..torch.tensors import find_tensors, is_plain, tensors_in, tensors_of_batch
 from ..torch.workload import Workload
 from .ledger import Ledger

@@ -12,10 +12,10 @@ import pytest
 import torch
 from torch import nn
 
-from passes.runtime import region
+from passes.runtime import regions
 from planner import PlannerError
 from tests import models
-from tests.meter import assert_same, seed, train
+from tests.meter import assert_same, train
 
 
 @functools.cache
@@ -98,23 +98,24 @@ def test_deleting_the_model_frees_it_at_once():
         gc.enable()
 
 
-def test_recomputation_runs_inside_torch_checkpoint(monkeypatch):
+def test_whole_modules_run_inside_stock_checkpoint(monkeypatch):
     calls = []
 
-    def counting(function, **options):
-        def counted():
+    def counting(function, *args, **options):
+        def counted(*args):
             calls.append(function)
-            return function()
+            return function(*args)
 
-        return torch.utils.checkpoint.checkpoint(counted, **options)
+        return torch.utils.checkpoint.checkpoint(counted, *args, **options)
 
-    monkeypatch.setattr(region, "checkpoint", counting)
     job = models.mlp()
-    seed(1)
-    loss = job.plan("min").apply(job.model)(job.batch).sum()
-    regions = len(calls)
+    plan = job.plan("60%", regions="modules")
+    monkeypatch.setattr(regions, "checkpoint", counting)
+    loss = plan.apply(job.model)(job.batch).sum()
+    modules = sum(decision.action == "checkpoint" for decision in plan.decisions)
+    assert len(calls) == modules > 0
     loss.backward()
-    assert 0 < regions < len(calls) <= 2 * regions
+    assert len(calls) == 2 * modules
 
 
 def test_another_model_is_refused_by_its_first_difference_and_left_alone():
