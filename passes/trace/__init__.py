@@ -15,7 +15,6 @@ from ..torch.draws import Draws
 from ..torch.sandbox.journal import Exposed
 from ..torch.user_code import failing_line
 from ..torch.workload import Workload, step_failure
-from .census import LongForward, refuse_if_too_long
 from .executors import FakeExecutor, NeedsRealData, RealExecutor
 from .layer_drop import HIGH, LOW
 from .tracer import RejectsHooks, Tracer
@@ -43,7 +42,7 @@ def _trace(
 ) -> tuple[Trace, bool]:
     needs_real: str | None = None
     unhooked: list[str] = []
-    is_counted, start = False, Draws.now(workload.device)
+    start = Draws.now(workload.device)
 
     @contextmanager
     def new_tracer() -> Iterator[Tracer]:
@@ -57,12 +56,8 @@ def _trace(
     while True:
         try:
             with new_tracer() as tracer:
-                trace = tracer.run(unhooked, is_counted, start)
+                trace = tracer.run(unhooked, start)
             break
-        except LongForward:
-            if not workload.parallelism:
-                refuse_if_too_long(workload)
-            is_counted = True
         except RejectsHooks as rejection:
             unhooked.append(rejection.args[0])
         except (PlannerError, IllegalRegion):

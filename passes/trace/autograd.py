@@ -80,7 +80,7 @@ def unpack(saved: Any) -> None:
 
 class TracedSaves:
     def __init__(self, observer: Observer) -> None:
-        self._observer, self.count = observer, 0
+        self._observer = observer
         self._keeps_values = False
 
     @contextmanager
@@ -110,8 +110,8 @@ class TracedSaves:
                 return tensor.detach()
             record = ledger.record_of(tensor)
             observer.legality.look_for_raw_writes([tensor])
-            save = Save(ledger.tick, ledger.phase == "forward", order=self.count)
-            self.count += 1
+            save = Save(ledger.tick, ledger.phase == "forward", order=observer.save_count)
+            observer.save_count += 1
             record.saves.append(save)
             if not record.made_by_step:
                 return Packed(ledger, record, save, tensor, tensor.detach())

@@ -17,14 +17,12 @@ from ..torch.modules import GlobalHooks, module_paths
 from ..torch.sandbox.journal import unwatched
 from ..torch.saves import call_of, saves_of, with_recipes
 from ..torch.tensors import find_tensors
-from .autograd import Packed, TracedSaves
+from .autograd import Packed
 from .observer import Observer
 
 
 @contextmanager
-def module_calls(
-    model: nn.Module, observer: Observer, saves: TracedSaves
-) -> Iterator[list[ModuleCall]]:
+def module_calls(model: nn.Module, observer: Observer) -> Iterator[list[ModuleCall]]:
     """Those that autograd records, in the order of their starts."""
     paths, ledger, thread = module_paths(model), observer.ledger, threading.get_ident()
     calls: list[ModuleCall] = []
@@ -41,7 +39,7 @@ def module_calls(
                     ledger.known(t.untyped_storage()) for t in given
                 ]
             parent, ticks = running[-1][1] if running else -1, range(ledger.tick, ledger.tick)
-            running.append((module, len(calls), next_sequence_number(), saves.count))
+            running.append((module, len(calls), next_sequence_number(), observer.save_count))
             movable = tuple(filter(None, known or ()))
             calls.append(
                 ModuleCall(paths[id(module)], type(module).__name__, ticks, parent, movable)
@@ -53,7 +51,7 @@ def module_calls(
             _, at, first_node, first_save = running.pop()
             calls[at] = calls[at]._replace(
                 ticks=range(calls[at].ticks.start, ledger.tick),
-                grad_fns=_grad_fns(output, first_node, saves.count - first_save),
+                grad_fns=_grad_fns(output, first_node, observer.save_count - first_save),
             )
 
     with GlobalHooks(enter, leave):

@@ -11,6 +11,7 @@ from cost_models.call import Call, TensorSpec
 from cost_models.op_facts import SPARSE_COPIES
 
 from ..ir import Progress, no_progress
+from ..ir.errors import PlannerError
 from ..ir.graph import Kind, Op, Storage
 from ..ir.names import is_passive, module_of, node_name
 from ..torch.autograd import next_sequence_number
@@ -23,13 +24,12 @@ from ..torch.sandbox.journal import unwatched
 from ..torch.scopes import Scopes
 from ..torch.tensors import FakeTensor, base_of, handles_dispatch, is_plain, storages_of, tensors_in
 from ..torch.user_code import users_line
-from .census import MAX_OPS, LongForward, too_many_ops
 from .executors import FakeExecutor, NeedsRealData, RealExecutor
 from .ledger import Ledger
 from .legality import Legality
 from .verify import Sighting
 
-_LONG_FORWARD = 15_000
+MAX_OPS = 400_000
 
 
 class Observer(DispatchMode):
@@ -46,8 +46,8 @@ class Observer(DispatchMode):
         """The step may run on the CPU, and be planned for a GPU."""
         self.ledger = Ledger(executor.device, scopes)
         self.legality = Legality(self.ledger, self.planned)
-        self.is_counted = False
-        """A census has not found the step too long."""
+        self.save_count = 0
+        """How many tensors autograd has saved."""
         self.between_nodes = False
         """Backward is outside any autograd node, so an `add` sums two gradients."""
         self.sums: list[tuple[int, Storage]] = []
@@ -88,10 +88,7 @@ class Observer(DispatchMode):
         ledger = self.ledger
         self._progress("Tracing", ledger.tick, 0)
         self.before_op(info.name)
-        if ledger.tick >= MAX_OPS:
-            raise too_many_ops()
-        if ledger.tick >= _LONG_FORWARD and ledger.phase == "forward" and not self.is_counted:
-            raise LongForward
+        self._refuse_if_too_long()
         given, written = tensors_in((*args, *kwargs.values())), info.written_tensors(args, kwargs)
         record = Op(None, self.scopes.current, ledger.records_of(given), ledger.records_of(written))
         self.streams.add(stream := self.executor.device.stream())
@@ -139,6 +136,15 @@ class Observer(DispatchMode):
             self.sums.append((ledger.tick, record.reads[0]))
         ledger.append(op, record)
         return result
+
+    def _refuse_if_too_long(self) -> None:
+        """Backward will unpack each saved tensor and use it, so a long step shows early."""
+        to_come = 0 if self.ledger.phase == "backward" else 2 * self.save_count
+        if self.ledger.tick + to_come >= MAX_OPS:
+            raise PlannerError(
+                f"The step has more than {MAX_OPS:,} ops, too many to plan. This is usually a "
+                "Python loop over the sequence: use the model's fused kernel, or a shorter sample."
+            )
 
     def _sources(self, args: Any) -> Iterator[int]:
         """An `out=` is no source: compiled code allocates it unseen, and leaves it unwritten."""

@@ -104,9 +104,9 @@ class Tracer:
         """None if the step seeds itself from the system, so that no two runs are the same."""
         return None if self._has_read_entropy else self._observer.sightings
 
-    def run(self, unhooked: list[str], is_counted: bool, start: Draws) -> Trace:
+    def run(self, unhooked: list[str], start: Draws) -> Trace:
         ledger = self._observer.ledger
-        with self._in_a_sandbox(is_counted, start) as box:
+        with self._in_a_sandbox(start) as box:
             with self._up_to_the_loss(box, unhooked) as step:
                 backward_start, ledger.phase = ledger.tick, "backward"
                 self._casts.release()
@@ -117,12 +117,11 @@ class Tracer:
 
     def run_forward(self, unhooked: list[str], start: Draws) -> None:
         """With the loss. It leaves just the sightings."""
-        with self._in_a_sandbox(True, start) as box, self._up_to_the_loss(box, unhooked):
+        with self._in_a_sandbox(start) as box, self._up_to_the_loss(box, unhooked):
             pass
 
     @contextmanager
-    def _in_a_sandbox(self, is_counted: bool, start: Draws) -> Iterator[Sandbox]:
-        self._observer.is_counted = is_counted
+    def _in_a_sandbox(self, start: Draws) -> Iterator[Sandbox]:
         users, executor = self._users, self._observer.executor
 
         def stand_in(tensor: Tensor) -> Tensor:
@@ -186,7 +185,7 @@ class Tracer:
             stand_ins.swapping(),
         ):
             with cuda_kernels(self._absent.capability) if self._absent else nullcontext():
-                with regions.around_forward(model), module_calls(model, observer, saves) as calls:
+                with regions.around_forward(model), module_calls(model, observer) as calls:
                     output = self._forward(workload, hooks, unhooked)
                 forward_end, observer.ledger.phase = observer.ledger.tick, "loss"
                 extent = self._extent(output)

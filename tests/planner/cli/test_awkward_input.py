@@ -83,18 +83,19 @@ def test_a_budget_under_the_weights_takes_no_search_and_names_one_that_works(mon
 
 
 @pytest.mark.parametrize(("rows", "is_refused"), [(400, True), (40, False)])
-def test_a_step_past_the_limit_on_ops_is_refused_before_it_is_traced(monkeypatch, rows, is_refused):
+def test_a_step_past_the_limit_on_ops_is_refused_early(monkeypatch, capsys, rows, is_refused):
     class Loop(nn.RNNCell):
         def forward(self, x):
             state = None
             for row in x:
                 state = super().forward(row, state)
+                print(end=".")
             return state
 
-    monkeypatch.setattr("passes.trace.observer._LONG_FORWARD", 50)
-    monkeypatch.setattr("passes.trace.census.MAX_OPS", 2000)
+    monkeypatch.setattr("passes.trace.observer.MAX_OPS", 2000)
     with pytest.raises(PlannerError, match="too many") if is_refused else nullcontext():
         assert len(analyze(Loop(4, 4), torch.ones(rows, 2, 4)).graph.nodes) > 10 * rows
+    assert len(capsys.readouterr().out) < 200
 
 
 def test_the_time_limit_bounds_simulated_trials_too(monkeypatch):
