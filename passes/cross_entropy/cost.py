@@ -9,7 +9,7 @@ from torch import fx
 from cost_models.hardware import Hardware
 from cost_models.roofline import checksum_seconds
 
-from ..ir.graph import LossSite, Save, Storage, Trace, copy_of, op_nodes, ops_of
+from ..ir.graph import LossSite, Save, Storage, Trace, add_placeholder, copy_of, op_nodes, ops_of
 from .kernel import has_shifts, slice_rows
 
 _LAUNCHES_PER_SLICE = 24
@@ -82,7 +82,7 @@ def _slice(
     set_scratch(first, share * (slices * widest + narrow))
     labels = math.prod(site.shape) // site.shape[1]
     bookkeeping = Storage(_BYTES_PER_LABEL * labels, "temporaries", start, last + 1)
-    graph.placeholder("labels").meta["storage"] = bookkeeping
+    add_placeholder(graph, bookkeeping)
 
 
 def _redo_seconds(trace: Trace, site: LossSite, hardware: Hardware) -> float:

@@ -1,18 +1,21 @@
 """One traced step: a `torch.fx` graph, with our records in `node.meta`.
 
 A placeholder is a storage that no op makes, in `meta["storage"]`. Every other graph node has an
-`Op` in `meta["op"]` and, once annotated, a `Cost` in `meta["cost"]`. Its arguments are the graph
-nodes that last wrote what it reads.
+`Op` in `meta["op"]` and, once annotated, a `Cost` in `meta["cost"]`. Its results are the storages
+that it makes or writes, and its arguments are the graph nodes that last wrote what it reads. Those
+edges are the only record of the data flow.
 
-Time is counted in ticks, one for each `Op`: a kernel, autograd asking for a saved tensor, or FSDP
-taking a buffer. Views take none. A storage lives from `born` to just before `freed`, as it would
-if autograd saved nothing; its `saves` say how much longer autograd wants it.
+Time is counted in ops: a kernel, autograd asking for a saved tensor, or FSDP taking a buffer. Views
+are left out. A storage lives from the op index `born` to just before `freed`, as it would if
+autograd saved nothing. Its `saves` say how much longer autograd needs it.
 """
 
+from __future__ import annotations
+
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import fx
 
@@ -55,13 +58,18 @@ class Storage:
     """The state that it is part of, if it could live on the host."""
     settled: int = 0
     """The tick from which it could."""
+    node: fx.Node = field(init=False, repr=False)
+    """The op that makes it, or its placeholder."""
 
 
-@dataclass(slots=True)
+Edge = tuple[fx.Node, int]
+"""A graph node, and the position of one of its results."""
+
+
+@dataclass(slots=True, eq=False)
 class Op:
     call: Call | None
     scope: str
-    reads: tuple[Storage, ...] = ()
     writes: tuple[Storage, ...] = ()
     makes: tuple[Storage, ...] = ()
     refusal: str | None = None
@@ -75,6 +83,12 @@ class Op:
     """It ran on another stream than the step's."""
     sequence_number: int = -1
     """That of autograd's newest node when it ran, which is its own if it has one."""
+    tick: int = 0
+    node: fx.Node = field(init=False, repr=False)
+
+    @property
+    def reads(self) -> tuple[Storage, ...]:
+        return tuple([results_of(source)[position] for source, position in edges_into(self.node)])
 
 
 class Cost(NamedTuple):
@@ -195,20 +209,63 @@ def calls_in(graph: fx.Graph) -> list[Call]:
 
 
 def storages_in(graph: fx.Graph) -> list[Storage]:
-    metas = (node.meta for node in graph.nodes)
-    return [s for m in metas for s in (m["op"].makes if "op" in m else [m["storage"]])]
+    return [storage for node in graph.nodes for storage in _made_by(node)]
+
+
+def _made_by(node: fx.Node) -> tuple[Storage, ...]:
+    return node.meta["op"].makes if "op" in node.meta else (node.meta["storage"],)
+
+
+def results_of(node: fx.Node) -> tuple[Storage, ...]:
+    op = node.meta.get("op")
+    return op.makes + op.writes if op else (node.meta["storage"],)
+
+
+def edges_into(node: fx.Node) -> Iterator[Edge]:
+    return zip(node.args, node.meta["positions"], strict=True)  # type: ignore[arg-type]
+
+
+def add_placeholder(graph: fx.Graph, storage: Storage) -> Edge:
+    storage.node = graph.placeholder(f"{storage.kind}_{len(graph.nodes)}")
+    storage.node.meta["storage"] = storage
+    return storage.node, 0
+
+
+def add_op(graph: fx.Graph, target: Any, op: Op, edges: Sequence[Edge]) -> None:
+    sources = tuple([source for source, _ in edges])
+    op.node = graph.create_node("call_function", target, sources, name=f"op_{op.tick}")
+    op.node.meta.update(op=op, positions=tuple([position for _, position in edges]))
+    for storage in op.makes:
+        storage.node = op.node
+
+
+def readers_of(storage: Storage) -> list[Op]:
+    """In the order in which they ran. An op that writes to it in place reads it too."""
+    readers: list[Op] = []
+    writer: fx.Node | None = storage.node
+    while writer:
+        edge = writer, results_of(writer).index(storage)
+        readers += (own := [user.meta["op"] for user in writer.users if edge in edges_into(user)])
+        writer = next((op.node for op in own if storage in op.writes), None)
+    return readers
+
+
+def is_written(storage: Storage, since: int = 0) -> bool:
+    """In place, by an op from that tick on."""
+    return any(op.tick >= since and storage in op.writes for op in readers_of(storage))
 
 
 def copy_of(graph: fx.Graph) -> tuple[fx.Graph, dict[Storage, Storage]]:
     """A graph that a pass may change, and its copy of each storage."""
     copy, twins = fx.Graph(), {storage: replace(storage) for storage in storages_in(graph)}
     copy.graph_copy(graph, {})
-    for meta in (node.meta for node in copy.nodes):
-        if op := meta.get("op"):
-            reads, writes, makes = (
-                tuple(twins[s] for s in part) for part in (op.reads, op.writes, op.makes)
-            )
-            meta["op"] = replace(op, reads=reads, writes=writes, makes=makes)
+    for node in copy.nodes:
+        if op := node.meta.get("op"):
+            writes, makes = (tuple(twins[s] for s in part) for part in (op.writes, op.makes))
+            op = node.meta["op"] = replace(op, writes=writes, makes=makes)
+            op.node = node
         else:
-            meta["storage"] = twins[meta["storage"]]
+            node.meta["storage"] = twins[node.meta["storage"]]
+        for storage in _made_by(node):
+            storage.node = node
     return copy, twins

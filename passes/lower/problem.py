@@ -14,7 +14,19 @@ from cost_models.optimizer import OptimizerMemory
 from cost_models.roofline import checksum_seconds
 
 from ..ir.actions import ACTIONS, KEEP, RECOMPUTE, Action
-from ..ir.graph import NEVER, Cost, Op, Storage, Trace, costs_of, ops_of, storages_in
+from ..ir.graph import (
+    NEVER,
+    Cost,
+    Edge,
+    Op,
+    Storage,
+    Trace,
+    costs_of,
+    edges_into,
+    ops_of,
+    results_of,
+    storages_in,
+)
 from ..ir.problem import Node, Problem, Profile, Replayable, Value
 from .fixed import fixed_memory, freed_without_our_saves, is_ours
 from .parking import offloading, packing
@@ -74,28 +86,31 @@ def lower(
     node_of = {storage: number for number, storage in enumerate(storages)}
     why_kept = [why_immovable(storage, trace) or storage.no_recompute for storage in storages]
     values: list[Value] = []
-    current: dict[Storage, int] = {}
+    value_of: dict[Edge, int] = {}
+    final: dict[Storage, int] = {}
     writes: dict[Storage, list[tuple[int, int, Op]]] = defaultdict(list)
     replayables: list[Replayable] = []
 
-    def new_value(storage: Storage, maker: int, tick: int) -> int:
-        if storage in current:
-            values[current[storage]] = values[current[storage]]._replace(until=tick)
-        current[storage] = len(values)
+    def new_value(edge: Edge, storage: Storage, maker: int, tick: int) -> int:
+        if storage in final:
+            values[final[storage]] = values[final[storage]]._replace(until=tick)
+        value_of[edge] = final[storage] = len(values)
         values.append(Value(node_of[storage], maker, tick, min(freed[storage], ticks)))
-        return current[storage]
+        return final[storage]
 
     for storage in storages:
         if not storage.made_by_step:
-            new_value(storage, -1, 0)
+            new_value((storage.node, 0), storage, -1, 0)
     for tick, (op, cost) in enumerate(zip(forward, costs, strict=False)):
         number = len(replayables) if op.call and not op.refusal else -1
         needs_data = op.call and op.call.name not in ALLOCATIONS
-        reads = tuple(current[s] for s in op.reads if s in current and needs_data)
-        makes = tuple(new_value(s, number, tick) for s in op.makes)
-        overwrites = tuple((current[s], new_value(s, number, tick)) for s in op.writes)
-        for storage in (*op.makes, *op.writes):
-            writes[storage].append((current[storage], tick, op))
+        reads = tuple(value_of[e] for e in edges_into(op.node) if e in value_of and needs_data)
+        old, results = [final[storage] for storage in op.writes], results_of(op.node)
+        new = [new_value((op.node, at), s, number, tick) for at, s in enumerate(results)]
+        makes = tuple(new[: len(op.makes)])
+        overwrites = tuple(zip(old, new[len(op.makes) :], strict=True))
+        for storage in results:
+            writes[storage].append((final[storage], tick, op))
             if number < 0 and not why_kept[node_of[storage]]:
                 why_kept[node_of[storage]] = (
                     op.refusal or "the op that makes it cannot be described"
@@ -116,7 +131,7 @@ def lower(
         nodes.append(
             Node(
                 nbytes=storage.nbytes,
-                final=current[storage],
+                final=final[storage],
                 releases=tuple(sorted({min(save.released, ticks) for save in saves})),
                 unpacks=tuple(sorted(tick for save in saves for tick in save.unpacked)),
                 allowed=tuple(action for action in ACTIONS if action is KEEP or action in legal),

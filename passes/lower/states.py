@@ -10,7 +10,7 @@ import numpy as np
 from cost_models.hardware import Hardware
 from cost_models.optimizer import Update
 
-from ..ir.graph import NEVER, Storage, Trace, ops_of, storages_in
+from ..ir.graph import NEVER, Storage, Trace, is_written, readers_of, storages_in
 from ..ir.names import node_name, split_name
 from ..ir.problem import Profile
 from ..ir.states import GRADIENTS, OPTIMIZER_STATE, OUTPUT, PAGE_BYTES, WEIGHTS, state_kind
@@ -139,7 +139,7 @@ def state_nodes(
     pins: Mapping[str, str],
 ) -> list[State]:
     members: dict[str, list[Storage]] = defaultdict(list)
-    storages, ops = storages_in(trace.graph), ops_of(trace.graph)
+    storages = storages_in(trace.graph)
     for storage in storages:
         if storage.state and storage.nbytes > PAGE_BYTES and storage.freed == NEVER:
             members[storage.state].append(storage)
@@ -147,7 +147,6 @@ def state_nodes(
         trained = node_name(block, GRADIENTS) in members
         own = [hardware.kind.allocated_bytes(n) for n in sizes if n > PAGE_BYTES and trained]
         members[node_name(block, OPTIMIZER_STATE)] = [Storage(n, "temporaries") for n in own]
-    written = {storage for op in ops for storage in op.writes}
     least_output = _LEAST_OUTPUT * sum(s.nbytes for s in storages if s.saves or s.state)
 
     nodes = []
@@ -168,10 +167,10 @@ def state_nodes(
             gradients = members.get(node_name(split_name(name)[0], GRADIENTS), ())
             reused = min(nbytes, sum(s.nbytes for s in gradients))
         elif kind == OUTPUT:
-            reads = sum(own_storages[0] in op.reads for op in ops[trace.forward_end :])
+            reads = sum(op.tick >= trace.forward_end for op in readers_of(own_storages[0]))
             host_bytes, reused = 2 * host_bytes, nbytes * max(reads, bool(own_storages[0].saves))
         allowed = {"keep": (False,), "offload": (True,)}.get(pins.get(name, ""), (False, True))
-        if kind == WEIGHTS and written.intersection(own_storages):
+        if kind == WEIGHTS and any(map(is_written, own_storages)):
             allowed = (False,)
         nodes.append(State(name, kind, parts, nbytes, host_bytes, reused, allowed))
     return nodes

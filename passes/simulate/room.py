@@ -1,12 +1,13 @@
 """Which modules can run unrecorded, and drop their saves from the autograd graph on return."""
 
+import functools
 from bisect import bisect_left
 from collections import Counter
 
 import numpy as np
 
 from ..ir.actions import KEEP, OFFLOAD, RECOMPUTE
-from ..ir.graph import ModuleCall, Op, Storage, ops_of
+from ..ir.graph import NEVER, ModuleCall, Op, Storage, ops_of, readers_of
 from ..ir.names import enclosing, module_of, numbered
 from ..lower.fixed import freed_without_our_saves, is_ours
 from ..torch.ops import OPS
@@ -81,13 +82,19 @@ def _callers(calls: list[ModuleCall], call: ModuleCall) -> list[str]:
 
 def writing_scopes(forward: list[Op]) -> set[str]:
     """The recorder must be on wherever a dropped node or the input of a replay may be written."""
-    # A second forward comes before the first one's backward, so for a buffer any read counts.
-    read = {s for op in forward for s in op.reads if s not in op.writes and not s.made_by_step}
-    maker = {storage: op.scope for op in forward for storage in op.makes}
     # Where values are read, another batch may take a branch that writes.
     scopes = {op.scope for op in forward if op.call and OPS[op.call.op].reads_values}
+    first_reads = functools.cache(_first_read)
     for op in forward:
-        if any(s in read or maker.get(s, op.scope) != op.scope for s in op.writes):
-            scopes.add(op.scope)
-        read.update(storage for storage in op.reads if storage not in op.writes)
+        for storage in op.writes:
+            maker = storage.node.meta.get("op")
+            # A second forward precedes the first one's backward, so any read of a buffer counts.
+            before = op.tick if storage.made_by_step else len(forward)
+            if first_reads(storage) < before or (maker and maker.scope != op.scope):
+                scopes.add(op.scope)
     return scopes
+
+
+def _first_read(storage: Storage) -> int:
+    """By an op that does not write to it."""
+    return next((op.tick for op in readers_of(storage) if storage not in op.writes), NEVER)

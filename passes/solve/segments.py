@@ -9,7 +9,6 @@ Spans are renumbered from zero, so equal blocks give equal problems and are solv
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cache
@@ -20,7 +19,7 @@ import networkx as nx
 import numpy as np
 
 from ..ir.actions import KEEP, RECOMPUTE, Action
-from ..ir.graph import Storage, ops_of
+from ..ir.graph import Storage, readers_of
 from ..ir.problem import Problem, Profile
 from ..lower.problem import Lowered
 
@@ -72,11 +71,7 @@ class Span:
 class Segments:
     def __init__(self, lowered: Lowered) -> None:
         problem, trace, storages = lowered.problem, lowered.trace, lowered.storages
-        ticks: dict[Storage, list[int]] = defaultdict(list)
-        for tick, op in enumerate(ops_of(trace.graph)[: trace.forward_end]):
-            for storage in (*op.reads, *op.makes):
-                ticks[storage].append(tick)
-        uses = [ticks[storage] for storage in storages]
+        uses = [_forward_uses(storage, trace.forward_end) for storage in storages]
         made = [(u, s.nbytes) for u, s in zip(uses, storages, strict=True) if s.made_by_step]
         self.forward = [0, *_cuts(made, trace.forward_end), trace.forward_end]
         self.count = len(self.forward) - 1
@@ -281,6 +276,12 @@ class Segments:
                 waiting += (new := self._needs[number] - found)
                 found |= new
         return found
+
+
+def _forward_uses(storage: Storage, forward_end: int) -> list[int]:
+    """The ticks of the ops that make or read it."""
+    maker = [storage.node.meta["op"]] if "op" in storage.node.meta else []
+    return [op.tick for op in (*maker, *readers_of(storage)) if op.tick < forward_end]
 
 
 def _rebuilding_graph(problem: Problem) -> nx.DiGraph[int]:

@@ -136,7 +136,7 @@ class TracedSaves:
             (record,) = ledger.take("temporaries", [spec.dense_bytes])
         else:
             save.unpacked.append(ledger.tick)
-            ledger.append(unpack, Op(None, observer.scopes.current, (record,)))
+            ledger.append(unpack, Op(None, observer.scopes.current), [record])
         with without_function_modes():
             if values is None:
                 tensor = observer.executor.blank(spec, packed.offset, packed.device)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ir.graph import Storage, ops_of
+from ..ir.graph import Storage, ops_of, readers_of, results_of
 from ..torch.distributed import Parallelism
 from ..torch.fsdp import Unit, fsdp_slots
 from ..torch.modules import replaced
@@ -230,11 +230,11 @@ class Shards:
     def _keep_what_leaves_a_unit(self, forward_end: int) -> None:
         """Then every replay of a unit's ops falls within that unit's backward."""
         ops = ops_of(self._observer.ledger.graph) if self._calls else []
-        last_use = {s: tick for tick, op in enumerate(ops[:forward_end]) for s in op.reads}
         for call in self._calls:
-            for storage in (s for tick in call for s in (*ops[tick].makes, *ops[tick].writes)):
+            for storage in {s for tick in call for s in results_of(ops[tick].node)}:
                 saved_later = any(save.packed > call.stop for save in storage.saves)
-                if saved_later or last_use.get(storage, 0) >= call.stop:
+                later = range(call.stop, forward_end)
+                if saved_later or any(op.tick in later for op in readers_of(storage)):
                     storage.no_recompute = _LEAVES_ITS_UNIT
 
 

@@ -64,7 +64,7 @@ class RiggedDraws:
     def keep_what_crosses_a_toss(self, forward_end: int) -> None:
         """If a layer is skipped, the replays on its two sides must not grow together."""
         ops = ops_of(self._observer.ledger.graph)[:forward_end] if self.tosses else ()
-        for tick, op in enumerate(ops):
+        for op in ops:
             for storage in op.reads:
-                if bisect_right(self.tosses, storage.born) < bisect_right(self.tosses, tick):
+                if bisect_right(self.tosses, storage.born) < bisect_right(self.tosses, op.tick):
                     storage.no_recompute = "a random draw may decide which layer reads it"

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from torch import Tensor, UntypedStorage, fx
 
-from ..ir.graph import Kind, Op, Storage
+from ..ir.graph import Edge, Kind, Op, Storage, add_op, add_placeholder, results_of
 from ..torch.devices.base import Device
 from ..torch.modes import without_function_modes
 from ..torch.scopes import Scopes
@@ -25,7 +25,7 @@ class Ledger:
         """The step is over: what is freed from now on outlived it."""
         self._device, self._scopes = device, scopes
         self._live: dict[int, tuple[Storage, Any]] = {}
-        self._writers: dict[Storage, fx.Node] = {}
+        self._last_writes: dict[Storage, Edge] = {}
 
     def known(self, storage: UntypedStorage) -> Storage | None:
         return self._live.get(address_of(storage), (None,))[0]
@@ -77,17 +77,16 @@ class Ledger:
     def take(self, kind: Kind, sizes: Iterable[int]) -> list[Storage]:
         """The same from now on, which takes a tick of its own."""
         records = [Storage(nbytes, kind, self.tick, made_by_step=True) for nbytes in sizes]
-        self.append(communicate, Op(None, self._scopes.current, makes=tuple(records)))
+        self.append(communicate, Op(None, self._scopes.current, makes=tuple(records)), ())
         return records
 
-    def append(self, target: Any, op: Op) -> None:
-        sources = tuple(self._writers[storage] for storage in op.reads)
-        node = self.graph.create_node("call_function", target, sources, name=f"op_{self.tick}")
-        node.meta["op"] = op
-        self._writers.update(dict.fromkeys((*op.makes, *op.writes), node))
+    def append(self, target: Any, op: Op, reads: Iterable[Storage]) -> None:
+        op.tick = self.tick
+        add_op(self.graph, target, op, [self._last_writes[storage] for storage in reads])
+        for position, storage in enumerate(results_of(op.node)):
+            self._last_writes[storage] = op.node, position
         self.tick += 1
 
     def _placeholder(self, record: Storage) -> Storage:
-        self._writers[record] = self.graph.placeholder(f"{record.kind}_{len(self._writers)}")
-        self._writers[record].meta["storage"] = record
+        self._last_writes[record] = add_placeholder(self.graph, record)
         return record

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..ir.graph import Op, Storage
+from ..ir.graph import Op, Storage, readers_of
 from ..ir.names import is_passive
 from ..torch.backends import backend_flags, unfolded_bytes
 from ..torch.checksums import checksum
@@ -26,7 +26,6 @@ _RAW_WRITE = "code outside the dispatcher may write to it, through a raw pointer
 class Legality:
     def __init__(self, ledger: Ledger, planned: Device) -> None:
         self._ledger, self._planned, self._raw_writes = ledger, planned, RawWrites()
-        self._readers: dict[Storage, list[Op]] = {}
         self._unfilled: set[Storage] = set()
         self._flags = backend_flags()
         self._on_side_streams: set[Storage] = set()
@@ -65,15 +64,13 @@ class Legality:
         else:
             self._raw_writes.written(s for tensor in results + written for s in storages_of(tensor))
         for storage in op.writes if unrecorded else ():
-            self._distrust(storage)
+            self._distrust(storage, op)
         if not op.refusal:
             own = filter(self._ledger.is_counted, given)
             copied = {tensor.untyped_storage() for tensor in own if is_copied(tensor)}
             op.tape_bytes = sum(planned.kind.allocated_bytes(s.nbytes()) for s in copied)
         if info.may_draw(args) and planned.kind.is_host:
             op.tape_bytes += torch.get_rng_state().numel()
-        for storage in op.reads:
-            self._readers.setdefault(storage, []).append(op)
         self._follow_empty_tensors(op, info, written)
 
     def _follow_empty_tensors(self, op: Op, info: OpInfo, written: list[Tensor]) -> None:
@@ -109,11 +106,12 @@ class Legality:
             for record in filter(None, map(self._ledger.known, changed)):
                 self._distrust(record)
 
-    def _distrust(self, storage: Storage) -> None:
+    def _distrust(self, storage: Storage, writer: Op | None = None) -> None:
         storage.no_recompute = _RAW_WRITE
-        if storage.saves or self._readers.get(storage):
+        readers = [op for op in readers_of(storage) if op is not writer]
+        if storage.saves or readers:
             storage.must_keep = _RAW_WRITE
-        for reader in self._readers.pop(storage, ()):
+        for reader in readers:
             reader.refusal = "code outside the dispatcher may overwrite its input"
 
 

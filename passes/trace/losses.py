@@ -7,7 +7,7 @@ from typing import Any
 
 from ..cross_entropy.kernel import route_of, why_not_sliced
 from ..cross_entropy.match import LABEL, Link, LossCall, Origins
-from ..ir.graph import LossSite, Storage, ops_of
+from ..ir.graph import LossSite, Storage, is_written, ops_of, readers_of
 from ..ir.names import module_of, node_name
 from ..torch.autograd import next_sequence_number, sequence_number
 from ..torch.deferred import is_upcast
@@ -92,12 +92,7 @@ class LossSites:
                 path.append(node)
             # Three gradients into the logits could be summed in another order.
             crowded = users[link.node.next_functions[0][0]] > 2
-            if (
-                node is not link.node
-                or users[node] != 1
-                or crowded
-                or self._is_written(*link.source)
-            ):
+            if node is not link.node or users[node] != 1 or crowded or is_written(*link.source):
                 break
             site.redone += filter(None, [site.logits])
             if site.in_forward:  # The run must see this call too, in whichever module makes it.
@@ -110,18 +105,14 @@ class LossSites:
     def _only_the_loss_reads(self, site: LossSite) -> bool:
         if len(site.redone) != 1 or (upcast := site.redone[0]) not in self._upcasts:
             return False
-        ops = enumerate(ops_of(self._observer.ledger.graph))
-        is_shared = any(upcast in op.reads and tick not in site.forward for tick, op in ops)
+        is_shared = any(op.tick not in site.forward for op in readers_of(upcast))
         return upcast.freed <= site.backward[0] and not (is_shared or upcast.no_recompute)
-
-    def _is_written(self, storage: Storage | None, since: int) -> bool:
-        return any(storage in op.writes for op in ops_of(self._observer.ledger.graph)[since:])
 
     def _refusal(self, site: LossSite) -> str | None:
         if not site.backward:
             return "no gradient flows through it"
         if site.needs_softmax and not site.redone:
             return "its log-probabilities are used elsewhere, or made in another module"
-        if self._is_written(site.logits, site.forward.start):
+        if site.logits and is_written(site.logits, site.forward.start):
             return "its logits are changed in place afterwards"
         return None

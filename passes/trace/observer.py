@@ -90,7 +90,8 @@ class Observer(DispatchMode):
         self.before_op(info.name)
         self._refuse_if_too_long()
         given, written = tensors_in((*args, *kwargs.values())), info.written_tensors(args, kwargs)
-        record = Op(None, self.scopes.current, ledger.records_of(given), ledger.records_of(written))
+        reads = ledger.records_of(given)
+        record = Op(None, self.scopes.current, ledger.records_of(written))
         self.streams.add(stream := self.executor.device.stream())
         record.side_stream = stream != self._stream
         self.legality.look_for_raw_writes(given)
@@ -124,6 +125,7 @@ class Observer(DispatchMode):
                 storages_of(tensor), ledger.records_of([tensor]), strict=False
             ):
                 known.nbytes = max(known.nbytes, storage.nbytes())
+        ledger.append(op, record, reads)
         if ledger.phase != "backward":
             record.line = users_line()
             self._sight(Sighting(info.name, record.line, record.call, sources), info, args)
@@ -133,8 +135,7 @@ class Observer(DispatchMode):
             if info.reads_values and (info.name != "index" or _indexes_by_mask(record)):
                 self.value_readers[record.scope] = None
         elif self.between_nodes and info.name == "add" and _can_take_a_sum(args, results[0]):
-            self.sums.append((ledger.tick, record.reads[0]))
-        ledger.append(op, record)
+            self.sums.append((record.tick, reads[0]))
         return result
 
     def _refuse_if_too_long(self) -> None:
