@@ -5,7 +5,7 @@ import transformers as hf
 from torch import nn
 from torch.nn import functional as F
 
-from passes.torch.workload import describe_step
+from passes.step.workload import describe_step
 
 MODELS = {}
 

@@ -9,8 +9,8 @@ from cost_models.call import Call
 from cost_models.devices import DeviceKind
 from cost_models.flops import flops
 
+from .devices.cpu_shortcuts import replayed_as
 from .ir.graph import Cost, op_nodes, storages_in
-from .torch.shortcuts import replayed_as
 
 
 def annotate(graph: fx.Graph, model: CostModel, kind: DeviceKind) -> None:

@@ -18,16 +18,17 @@ import torch
 from torch import fx
 from torch.overrides import TorchFunctionMode
 
+from .introspect.ops import OPS
 from .ir.actions import ACTIONS
 from .ir.names import module_of, numbered, split_name
 from .ir.plan import PlanData
-from .torch.compiler import (
+from .torch_compat.compiler import (
     joint_graphs_passed_to,
     never_a_compiled_frame,
     origin_of,
     recompute_in_backward,
 )
-from .torch.ops import OPS, schema_of
+from .torch_compat.ops import schema_of
 
 LEFT_TO_THE_COMPILER = (
     "The plan saves no memory inside code that was compiled after it was made, or as a whole, "

@@ -10,6 +10,8 @@ import numpy as np
 
 from .cross_entropy.cost import saved_bytes
 from .cross_entropy.kernel import default_rows
+from .introspect.modules import buffer_bytes, describe_modules
+from .introspect.tensors import count_elements
 from .ir.actions import KEEP, KEPT, OFFLOAD, RECOMPUTE, Action
 from .ir.errors import PlannerError
 from .ir.graph import NEVER, LossSite, Storage, Trace, op_nodes, ops_of, storages_in
@@ -25,10 +27,8 @@ from .lower.states import state_nodes
 from .simulate import Solution, evaluate
 from .simulate.copies import fetch_order
 from .simulate.room import roomy_modules, writing_scopes
-from .torch.distributed import describe_units
-from .torch.modules import buffer_bytes, describe_modules
-from .torch.tensors import count_elements
-from .torch.workload import Workload
+from .step.distributed import describe_units
+from .step.workload import Workload
 
 _VARYING = ("inputs", "activations", "temporaries", "held output")
 

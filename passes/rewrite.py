@@ -18,17 +18,17 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from .devices import device_of
+from .introspect.modules import check_is_module, describe_modules, unwrapped
+from .introspect.tensors import HOMES, is_away, storages_of
 from .ir import PathLike
 from .ir.errors import PlannerError
 from .ir.plan import PlanData
+from .runtime.homes import Homes
 from .runtime.runner import Runner
 from .runtime.states import States
 from .runtime.wrappers import check_parallelism
-from .torch.compiler import is_exporting, is_under_the_compiler, outside_the_graph
-from .torch.devices import device_of
-from .torch.homes import Homes
-from .torch.modules import check_is_module, describe_modules, unwrapped
-from .torch.tensors import HOMES, is_away, storages_of
+from .torch_compat.compiler import is_exporting, is_under_the_compiler, outside_the_graph
 
 _WHY_THE_GRAPH_BREAKS = (
     "A planned model hands its plan to the compiler outside the graph. Use fullgraph=True on its "

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from torch import fx
 
 from passes.emit import solution_of
+from passes.introspect.user_code import warn
 from passes.ir import PathLike
 from passes.ir.errors import BudgetError, PlannerError
 from passes.ir.regions import IllegalRegion
@@ -17,9 +18,8 @@ from passes.lower import Setting
 from passes.rewrite import check_match
 from passes.simulate import Solution
 from passes.solve.search import Search
-from passes.torch.optimizers import checked_optimizers, instances
-from passes.torch.user_code import warn
-from passes.torch.workload import Workload
+from passes.step.optimizers import checked_optimizers, instances
+from passes.step.workload import Workload
 
 from .assumptions import assumptions_of
 from .budget import Budget, parse_budget

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from passes.cross_entropy import SlicedLoss
+from passes.devices import device_at
+from passes.devices.host_memory import why_no_host_memory
+from passes.introspect.modules import check_is_module
 from passes.ir.errors import PlannerError
-from passes.torch.devices import device_at
-from passes.torch.devices.host_memory import why_no_host_memory
-from passes.torch.homes import adopt_parameters
-from passes.torch.modules import check_is_module
+from passes.runtime.homes import adopt_parameters
 
 from .analysis import Analysis
 from .assumptions import workload_of

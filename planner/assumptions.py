@@ -12,17 +12,17 @@ import torch
 from torch import nn
 
 from cost_models.hardware import Hardware
+from passes.devices import device_at
+from passes.devices.base import Device
+from passes.devices.host_memory import why_no_host_memory
+from passes.introspect.modules import describe_precision
+from passes.introspect.tensors import shape_of, tensors_of_batch
 from passes.ir.actions import ACTIONS, Action
 from passes.ir.errors import PlannerError
 from passes.ir.plan import Assumptions
-from passes.torch.devices import device_at
-from passes.torch.devices.base import Device
-from passes.torch.devices.host_memory import why_no_host_memory
-from passes.torch.homes import refuse_shared_memory
-from passes.torch.modules import describe_precision
-from passes.torch.optimizers import Optimizers, checked_optimizers, name_of
-from passes.torch.tensors import shape_of, tensors_of_batch
-from passes.torch.workload import Workload, assuming_parallelism, describe_step
+from passes.runtime.homes import refuse_shared_memory
+from passes.step.optimizers import Optimizers, checked_optimizers, name_of
+from passes.step.workload import Workload, assuming_parallelism, describe_step
 
 from .budget import parse_budget
 from .hardware import presets

@@ -6,9 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from passes.introspect.tensors import find_tensors
 from passes.ir.errors import PlannerError
-from passes.torch.tensors import find_tensors, map_tensors
-from passes.torch.workload import Workload
+from passes.step.workload import Workload
+from passes.torch_compat.tensors import map_tensors
 
 
 def batch_size(workload: Workload) -> int:

@@ -17,15 +17,15 @@ from cost_models.call import Call
 from cost_models.flops import family, flops
 from cost_models.hardware import Hardware
 from cost_models.roofline import moved_bytes, signature
+from passes.devices.base import Device, Store
 from passes.ir import PathLike, Progress, no_progress
 from passes.ir.graph import calls_in
+from passes.probe import can_time, runnable
 from passes.rewrite import plans_lifted
 from passes.runtime.bits import PackedMask
 from passes.runtime.offload import Scheduler
-from passes.torch.devices.base import Device, Store
-from passes.torch.draws import draws_aside
-from passes.torch.probe import can_time, runnable
-from passes.torch.workload import Workload, describe_step
+from passes.sandbox.rng import draws_aside
+from passes.step.workload import Workload, describe_step
 from passes.trace import trace_step
 
 from .hardware import load_hardware

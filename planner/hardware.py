@@ -13,14 +13,14 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from cost_models.hardware import Hardware
+from passes.devices.base import Device
+from passes.introspect.tensors import storages_of, tensors_of_batch
 from passes.ir import PathLike
 from passes.ir.errors import PlannerError
 from passes.ir.graph import Trace, costs_of, storages_in
-from passes.torch.devices.base import Device
-from passes.torch.homes import bytes_on
-from passes.torch.optimizers import Optimizers, instances
-from passes.torch.tensors import storages_of, tensors_of_batch
-from passes.torch.workload import Workload
+from passes.runtime.homes import bytes_on
+from passes.step.optimizers import Optimizers, instances
+from passes.step.workload import Workload
 
 from .files.yaml_io import check_format, first_fault, read_yaml, write_text
 

@@ -8,9 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from passes.devices.base import Device
 from passes.ir.errors import PlanWarning
 from passes.ir.names import numbered
-from passes.torch.devices.base import Device
 
 from .api import optimize
 from .measurement import now

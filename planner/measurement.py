@@ -10,18 +10,19 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from passes.devices.base import Device
+from passes.introspect.tensors import storages_of, tensors_of_batch
 from passes.ir.errors import PlannerError
-from passes.torch.autocast import CachedCasts, outside_autocast
-from passes.torch.autograd import autograd_nodes, gradients_restored
-from passes.torch.devices.base import Device
-from passes.torch.draws import draws_aside
-from passes.torch.modules import Slot, replaced
-from passes.torch.optimizers import Optimizers, build_optimizer, checked_optimizers
-from passes.torch.sandbox import state_restored
-from passes.torch.sandbox.journal import unwatched
-from passes.torch.sandbox.stand_ins import StandIns
-from passes.torch.tensors import map_tensors, storages_of, tensors_of_batch
-from passes.torch.workload import Workload, describe_step, step_failure
+from passes.patches import Slot, replaced
+from passes.sandbox import state_restored
+from passes.sandbox.journal import unwatched
+from passes.sandbox.rng import draws_aside
+from passes.sandbox.stand_ins import StandIns
+from passes.step.autocast import CachedCasts, outside_autocast
+from passes.step.optimizers import Optimizers, build_optimizer, checked_optimizers
+from passes.step.workload import Workload, describe_step, gradients_restored, step_failure
+from passes.torch_compat.autograd import autograd_nodes
+from passes.torch_compat.tensors import map_tensors
 from passes.trace.executors import RealExecutor
 
 

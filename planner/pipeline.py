@@ -7,7 +7,9 @@ from typing import Any
 
 from cost_models.hardware import Hardware
 from passes.annotate import annotate
+from passes.devices.host_memory import why_no_host_memory
 from passes.emit import describe_layout, name_decisions, name_losses, name_regions, name_states
+from passes.introspect.modules import present_modes
 from passes.ir import Progress
 from passes.ir.actions import OFFLOAD
 from passes.ir.errors import PlannerError
@@ -17,16 +19,14 @@ from passes.ir.states import GRADIENTS, OPTIMIZER_STATE, OUTPUT, WEIGHTS
 from passes.lower import Setting
 from passes.lower.pins import resolve_pins
 from passes.lower.states import state_nodes
+from passes.probe import cost_model_for
 from passes.rewrite import plans_lifted
+from passes.runtime.coverage import covered
+from passes.runtime.homes import on_several_streams
 from passes.simulate import Solution
 from passes.solve.regions import RegionSearch, Retracer
-from passes.torch.callee import covered
-from passes.torch.devices.host_memory import why_no_host_memory
-from passes.torch.homes import on_several_streams
-from passes.torch.modules import present_modes
-from passes.torch.optimizers import checked_optimizers
-from passes.torch.probe import cost_model_for
-from passes.torch.workload import Workload
+from passes.step.optimizers import checked_optimizers
+from passes.step.workload import Workload
 from passes.trace import trace_step
 from passes.trace.optimizer import describe_update, memory_of_update
 

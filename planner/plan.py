@@ -14,7 +14,7 @@ from passes.ir import PathLike
 from passes.ir.errors import PlannerError
 from passes.ir.plan import PlanData
 from passes.rewrite import install, prepare, uninstall
-from passes.torch.optimizers import checked_optimizers, instances
+from passes.step.optimizers import checked_optimizers, instances
 
 from .files.plan_file import from_yaml, to_yaml
 from .files.yaml_io import write_text

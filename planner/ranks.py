@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from passes.ir.errors import BudgetError, PlannerError
 from passes.ir.plan import PlanData
-from passes.torch.distributed import process_groups
+from passes.step.distributed import process_groups
 
 PlanType = TypeVar("PlanType", bound=PlanData)
 Result = TypeVar("Result")

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import torch
 
+from passes.devices.host_memory import why_no_host_memory
 from passes.ir import Progress
 from passes.ir.errors import PlannerError
 from passes.solve.regions import RegionSearch
-from passes.torch.devices.host_memory import why_no_host_memory
-from passes.torch.workload import Workload
+from passes.step.workload import Workload
 
 from .batch_size import batch_size, with_batch_size
 from .options import Options

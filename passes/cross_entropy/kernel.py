@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..devices import planned_device
+from ..introspect.checksums import Checksum, Comparisons, checksum, checksum_of_elements
+from ..introspect.tensors import is_plain
 from ..ir.errors import PlannerError
-from ..torch.autocast import autocast_ops, without_autocast
-from ..torch.checksums import Checksum, Comparisons, checksum, checksum_of_elements
-from ..torch.deferred import Deferred
-from ..torch.devices import planned_device
-from ..torch.modes import Unobserved
-from ..torch.ops import log_softmax_backward
-from ..torch.sandbox.stand_ins import has_stand_ins
-from ..torch.tensors import is_plain
+from ..sandbox.stand_ins import has_stand_ins
+from ..torch_compat.autocast import autocast_ops, without_autocast
+from ..torch_compat.modes import Unobserved
+from ..torch_compat.ops import log_softmax_backward
+from .deferred import Deferred
 from .match import Link, LossCall
 
 Route = tuple[tuple[bool, torch.dtype], ...]

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..torch.deferred import Deferred
-from ..torch.devices import planned_device
-from ..torch.tensors import base_of, is_bare, version_of
+from ..devices import planned_device
+from ..introspect.tensors import is_bare
+from ..torch_compat.tensors import base_of, version_of
+from .deferred import Deferred
 
 LABEL = "cross_entropy"
 

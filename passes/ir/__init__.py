@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from typing import TypeVar
 
 PathLike = str | os.PathLike[str]
 Progress = Callable[[str, int, int], None]
@@ -10,3 +11,6 @@ Progress = Callable[[str, int, int], None]
 
 def no_progress(task: str, done: int, total: int) -> None:
     pass
+
+
+Result = TypeVar("Result")

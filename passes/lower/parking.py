@@ -8,10 +8,10 @@ from cost_models.memory import CHECKSUM_BYTES
 from cost_models.op_facts import ALLOCATIONS, MASK_DRAWS
 from cost_models.roofline import fetch_seconds, offload_seconds
 
+from ..introspect.ops import is_scaling
 from ..ir.actions import OFFLOAD, PACK
 from ..ir.graph import Op, Storage
 from ..ir.problem import Parking
-from ..torch.ops import is_scaling
 
 
 def offloading(storage: Storage, hardware: Hardware, record_seconds: float) -> Parking:

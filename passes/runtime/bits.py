@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..torch.tensors import memory_of
+from ..introspect.tensors import memory_of
 
 # Multiplying eight bytes of zero or one by this gathers them as bits in the top byte.
 _GATHER = 0x0102040810204080

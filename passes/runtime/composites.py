@@ -5,9 +5,9 @@ Where the trace saw one, the interceptor switches the mode off around it. This i
 
 from typing import Any
 
+from ..introspect.ops import OpInfo
+from ..introspect.user_code import calling_instruction
 from ..ir.errors import PlannerError
-from ..torch.ops import OpInfo
-from ..torch.user_code import calling_instruction
 
 # torch's other way starts with the first op, and goes on to one of the others in the same call.
 _SIGNS = {

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from torch import Tensor, UntypedStorage
 
+from ..devices.base import Wait
+from ..introspect.checksums import Checksum, Comparisons, checksum
+from ..introspect.tensors import is_away
 from ..ir.errors import PlannerError
-from ..torch.checksums import Checksum, Comparisons, checksum
-from ..torch.devices.base import Wait
-from ..torch.homes import Homes, Move
-from ..torch.tensors import is_away, version_of
+from ..torch_compat.tensors import version_of
+from .homes import Homes, Move
 
 
 class Load(NamedTuple):

@@ -1,19 +1,22 @@
 """Say when a model is not the one that was planned, or trains past its planned forward."""
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor, nn
 
 from ..compile import LEFT_TO_THE_COMPILER
+from ..devices import device_of
+from ..introspect.modules import buffer_bytes, describe_precision
+from ..introspect.user_code import Warner
 from ..ir.plan import PlanData
 from ..ir.units import format_bytes
-from ..torch.compiler import at_compile_time
-from ..torch.devices import device_of
-from ..torch.modes import Unobserved
-from ..torch.modules import buffer_bytes, describe_precision
-from ..torch.tensors import version_of
-from ..torch.user_code import Warner
+from ..torch_compat.compiler import at_compile_time
+from ..torch_compat.modes import Unobserved
+from ..torch_compat.tensors import version_of
 
 _WATCHED = 3
 # Buffers such as caches come and go, and this share of the budget is not worth a word.
@@ -79,3 +82,16 @@ class CoverageWatch:
 def _remove(handles: list[Any]) -> None:
     for handle in handles:
         handle.remove()
+
+
+IS_COVERED: ContextVar[bool] = ContextVar("is_covered", default=False)
+"""What runs now is part of a larger step, which is being traced or has a plan."""
+
+
+@contextmanager
+def covered() -> Iterator[None]:
+    token = IS_COVERED.set(True)
+    try:
+        yield
+    finally:
+        IS_COVERED.reset(token)

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..introspect.tensors import find_tensors
+from ..introspect.user_code import Warner
 from ..ir.plan import PlanData
 from ..ir.units import format_bytes
-from ..torch.autograd import backward_keeps_graph
-from ..torch.modes import Unobserved
-from ..torch.patches import Patch, attribute_set
-from ..torch.tensors import find_tensors, version_of
-from ..torch.user_code import Warner
+from ..patches import Patch, attribute_set
+from ..torch_compat.autograd import backward_keeps_graph
+from ..torch_compat.modes import Unobserved
+from ..torch_compat.tensors import version_of
 
 # A loop holds one earlier step's graph, and may run a few forwards for each backward.
 _MOST_EARLIER_STEPS = 3

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..introspect.checksums import checksum
+from ..introspect.ops import OpInfo
+from ..introspect.tensors import tensors_in
 from ..ir.errors import PlannerError
-from ..torch.checksums import checksum
-from ..torch.draws import drawing_from, generator_at, generator_of, has_other_threads, run_with
-from ..torch.modes import Unobserved
-from ..torch.ops import OpInfo
-from ..torch.tensors import tensors_in
+from ..sandbox.rng import drawing_from, generator_at, generator_of, has_other_threads, run_with
+from ..torch_compat.modes import Unobserved
 
 
 class Draw:

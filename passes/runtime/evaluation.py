@@ -8,12 +8,12 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from ..cross_entropy.deferred import DeferredUpcast, is_upcast
 from ..cross_entropy.kernel import sliced_if_untrained
 from ..cross_entropy.match import loss_call
+from ..introspect.scopes import Scopes
 from ..ir.names import module_of, split_name
-from ..torch.deferred import DeferredUpcast, is_upcast
-from ..torch.modes import set_function_mode
-from ..torch.scopes import Scopes
+from ..torch_compat.modes import set_function_mode
 from .policy import Policy
 
 

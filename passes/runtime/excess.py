@@ -6,17 +6,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..devices.base import Device
+from ..introspect.grad_fns import context_of, saved_by
+from ..introspect.graph_size import extent_of
+from ..introspect.tensors import shape_of, storages_of, tensors_of_batch
+from ..introspect.user_code import Warner
 from ..ir.graph import Extent
 from ..ir.plan import PlanData
 from ..ir.units import format_bytes
-from ..torch.autograd import autograd_nodes, next_sequence_number
-from ..torch.compiler import count_compiled
-from ..torch.devices.base import Device
-from ..torch.extent import extent_of
-from ..torch.modes import Unobserved
-from ..torch.saves import context_of, saved_by
-from ..torch.tensors import shape_of, storages_of, tensors_of_batch
-from ..torch.user_code import Warner
+from ..torch_compat.autograd import autograd_nodes, next_sequence_number
+from ..torch_compat.compiler import count_compiled
+from ..torch_compat.modes import Unobserved
 from .hooks import Dropped
 from .tape import Tape
 

@@ -10,13 +10,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..introspect.grad_fns import call_of, maker_of, with_recipes
+from ..introspect.tensors import find_tensors
 from ..ir.plan import Decision
-from ..torch.autograd import autograd_nodes, next_sequence_number
-from ..torch.compiler import is_under_the_compiler, passed_over
-from ..torch.modes import Unobserved
-from ..torch.modules import Slot, call_slot
-from ..torch.saves import call_of, maker_of, saves_of, with_recipes
-from ..torch.tensors import address_of, find_tensors, has_storage, version_of
+from ..patches import Slot
+from ..torch_compat.autograd import autograd_nodes, next_sequence_number, saves_of
+from ..torch_compat.compiler import is_under_the_compiler, passed_over
+from ..torch_compat.modes import Unobserved
+from ..torch_compat.modules import call_slot
+from ..torch_compat.tensors import address_of, has_storage, version_of
 from .hooks import unpack
 from .policy import Policy
 from .recorder import Recorder

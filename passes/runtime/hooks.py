@@ -11,20 +11,21 @@ from typing import NoReturn
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from ..introspect.checksums import checksum
+from ..introspect.grad_fns import is_saved_by_its_maker
+from ..introspect.saved_tensor_hooks import HookSwitch
+from ..introspect.tensors import DATA, is_plain
 from ..ir.actions import OFFLOAD
-from ..torch.autograd import HookSwitch
-from ..torch.checksums import checksum
-from ..torch.compiler import never_a_compiled_frame
-from ..torch.modes import (
+from ..torch_compat.compiler import never_a_compiled_frame
+from ..torch_compat.modes import (
     Unobserved,
     has_dispatch_mode,
     has_function_mode,
     without_dispatch_modes,
     without_function_modes,
 )
-from ..torch.originals import Original
-from ..torch.saves import is_saved_by_its_maker
-from ..torch.tensors import DATA, address_of, has_storage, is_plain, version_of
+from ..torch_compat.tensors import address_of, has_storage, version_of
+from .originals import Original
 from .replay import rebuild
 from .tape import Tape
 from .values import Tracked, mismatch, nothing, view_of

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ..cross_entropy.deferred import DeferredUpcast, is_upcast
 from ..cross_entropy.kernel import Source, default_rows, sliced, why_not_sliced
 from ..cross_entropy.match import LABEL, LossCall, Origins, loss_call
+from ..introspect.ops import changes_under_a_mode
+from ..introspect.scopes import Scopes
 from ..ir.names import node_name
-from ..torch.deferred import DeferredUpcast, is_upcast
-from ..torch.modes import changes_under_a_mode, set_function_mode
-from ..torch.scopes import Scopes
+from ..torch_compat.modes import set_function_mode
 
 
 class Slicing(NamedTuple):

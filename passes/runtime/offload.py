@@ -15,8 +15,8 @@ from typing import Any, Protocol
 
 from torch import UntypedStorage
 
+from ..devices.base import Store, Wait
 from ..ir.errors import PlannerError
-from ..torch.devices.base import Store, Wait
 
 
 class Parked(Protocol):

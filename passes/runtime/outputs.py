@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..devices.base import Device
+from ..introspect.tensors import find_tensors, storages_of, tensors_of_batch
 from ..ir import PathLike
 from ..ir.names import node_name, numbered
 from ..ir.plan import PlanData
 from ..ir.states import OUTPUT
-from ..torch.devices.base import Device
-from ..torch.homes import Homes
-from ..torch.modes import Unobserved
-from ..torch.tensors import base_of, find_tensors, storages_of, tensors_of_batch
+from ..torch_compat.modes import Unobserved
+from ..torch_compat.tensors import base_of
+from .homes import Homes
 
 _SMALL = 16
 

@@ -1,24 +1,21 @@
 """Tell the conveyor which block runs now, and which ran after it the last time."""
 
-import threading
 import weakref
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from torch import UntypedStorage, nn
 
+from ..introspect.modules import named_modules, on_module_calls
+from ..introspect.tensors import find_tensors
 from ..ir.names import node_name
 from ..ir.states import GRADIENTS, WEIGHTS
-from ..torch.autograd import in_backward
-from ..torch.compiler import never_a_compiled_frame
-from ..torch.homes import on_several_streams
-from ..torch.modes import Unobserved
-from ..torch.modules import GlobalHooks, named_modules
-from ..torch.tensors import find_tensors
+from ..torch_compat.autograd import in_backward
+from ..torch_compat.modes import Unobserved
 from .conveyor import Conveyor, Load
+from .homes import on_several_streams
 
 
 class Prefetcher:
@@ -58,27 +55,23 @@ class Prefetcher:
     def following(self) -> Iterator[None]:
         """Over one forward."""
         self.stream = self._conveyor.homes.device.stream()
-        thread, running = threading.get_ident(), list[tuple[nn.Module, str]]()
+        running: list[tuple[nn.Module, str]] = []
 
-        @never_a_compiled_frame
         def enter(module: nn.Module, args: Any) -> None:
-            if torch.compiler.is_compiling() or threading.get_ident() != thread:
-                return
             block = self._block_of.get(id(module))
             if block is not None:
                 if not running or running[-1][1] != block:
                     running.append((module, block))
                 self.use(block)
 
-        @never_a_compiled_frame
-        def leave(module: nn.Module, args: Any, output: Any) -> None:
-            if not torch.compiler.is_compiling() and running and running[-1][0] is module:
+        def leave(module: nn.Module, output: Any) -> None:
+            if running and running[-1][0] is module:
                 hook = partial(_in_backward, weakref.ref(self), running.pop()[1])
                 with Unobserved():
                     for node in filter(None, (t.grad_fn for t in find_tensors(output))):
                         node.register_prehook(hook)
 
-        with GlobalHooks(enter, leave):
+        with on_module_calls(enter, leave):
             yield
         self._conveyor.finish()
         self.rest()

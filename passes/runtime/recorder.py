@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..introspect.ops import OPS, OpInfo
+from ..introspect.saved_tensor_hooks import rejects_hooks
+from ..introspect.scopes import Scopes
 from ..ir.actions import RECOMPUTE, Choice
 from ..ir.errors import PlannerError
 from ..ir.names import NO_GRAD, is_passive, module_of
-from ..torch.autograd import current_backward, rejects_hooks
-from ..torch.modes import DispatchMode
-from ..torch.ops import OPS, OpInfo, kernel_of
-from ..torch.scopes import Scopes
-from ..torch.tensors import handles_dispatch
+from ..torch_compat.autograd import current_backward
+from ..torch_compat.modes import DispatchMode
+from ..torch_compat.ops import kernel_of
+from ..torch_compat.tensors import handles_dispatch
 from .composites import WATCHED_OPS, CompositeWatch, untraced
 from .hooks import Hooks
 from .interceptor import Interceptor

@@ -12,19 +12,20 @@ from torch.utils.checkpoint import checkpoint
 
 from cost_models.op_facts import SAVE_UNWRITTEN_BYTES
 
+from ..devices.base import Device
+from ..introspect.checksums import Checksum, Comparisons, checksum, checksum_of_elements
+from ..introspect.tensors import covers, find_tensors, is_plain
 from ..ir.errors import PlannerError
-from ..torch.autograd import active_hooks, running_node
-from ..torch.checkpointing import repeats_a_tensor, survives_the_host
-from ..torch.checksums import Checksum, Comparisons, checksum, checksum_of_elements
-from ..torch.compiler import never_a_compiled_frame
-from ..torch.devices.base import Device
-from ..torch.draws import Draws, drawing_from, has_other_threads, python_draws_aside
-from ..torch.modes import Unobserved
-from ..torch.modules import buffers_of, children_of, forward_hooks_of, parameters_of
-from ..torch.originals import Original
-from ..torch.sandbox import state_restored
-from ..torch.tensors import base_of, covers, find_tensors, is_plain, version_of
+from ..sandbox import state_restored
+from ..sandbox.rng import Draws, drawing_from, has_other_threads, python_draws_aside
+from ..step.checkpointing import repeats_a_tensor, survives_the_host
+from ..torch_compat.autograd import active_hooks, running_node
+from ..torch_compat.compiler import never_a_compiled_frame
+from ..torch_compat.modes import Unobserved
+from ..torch_compat.modules import buffers_of, children_of, forward_hooks_of, parameters_of
+from ..torch_compat.tensors import base_of, version_of
 from .draws import digest
+from .originals import Original
 from .values import mismatch
 
 _PLAIN = (bool, int, float, str)

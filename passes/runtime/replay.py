@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
+from ..introspect.checksums import checksum_of_elements
+from ..introspect.tensors import tensors_in
 from ..ir.errors import PlannerError
-from ..torch.autograd import backward_keeps_graph
-from ..torch.checksums import checksum_of_elements
-from ..torch.modes import run_as_inside_a_mode, set_grad_enabled
-from ..torch.tensors import tensors_in, version_of
+from ..torch_compat.autograd import backward_keeps_graph
+from ..torch_compat.modes import run_as_inside_a_mode, set_grad_enabled
+from ..torch_compat.tensors import version_of
 from .values import Argument, Data, Entry, Value, View, mismatch, storage_of, viewed
 
 _order = operator.attrgetter("order")

@@ -11,30 +11,31 @@ import torch
 from torch import nn
 
 from ..compile import LEFT_TO_THE_COMPILER, CompiledPlan, call_with
+from ..cross_entropy.deferred import Deferred, made_real
+from ..devices import device_of
+from ..devices.base import Device, Store
+from ..devices.cuda import refuse_graph_capture
+from ..devices.host_memory import why_no_host_memory
+from ..introspect.modules import module_paths
+from ..introspect.tensors import find_tensors
+from ..introspect.user_code import Warner
 from ..ir import PathLike
 from ..ir.errors import PlannerError
 from ..ir.plan import PlanData
-from ..torch.autograd import active_pack_hook, in_functorch_transform, next_sequence_number
-from ..torch.callee import covered
-from ..torch.checkpointing import in_eager_code
-from ..torch.compiler import modes_off_while_compiling
-from ..torch.deferred import Deferred, made_real
-from ..torch.devices import device_of
-from ..torch.devices.base import Device, Store
-from ..torch.devices.cuda import refuse_graph_capture
-from ..torch.devices.host_memory import why_no_host_memory
-from ..torch.fsdp import fsdp_syncs
-from ..torch.modes import Unobserved
-from ..torch.modules import Slot, module_paths, replaced
-from ..torch.originals import watching_assignments
-from ..torch.tensors import find_tensors, map_tensors
-from ..torch.user_code import Warner
-from .coverage import CoverageWatch
+from ..patches import Slot, replaced
+from ..step.checkpointing import in_eager_code
+from ..torch_compat.autograd import active_pack_hook, in_functorch_transform, next_sequence_number
+from ..torch_compat.compiler import modes_off_while_compiling
+from ..torch_compat.fsdp import fsdp_syncs
+from ..torch_compat.modes import Unobserved
+from ..torch_compat.tensors import map_tensors
+from .coverage import CoverageWatch, covered
 from .diagnostics import LeakWatch, explaining_out_of_memory
 from .evaluation import losses_sliced
 from .excess import ExcessWatch
 from .from_graph import around_modules
 from .offload import Scheduler
+from .originals import watching_assignments
 from .outputs import Outputs, Pool
 from .policy import Policy
 from .recorder import Recorder

@@ -19,22 +19,23 @@ from torch.optim.optimizer import (
 )
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..devices.base import Device
+from ..devices.cuda import refuse_graph_capture
+from ..introspect.modules import blocks_of
+from ..introspect.tensors import HOMES, find_tensors, is_away, is_plain, viewing
+from ..introspect.user_code import Warner
 from ..ir import PathLike
 from ..ir.errors import PlannerError
 from ..ir.names import node_name
 from ..ir.plan import PlanData
 from ..ir.states import GRADIENTS, OPTIMIZER_STATE, PAGE_BYTES, WEIGHTS, state_kind
-from ..torch.autograd import after_backward, in_backward
-from ..torch.devices.base import Device
-from ..torch.devices.cuda import refuse_graph_capture
-from ..torch.homes import Homes, may_be_numpys, refuse_shared_memory
-from ..torch.modules import blocks_of
-from ..torch.optimizers import takes_hooks
-from ..torch.patches import Patch
-from ..torch.pieces import InPieces, Piece, updates_are_independent
-from ..torch.tensors import HOMES, find_tensors, is_away, is_plain, map_tensors, viewing
-from ..torch.user_code import Warner
+from ..patches import Patch
+from ..step.pieces import InPieces, Piece, updates_are_independent
+from ..torch_compat.autograd import after_backward, in_backward
+from ..torch_compat.optimizers import takes_hooks
+from ..torch_compat.tensors import map_tensors
 from .conveyor import Conveyor, Load
+from .homes import Homes, may_be_numpys, refuse_shared_memory
 from .prefetch import Prefetcher
 
 _ACTIVE: weakref.WeakSet[States] = weakref.WeakSet()

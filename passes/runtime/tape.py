@@ -12,27 +12,20 @@ from torch import Tensor, UntypedStorage
 
 from cost_models.op_facts import MASK_DRAWS
 
+from ..devices import cpu_shortcuts
+from ..devices.base import Device
+from ..introspect.checksums import Comparisons, checksum, checksum_of_elements
+from ..introspect.ops import OPS, OpInfo, is_scaling, refusal_for
+from ..introspect.tensors import covers, is_copied, is_plain, storages_of, tensors_in
 from ..ir.actions import OFFLOAD, PACK, Action, Choice
 from ..ir.errors import PlannerError
 from ..ir.names import split_name
 from ..ir.plan import Decision
-from ..torch import shortcuts
-from ..torch.checksums import Comparisons, checksum, checksum_of_elements
-from ..torch.compiler import never_a_compiled_frame
-from ..torch.devices.base import Device
-from ..torch.modes import Unobserved
-from ..torch.ops import OPS, OpInfo, is_scaling, kernel_of, refusal_for
-from ..torch.sandbox import without_effects
-from ..torch.tensors import (
-    address_of,
-    covers,
-    is_copied,
-    is_plain,
-    storages_of,
-    tensors_in,
-    version_of,
-    versioned_alias,
-)
+from ..sandbox import without_effects
+from ..torch_compat.compiler import never_a_compiled_frame
+from ..torch_compat.modes import Unobserved
+from ..torch_compat.ops import kernel_of
+from ..torch_compat.tensors import address_of, version_of, versioned_alias
 from .bits import PackedMask
 from .draws import Draw
 from .offload import Scheduler
@@ -111,9 +104,9 @@ class Tape:
         else:
             result = op(*args, **kwargs)
 
-        has_shortcut = info.name in shortcuts.NAMES and not kwargs
+        has_shortcut = info.name in cpu_shortcuts.NAMES and not kwargs
         if entry and has_shortcut and not any(node for _, node in targets.values()):
-            entry.op = shortcuts.shortcut(op, info.name, args, result)
+            entry.op = cpu_shortcuts.shortcut(op, info.name, args, result)
         for storage, (tensor, node) in targets.items():
             new = self._overwrite(node, storage, entry, info, tensor) if node else None
             if entry:

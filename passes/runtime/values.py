@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from ..introspect.checksums import Checksum
+from ..introspect.tensors import DATA
 from ..ir.actions import Choice
 from ..ir.errors import PlannerError
 from ..ir.names import node_name
-from ..torch.checksums import Checksum
-from ..torch.originals import Original
-from ..torch.tensors import DATA, version_of
+from ..torch_compat.tensors import version_of
+from .originals import Original
 
 if TYPE_CHECKING:
     from .draws import Draw

@@ -6,19 +6,19 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..introspect.modules import compiled_modules, module_paths, named_modules
 from ..ir.errors import PlannerError
 from ..ir.names import enclosing
 from ..ir.plan import PlanData
-from ..torch.checkpointing import region_slots, their_checkpoints
-from ..torch.distributed import active_ddp, ddp_slots, describe_units, find_parallelism
-from ..torch.fsdp import fsdp_slots
-from ..torch.modules import (
+from ..step.checkpointing import region_slots, their_checkpoints
+from ..step.distributed import describe_units, find_parallelism
+from ..torch_compat.fsdp import fsdp_slots
+from ..torch_compat.modules import (
+    active_ddp,
     children_of,
     compiled_in_place,
-    compiled_modules,
+    ddp_slots,
     is_sharded,
-    module_paths,
-    named_modules,
     parameters_of,
 )
 from .regions import ModuleRegion

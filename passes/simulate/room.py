@@ -6,12 +6,12 @@ from collections import Counter
 
 import numpy as np
 
+from ..introspect.grad_fns import RECIPES
+from ..introspect.ops import OPS
 from ..ir.actions import KEEP, OFFLOAD, RECOMPUTE
 from ..ir.graph import NEVER, ModuleCall, Op, Storage, ops_of, readers_of
 from ..ir.names import enclosing, module_of, numbered
 from ..lower.fixed import freed_without_our_saves, is_ours
-from ..torch.ops import OPS
-from ..torch.saves import RECIPES
 from . import Solution
 
 

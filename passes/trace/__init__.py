@@ -7,14 +7,14 @@ from dataclasses import replace
 from cost_models.hardware import Hardware
 from cost_models.op_facts import NEVER_REPEAT
 
+from ..introspect.user_code import failing_line
 from ..ir import Progress, no_progress
 from ..ir.errors import PlannerError
 from ..ir.graph import Trace, ops_of
 from ..ir.regions import IllegalRegion
-from ..torch.draws import Draws
-from ..torch.sandbox.journal import Exposed
-from ..torch.user_code import failing_line
-from ..torch.workload import Workload, step_failure
+from ..sandbox.journal import Exposed
+from ..sandbox.rng import Draws
+from ..step.workload import Workload, step_failure
 from .executors import FakeExecutor, NeedsRealData, RealExecutor
 from .layer_drop import HIGH, LOW
 from .tracer import RejectsHooks, Tracer

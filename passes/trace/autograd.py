@@ -9,12 +9,13 @@ from torch import Tensor
 
 from cost_models.call import TensorSpec
 
+from ..introspect.tensors import is_plain
 from ..ir.graph import Op, Save, Storage
-from ..torch.autograd import autograd_nodes, gradients_restored, sequence_number
-from ..torch.compiler import never_a_compiled_frame
-from ..torch.modes import Unobserved, without_function_modes
-from ..torch.sandbox.journal import unwatched
-from ..torch.tensors import is_plain
+from ..sandbox.journal import unwatched
+from ..step.workload import gradients_restored
+from ..torch_compat.autograd import autograd_nodes, sequence_number
+from ..torch_compat.compiler import never_a_compiled_frame
+from ..torch_compat.modes import Unobserved, without_function_modes
 from .ledger import Ledger
 from .observer import Observer
 

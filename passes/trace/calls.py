@@ -6,8 +6,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ..cross_entropy.match import loss_call
-from ..torch.modes import changes_under_a_mode
-from ..torch.tensors import DATA
+from ..introspect.ops import changes_under_a_mode
+from ..introspect.tensors import DATA
 from .layer_drop import RiggedDraws
 from .losses import LossSites
 from .observer import Observer

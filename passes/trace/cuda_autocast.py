@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..torch.autocast import only_cuda_autocast
-from ..torch.modes import DispatchMode
-from ..torch.tensors import fake_of_meta, map_items, new_fake_mode
+from ..introspect.tensors import map_items
+from ..torch_compat.autocast import only_cuda_autocast
+from ..torch_compat.modes import DispatchMode
+from ..torch_compat.tensors import FakeTensor, new_fake_mode
 
 _CARD = torch.device("cuda", 0)
 _fake_mode = functools.cache(new_fake_mode)
@@ -61,7 +62,7 @@ class _Listener(DispatchMode):
 
     def token(self, source: Tensor, dtype: torch.dtype) -> Tensor:
         meta = torch.empty(source.shape, dtype=dtype, device="meta")
-        token = fake_of_meta(_fake_mode(), meta, _CARD)
+        token = FakeTensor(_fake_mode(), meta, _CARD)
         self.sources[token] = source
         return token
 

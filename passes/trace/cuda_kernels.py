@@ -13,23 +13,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..torch.autocast import (
+from ..introspect.ops import STAND_INS
+from ..patches import Patch
+from ..torch_compat.autocast import (
     autocast_ops,
     handled_above_autocast,
     handlers_on,
     scoped_library,
     without_autocast,
 )
-from ..torch.modes import without_function_modes
-from ..torch.ops import (
-    STAND_INS,
-    cudnn_attention,
-    efficient_attention,
-    flash_attention,
-    math_attention,
-)
-from ..torch.patches import Patch
-from ..torch.tensors import FakeTensor
+from ..torch_compat.modes import without_function_modes
+from ..torch_compat.ops import cudnn_attention, efficient_attention, flash_attention, math_attention
+from ..torch_compat.tensors import FakeTensor
 from .cuda_autocast import Casts, autocast_call
 
 Capability = tuple[int, int]

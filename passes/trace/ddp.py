@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..torch.compiler import modes_off_while_compiling
-from ..torch.distributed import ddp_slots
-from ..torch.modules import replaced
-from ..torch.sandbox.stand_ins import StandIns
-from ..torch.tensors import map_tensors
-from ..torch.workload import Workload
+from ..patches import replaced
+from ..sandbox.stand_ins import StandIns
+from ..step.workload import Workload
+from ..torch_compat.compiler import modes_off_while_compiling
+from ..torch_compat.modules import ddp_slots
+from ..torch_compat.tensors import map_tensors
 from .observer import Observer
 
 # The allocator rounds each bucket by itself.

@@ -10,24 +10,16 @@ from torch import Tensor, UntypedStorage, nn
 from cost_models.call import TensorSpec
 from cost_models.op_facts import OPAQUE_WORKSPACES
 
-from ..torch.alone import without_other_ranks
-from ..torch.checksums import checksum
-from ..torch.devices.base import Device
-from ..torch.draws import run_aside
-from ..torch.modes import Unobserved
-from ..torch.ops import OpInfo
-from ..torch.tensors import (
-    FakeTensor,
-    as_bytes,
-    expire,
-    fake_of_meta,
-    is_bare,
-    is_plain,
-    map_items,
-    new_fake_mode,
-    storages_of,
-    tensors_in,
-)
+from ..devices.base import Device
+from ..introspect.checksums import checksum
+from ..introspect.ops import OpInfo
+from ..introspect.tensors import as_bytes, is_bare, is_plain, map_items, storages_of, tensors_in
+from ..introspect.user_code import users_line
+from ..ir.errors import StateLeak
+from ..sandbox.rng import run_aside
+from ..torch_compat.mock_collectives import without_other_ranks
+from ..torch_compat.modes import Unobserved
+from ..torch_compat.tensors import FakeTensor, FakeTensorMode, new_fake_mode, no_torch_function
 
 # Masks and positions stay real up to this size, because models branch on their values.
 _MAX_REAL_BYTES = 32 << 20
@@ -126,9 +118,7 @@ class FakeExecutor(RealExecutor):
         shared = self._fake_storages.setdefault(real, UntypedStorage(real.nbytes(), device="meta"))
         meta = torch.empty(0, dtype=tensor.dtype, device="meta")
         meta.set_(shared, tensor.storage_offset(), tensor.shape, tensor.stride())
-        return fake_of_meta(
-            self._mode, meta, self.device.place if tensor.is_meta else tensor.device
-        )
+        return FakeTensor(self._mode, meta, self.device.place if tensor.is_meta else tensor.device)
 
     def restore(self) -> None:
         super().restore()
@@ -143,9 +133,7 @@ class FakeExecutor(RealExecutor):
         with Unobserved():
             flat = torch.empty(offset + spec.span, dtype=spec.dtype, device="meta")
             meta = flat.as_strided(spec.shape, spec.stride, offset).data
-        return fake_of_meta(
-            self._mode, meta, self.device.place if device.type == "meta" else device
-        )
+        return FakeTensor(self._mode, meta, self.device.place if device.type == "meta" else device)
 
     def run(self, op: Any, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         if info.is_view:
@@ -186,3 +174,30 @@ class FakeExecutor(RealExecutor):
         with self._mode:
             result = op(*args, **kwargs)
         return originals.get(id(result), result)  # An in-place op returns its own argument.
+
+
+class Expired(Tensor):
+    """What a fake tensor becomes once planning is over, should anything still hold it."""
+
+    __torch_function__ = no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if op is torch.ops.prim.device.default:
+            return torch.device("cpu")
+        raise StateLeak(
+            f"{op.name()} at {users_line()} reads a tensor that the step made while it was being "
+            "planned, and put where planning could not take it back. Return that tensor from the "
+            "step, and store it in the loop."
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "<a tensor left over from planning>"
+
+
+def expire(mode: FakeTensorMode, are_young: bool) -> None:
+    """`are_young` if the collector has not run since the mode was made."""
+    for thing in gc.get_objects(0 if are_young else None):
+        if type(thing) is FakeTensor and vars(thing).get("fake_mode") is mode:
+            vars(thing).clear()
+            thing.__class__ = Expired  # type: ignore[assignment]

@@ -14,12 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..introspect.tensors import find_tensors
 from ..ir.graph import Storage, ops_of, readers_of, results_of
-from ..torch.distributed import Parallelism
-from ..torch.fsdp import Unit, fsdp_slots
-from ..torch.modules import replaced
-from ..torch.tensors import find_tensors, map_tensors
-from ..torch.workload import Workload
+from ..patches import replaced
+from ..step.distributed import Parallelism
+from ..step.workload import Workload
+from ..torch_compat.fsdp import Unit, fsdp_slots
+from ..torch_compat.tensors import map_tensors
 from .observer import Observer
 
 _LEAVES_ITS_UNIT = "it is used outside its FSDP unit, whose parameters are then not gathered"

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from ..ir.graph import ops_of
-from ..torch.modes import Unobserved
-from ..torch.modules import Slot, replaced
+from ..patches import Slot, replaced
+from ..torch_compat.modes import Unobserved
 from .observer import Observer
 
 HIGH, LOW = 0.999, 0.001

@@ -6,11 +6,12 @@ from typing import Any, Literal
 
 from torch import Tensor, UntypedStorage, fx
 
+from ..devices.base import Device
+from ..introspect.scopes import Scopes
+from ..introspect.tensors import storages_of
 from ..ir.graph import Edge, Kind, Op, Storage, add_op, add_placeholder, results_of
-from ..torch.devices.base import Device
-from ..torch.modes import without_function_modes
-from ..torch.scopes import Scopes
-from ..torch.tensors import address_of, storages_of
+from ..torch_compat.modes import without_function_modes
+from ..torch_compat.tensors import address_of
 
 
 def communicate() -> None:

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from ..devices.base import Device
+from ..introspect.checksums import checksum
+from ..introspect.graph_size import unfolded_bytes
+from ..introspect.ops import OpInfo, refusal_for
+from ..introspect.tensors import is_copied, is_plain, storages_of
 from ..ir.graph import Op, Storage, readers_of
 from ..ir.names import is_passive
-from ..torch.backends import backend_flags, unfolded_bytes
-from ..torch.checksums import checksum
-from ..torch.devices.base import Device
-from ..torch.modes import Unobserved
-from ..torch.ops import OpInfo, refusal_for
-from ..torch.tensors import is_copied, is_plain, storages_of
+from ..torch_compat.backends import backend_flags
+from ..torch_compat.modes import Unobserved
 from .ledger import Ledger
 
 _SMALL_BYTES, _MOST_ROWS = 64 << 10, 64

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ..cross_entropy.deferred import is_upcast
 from ..cross_entropy.kernel import route_of, why_not_sliced
 from ..cross_entropy.match import LABEL, Link, LossCall, Origins
+from ..introspect.tensors import shape_of
 from ..ir.graph import LossSite, Storage, is_written, ops_of, readers_of
 from ..ir.names import module_of, node_name
-from ..torch.autograd import next_sequence_number, sequence_number
-from ..torch.deferred import is_upcast
-from ..torch.modes import without_function_modes
-from ..torch.tensors import shape_of
+from ..torch_compat.autograd import next_sequence_number, sequence_number
+from ..torch_compat.modes import without_function_modes
 from .observer import Observer
 
 

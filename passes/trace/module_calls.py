@@ -1,6 +1,5 @@
 """The module calls of a trace: when each ran, and what its own autograd graph can make again."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,15 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..introspect.grad_fns import call_of, with_recipes
+from ..introspect.modules import module_paths, on_module_calls
+from ..introspect.tensors import find_tensors
 from ..ir.graph import ModuleCall
-from ..torch.autograd import autograd_nodes, next_sequence_number, sequence_number
-from ..torch.checkpointing import survives_the_host
-from ..torch.compiler import never_a_compiled_frame
-from ..torch.modes import without_function_modes
-from ..torch.modules import GlobalHooks, module_paths
-from ..torch.sandbox.journal import unwatched
-from ..torch.saves import call_of, saves_of, with_recipes
-from ..torch.tensors import find_tensors
+from ..sandbox.journal import unwatched
+from ..step.checkpointing import survives_the_host
+from ..torch_compat.autograd import autograd_nodes, next_sequence_number, saves_of, sequence_number
+from ..torch_compat.modes import without_function_modes
 from .autograd import Packed
 from .observer import Observer
 
@@ -24,14 +22,11 @@ from .observer import Observer
 @contextmanager
 def module_calls(model: nn.Module, observer: Observer) -> Iterator[list[ModuleCall]]:
     """Those that autograd records, in the order of their starts."""
-    paths, ledger, thread = module_paths(model), observer.ledger, threading.get_ident()
+    paths, ledger = module_paths(model), observer.ledger
     calls: list[ModuleCall] = []
     running: list[tuple[nn.Module, int, int, int]] = []
 
-    @never_a_compiled_frame
     def enter(module: nn.Module, args: tuple[Any, ...]) -> None:
-        if torch.compiler.is_compiling() or threading.get_ident() != thread:
-            return
         if paths.get(id(module)) and torch.is_grad_enabled():
             with without_function_modes():
                 given = [arg for arg in args if isinstance(arg, Tensor)]
@@ -45,16 +40,15 @@ def module_calls(model: nn.Module, observer: Observer) -> Iterator[list[ModuleCa
                 ModuleCall(paths[id(module)], type(module).__name__, ticks, parent, movable)
             )
 
-    @never_a_compiled_frame
-    def leave(module: nn.Module, args: Any, output: Any) -> None:
-        if not torch.compiler.is_compiling() and running and running[-1][0] is module:
+    def leave(module: nn.Module, output: Any) -> None:
+        if running and running[-1][0] is module:
             _, at, first_node, first_save = running.pop()
             calls[at] = calls[at]._replace(
                 ticks=range(calls[at].ticks.start, ledger.tick),
                 grad_fns=_grad_fns(output, first_node, observer.save_count - first_save),
             )
 
-    with GlobalHooks(enter, leave):
+    with on_module_calls(enter, leave):
         yield calls
 
 

@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
+from cost_models.call import Call
+
+from ..introspect.user_code import warn
 from ..ir.graph import calls_in
-from ..torch.backends import reads_stale_memory
-from ..torch.user_code import warn
-from ..torch.workload import Workload, own_loss
+from ..step.workload import Workload, own_loss
 from .observer import Observer
 
 _LSTSQ = (
@@ -20,7 +23,7 @@ def notes_on(observer: Observer, workload: Workload, output: Any) -> Iterator[st
         yield (
             "The loss is a stand-in, the mean of each float output. Pass loss_fn to count yours."
         )
-    if any(map(reads_stale_memory, calls_in(observer.ledger.graph))):
+    if any(map(_reads_stale_memory, calls_in(observer.ledger.graph))):
         warn(_LSTSQ)
         yield _LSTSQ
     if observer.value_readers:
@@ -30,3 +33,11 @@ def notes_on(observer: Observer, workload: Workload, output: Any) -> Iterator[st
             f"Values are read in {first}{more}. Other batches may take other branches: "
             "they stay exact, and warn if they hold more."
         )
+
+
+def _reads_stale_memory(call: Call) -> bool:
+    """LAPACK's `gelsy` takes its pivots as an input too, and torch leaves them unfilled."""
+    if call.name != "linalg_lstsq" or call.inputs[0].device != "cpu" or torch.__version__ >= "2.14":
+        return False
+    is_filled = torch.are_deterministic_algorithms_enabled()
+    return dict(call.kwargs).get("driver") in (None, "gelsy") and not is_filled

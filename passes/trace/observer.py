@@ -10,20 +10,21 @@ from torch import Tensor
 from cost_models.call import Call, TensorSpec
 from cost_models.op_facts import SPARSE_COPIES
 
+from ..devices.base import Device
+from ..introspect.checksums import checksum_of_elements
+from ..introspect.ops import OPS, OpInfo
+from ..introspect.scopes import Scopes
+from ..introspect.tensors import is_plain, storages_of, tensors_in
+from ..introspect.user_code import users_line
 from ..ir import Progress, no_progress
 from ..ir.errors import PlannerError
 from ..ir.graph import Kind, Op, Storage
 from ..ir.names import is_passive, module_of, node_name
-from ..torch.autograd import next_sequence_number
-from ..torch.checksums import checksum_of_elements
-from ..torch.devices.base import Device
-from ..torch.modes import DispatchMode, without_function_modes
-from ..torch.ops import OPS, OpInfo
-from ..torch.probe import run_and_measure
-from ..torch.sandbox.journal import unwatched
-from ..torch.scopes import Scopes
-from ..torch.tensors import FakeTensor, base_of, handles_dispatch, is_plain, storages_of, tensors_in
-from ..torch.user_code import users_line
+from ..probe import run_and_measure
+from ..sandbox.journal import unwatched
+from ..torch_compat.autograd import next_sequence_number
+from ..torch_compat.modes import DispatchMode, without_function_modes
+from ..torch_compat.tensors import FakeTensor, base_of, handles_dispatch
 from .executors import FakeExecutor, NeedsRealData, RealExecutor
 from .ledger import Ledger
 from .legality import Legality

@@ -19,22 +19,23 @@ from cost_models.optimizer import (
     with_clipping,
 )
 
+from ..devices.base import Device
+from ..introspect.modules import blocks_of
+from ..introspect.objects import is_framework_class
+from ..introspect.ops import OpInfo
+from ..introspect.scopes import Scopes
+from ..introspect.tensors import find_tensors, is_bare, is_plain
 from ..ir.errors import PlannerError
 from ..ir.graph import NEVER, Trace, ops_of, storages_in
-from ..torch.devices.base import Device
-from ..torch.distributed import Parallelism
-from ..torch.draws import draws_aside
-from ..torch.modules import blocks_of
-from ..torch.objects import is_framework_class
-from ..torch.ops import OpInfo
-from ..torch.optimizers import Optimizers, foreach_by_default, fresh_twin, step_without_hooks
-from ..torch.pieces import InPieces, cut, updates_are_independent
-from ..torch.probe import cost_model_for
-from ..torch.sandbox import state_restored
-from ..torch.sandbox.journal import unwatched
-from ..torch.scopes import Scopes
-from ..torch.tensors import find_tensors, is_bare, is_plain
-from ..torch.workload import Workload
+from ..probe import cost_model_for
+from ..sandbox import state_restored
+from ..sandbox.journal import unwatched
+from ..sandbox.rng import draws_aside
+from ..step.distributed import Parallelism
+from ..step.optimizers import Optimizers, fresh_twin
+from ..step.pieces import InPieces, cut, updates_are_independent
+from ..step.workload import Workload
+from ..torch_compat.optimizers import foreach_by_default, step_without_hooks
 from .executors import FakeExecutor, RealExecutor
 from .observer import Observer
 

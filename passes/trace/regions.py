@@ -11,20 +11,15 @@ from torch.utils.checkpoint import checkpoint
 
 from cost_models.memory import CHECKSUM_BYTES
 
+from ..introspect.ops import OPS
 from ..ir.graph import Op, ops_of
 from ..ir.regions import IllegalRegion, Regions
-from ..torch.checkpointing import region_slots, repeats_a_tensor
-from ..torch.draws import Draws, drawing_from
-from ..torch.modules import (
-    buffers_of,
-    is_sharded,
-    parameters_of,
-    replaced,
-    wrapped_by,
-)
-from ..torch.ops import OPS
-from ..torch.sandbox.journal import Journal
-from ..torch.sandbox.records import Entries
+from ..patches import replaced
+from ..sandbox.journal import Journal
+from ..sandbox.records import Entries
+from ..sandbox.rng import Draws, drawing_from
+from ..step.checkpointing import region_slots, repeats_a_tensor
+from ..torch_compat.modules import buffers_of, is_sharded, parameters_of, wrapped_by
 from .autograd import TracedSaves
 from .legality import REBOUND
 from .observer import Observer

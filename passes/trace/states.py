@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from ..introspect.reachable import reachable
+from ..introspect.tensors import find_tensors, is_plain, tensors_in, tensors_of_batch
 from ..ir.names import node_name, numbered
 from ..ir.states import GRADIENTS, OUTPUT, WEIGHTS
-from ..torch.reachable import reachable
-from ..torch.sandbox.stand_ins import StandIns
-from ..torch.tensors import find_tensors, is_plain, tensors_in, tensors_of_batch
-from ..torch.workload import Workload
+from ..sandbox.stand_ins import StandIns
+from ..step.workload import Workload
 from .ledger import Ledger
 
 

@@ -12,34 +12,28 @@ from torch import Tensor, nn
 
 from cost_models.hardware import Hardware
 
+from ..devices import device_at, emulating
+from ..introspect.grad_fns import context_of
+from ..introspect.graph_size import extent_of
+from ..introspect.modules import blocks_of, compiled_modules, module_paths, named_modules, unwrapped
+from ..introspect.saved_tensor_hooks import HookSwitch, rejects_hooks
+from ..introspect.scopes import Scopes
+from ..introspect.tensors import find_tensors, is_plain, storages_of, tensors_of_batch
 from ..ir import Progress
 from ..ir.graph import Extent, ModuleCall, Trace
 from ..ir.names import module_of, node_name
 from ..ir.states import GRADIENTS
-from ..torch.autocast import CachedCasts, outside_autocast
-from ..torch.autograd import HookSwitch, autograd_nodes, rejects_hooks
-from ..torch.checkpointing import in_eager_code, their_checkpoints
-from ..torch.compiler import compiler_undisturbed, count_compiled
-from ..torch.devices import device_at, emulating
-from ..torch.draws import Draws
-from ..torch.extent import extent_of
-from ..torch.modes import without_function_modes
-from ..torch.modules import (
-    Slot,
-    blocks_of,
-    compiled_modules,
-    module_paths,
-    named_modules,
-    parameters_of,
-    replaced,
-    unwrapped,
-)
-from ..torch.sandbox import Sandbox, sandbox
-from ..torch.sandbox.journal import unwatched
-from ..torch.saves import context_of
-from ..torch.scopes import Scopes
-from ..torch.tensors import find_tensors, is_plain, storages_of, tensors_of_batch
-from ..torch.workload import Workload
+from ..patches import Slot, replaced
+from ..sandbox import Sandbox, sandbox
+from ..sandbox.journal import unwatched
+from ..sandbox.rng import Draws
+from ..step.autocast import CachedCasts, outside_autocast
+from ..step.checkpointing import in_eager_code, their_checkpoints
+from ..step.workload import Workload
+from ..torch_compat.autograd import autograd_nodes
+from ..torch_compat.compiler import compiler_undisturbed, count_compiled
+from ..torch_compat.modes import without_function_modes
+from ..torch_compat.modules import parameters_of
 from .autograd import BackwardWatch, TracedSaves, sum_gradients_in_place
 from .calls import CallWatcher
 from .cuda_kernels import cuda_kernels, cuda_kernels_registered

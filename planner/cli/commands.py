@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
+from passes.devices import device_at
 from passes.ir.errors import BudgetError, PlannerError
 from passes.ir.units import format_bytes
 from passes.rewrite import check_match
-from passes.torch.devices import device_at
-from passes.torch.optimizers import checked_optimizers
-from passes.torch.workload import Workload
+from passes.step.optimizers import checked_optimizers
+from passes.step.workload import Workload
 
 from ..analysis import Analysis
 from ..assumptions import options_assumed, workload_of

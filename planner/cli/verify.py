@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import torch
 
+from passes.introspect.checksums import checksum
+from passes.introspect.tensors import storages_of
 from passes.ir.errors import PlannerError
 from passes.rewrite import plans_lifted
-from passes.torch.checksums import checksum
-from passes.torch.optimizers import Optimizers
-from passes.torch.tensors import storages_of
-from passes.torch.workload import Workload
+from passes.step.optimizers import Optimizers
+from passes.step.workload import Workload
 
 from ..measurement import Measurement, training
 from ..plan import Plan

@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from passes.introspect.modules import compiled_modules
 from passes.ir.errors import PlannerError
-from passes.torch.modules import compiled_modules
-from passes.torch.workload import on_device
+from passes.step.workload import on_device
 
 from ..analysis import Analysis
 from ..assumptions import workload_of

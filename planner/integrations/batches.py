@@ -5,10 +5,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from passes.torch.devices import device_at
-from passes.torch.draws import OpsAside, draws_aside
-from passes.torch.sandbox import state_restored
-from passes.torch.tensors import count_elements
+from passes.devices import device_at
+from passes.introspect.tensors import count_elements
+from passes.sandbox import state_restored
+from passes.sandbox.rng import OpsAside, draws_aside
 
 # If this many examples from all over a dataset have one size, the rest are not loaded.
 _SPOT_CHECKS = 1024

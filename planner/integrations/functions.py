@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from passes.ir import PathLike
 from passes.ir.errors import PlannerError
-from passes.torch.optimizers import checked_optimizers, fresh_twin
+from passes.step.optimizers import checked_optimizers, fresh_twin
 
 from ..options import takes_options
 from ..plan import Plan

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from passes.ir.errors import PlannerError
+from passes.patches import Slot, replaced
 from passes.runtime.states import before_step
-from passes.torch.modules import Slot, replaced
 
 from ..plan import Plan
 from ..shapes.budgeted import Loop

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from passes.devices import device_of
+from passes.introspect.tensors import find_tensors
 from passes.ir.errors import StepFailed
-from passes.torch.devices import device_of
-from passes.torch.draws import OpsAside, draws_aside
-from passes.torch.sandbox import state_restored
-from passes.torch.tensors import find_tensors
+from passes.sandbox import state_restored
+from passes.sandbox.rng import OpsAside, draws_aside
 
 from ..options import Options
 from ..plan import Plan

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from passes.ir.errors import PlannerError
-from passes.torch.workload import on_device
+from passes.step.workload import on_device
 
 from ..shapes.budgeted import Loop
 from .batches import largest_batch

@@ -12,25 +12,26 @@ import torch
 from torch import UntypedStorage, nn
 
 from passes.compile import LEFT_TO_THE_COMPILER
+from passes.devices import device_of
+from passes.devices.cuda import refuse_graph_capture
+from passes.introspect.modules import compiled_modules, refuse_lazy_modules
+from passes.introspect.tensors import is_away, storages_of, tensors_of_batch
+from passes.introspect.user_code import Warner, warn
 from passes.ir import PathLike
 from passes.ir.errors import PlannerError, StateLeak, StepFailed
 from passes.ir.units import format_bytes, format_rounded_up
+from passes.runtime.coverage import IS_COVERED
 from passes.runtime.runner import Runner, Shared
-from passes.torch.autograd import in_backward
-from passes.torch.callee import IS_COVERED, Reach, Unlisted, state_of, watching_for_others
-from passes.torch.compiler import (
+from passes.step.optimizers import checked_optimizers, instances
+from passes.torch_compat.autograd import in_backward
+from passes.torch_compat.compiler import (
     at_compile_time,
     is_exporting,
     is_under_the_compiler,
     outside_the_graph,
 )
-from passes.torch.devices import device_of
-from passes.torch.devices.cuda import refuse_graph_capture
-from passes.torch.modes import Unobserved
-from passes.torch.modules import compiled_modules, is_sharded, refuse_lazy_modules
-from passes.torch.optimizers import checked_optimizers, instances
-from passes.torch.tensors import is_away, storages_of, tensors_of_batch
-from passes.torch.user_code import Warner, warn
+from passes.torch_compat.modes import Unobserved
+from passes.torch_compat.modules import is_sharded
 
 from ..analysis import write_report
 from ..assumptions import workload_of
@@ -39,6 +40,7 @@ from ..options import Options
 from ..plan import Plan, still_alive
 from ..ranks import failing_together
 from .calls import Arguments, Call, describe, enlarged
+from .function_module import Reach, Unlisted, state_of, watching_for_others
 from .planning import Planning
 from .shelf import MANY_PLANNINGS, Entry, Shelf
 

@@ -15,16 +15,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from passes.introspect.objects import assign
+from passes.introspect.reachable import reachable
+from passes.introspect.tensors import fields_of, is_bare, shape_of, storages_of
 from passes.ir.errors import PlannerError
-from passes.torch.objects import assign
-from passes.torch.reachable import reachable
-from passes.torch.tensors import (
-    attributes_of,
-    is_bare,
-    map_chosen,
-    shape_of,
-    storages_of,
-)
+from passes.torch_compat.tensors import map_chosen
 
 Sizes = tuple[tuple[int, ...], ...]
 """The dimensions of each tensor, array and list of texts or numbers."""
@@ -90,7 +85,7 @@ def _parts(value: Any, path: Path, depth: int) -> Iterator[tuple[Path, Any]]:
     elif isinstance(value, (list, tuple)) and not _is_flat(value):
         items = enumerate(value)
     elif depth and not isinstance(value, (Tensor, Enum)) and not _holds_models(value):
-        items, depth = attributes_of(value).items() or None, depth - 1
+        items, depth = fields_of(value).items() or None, depth - 1
     if items is None:
         yield path, value
     for key, item in items or ():
@@ -99,7 +94,7 @@ def _parts(value: Any, path: Path, depth: int) -> Iterator[tuple[Path, Any]]:
 
 def _holds_models(value: Any) -> bool:
     """The counters and logs of such an object are no part of the batch."""
-    parts = () if isinstance(value, Tensor) else (value, *attributes_of(value).values())
+    parts = () if isinstance(value, Tensor) else (value, *fields_of(value).values())
     return any(isinstance(part, _MODELS) for part in parts)
 
 

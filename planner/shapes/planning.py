@@ -6,8 +6,8 @@ from dataclasses import replace
 from passes.ir.errors import BudgetError
 from passes.ir.graph import NEVER, Trace, storages_in
 from passes.simulate import Solution
-from passes.torch.optimizers import checked_optimizers
-from passes.torch.workload import Workload
+from passes.step.optimizers import checked_optimizers
+from passes.step.workload import Workload
 
 from ..analysis import Analysis
 from ..budget import Budget

@@ -10,10 +10,10 @@ from cost_models.flops import family, flops
 from cost_models.hardware import Hardware
 from cost_models.memory import scratch_margin
 from cost_models.roofline import fetch_seconds, offload_seconds, op_seconds
+from passes.devices import device_at
 from passes.ir.graph import ops_of
-from passes.torch.devices import device_at
-from passes.torch.probe import probe
-from passes.torch.workload import describe_step
+from passes.probe import probe
+from passes.step.workload import describe_step
 from passes.trace import trace_step
 from tests import models
 

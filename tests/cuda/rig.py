@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 
-from passes.torch.devices import device_at
+from passes.devices import device_at
 from planner import PlanWarning
 from planner.hardware import load_hardware, presets
 from tests.meter import Job

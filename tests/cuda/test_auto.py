@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from passes.torch.devices.cuda import allocator_settings, set_allocator_settings
+from passes.torch_compat.backends import allocator_settings, set_allocator_settings
 from planner import PlanWarning, within
 from tests.cuda.rig import encoder, in_a_fresh_process, peak_of
 from tests.meter import Job

@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from cost_models.call import Call, TensorSpec
 from cost_models.devices import CUDA
 from cost_models.flops import family
-from passes.torch.devices import device_at
-from passes.torch.ops import OPS
-from passes.torch.tensors import tensors_in
+from passes.devices import device_at
+from passes.introspect.ops import OPS
+from passes.introspect.tensors import tensors_in
 from passes.trace.observer import _describe
 from tests.cuda.rig import autocast, decoder, encoder
 from tests.meter import Job

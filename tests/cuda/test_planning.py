@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from passes.devices import device_at
+from passes.devices.pinned_stores import pinned_buffer
 from passes.ir.graph import storages_in
-from passes.torch.devices import device_at
-from passes.torch.devices.pinned_stores import pinned_buffer
-from passes.torch.workload import describe_step
+from passes.step.workload import describe_step
 from passes.trace import trace_step
 from planner import PlannerError, PlanWarning
 from planner.hardware import load_hardware
@@ -62,7 +62,7 @@ class Asserting(nn.Linear):
 
 
 def test_ops_that_assert_on_the_device_are_not_probed(monkeypatch):
-    from passes.torch import probe
+    from passes import probe
 
     tried, attempt = set(), probe._attempt
     monkeypatch.setattr(probe, "_attempt", lambda c, *rest: tried.add(c.name) or attempt(c, *rest))
@@ -96,7 +96,7 @@ def test_a_failed_pinned_allocation_names_the_way_out(monkeypatch):
         raise RuntimeError("CUDA error: out of memory")
 
     if IS_STAND_IN:  # It pins any amount.
-        monkeypatch.setattr("passes.torch.devices.pinned_stores.as_bytes", fail)
+        monkeypatch.setattr("passes.devices.pinned_stores.as_bytes", fail)
     with pytest.raises(PlannerError, match="host_budget"):
         pinned_buffer(1 << 60)
 
@@ -217,7 +217,7 @@ def test_the_copy_of_the_choice_of_attention_kernel_agrees_with_torch(capability
 
 def test_a_card_without_a_preset_warns_that_its_rates_are_a_guess(monkeypatch):
     card = device_at("cuda").card() | {"name": "NVIDIA Unheard Of"}
-    monkeypatch.setattr("passes.torch.devices.cuda.Cuda.card", lambda _: card)
+    monkeypatch.setattr("passes.devices.cuda.Cuda.card", lambda _: card)
     with pytest.warns(PlanWarning, match="Unheard Of, so its rates are a guess"):
         encoder().plan("100%")
 

@@ -6,7 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
-from passes.torch.tensors import CAN_SWAP_MEMORY, is_away
+from passes.introspect.tensors import is_away
+from passes.torch_compat.tensors import CAN_SWAP_MEMORY
 from planner import PlannerError, to_device
 from tests.cuda.rig import counter, decoder, gpu_only, peak_of, stand_in_only
 from tests.meter import assert_same, seed

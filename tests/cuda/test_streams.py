@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from passes.torch.devices import device_at
+from passes.devices import device_at
 from planner import PlannerError, PlanWarning, analyze, measure
 from tests.cuda.races import checked
 from tests.cuda.rig import encoder, peak_of, stand_in_only

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.optim import optimizer as optimizers
 
-from passes.torch.tensors import CAN_SWAP_MEMORY
+from passes.torch_compat.tensors import CAN_SWAP_MEMORY
 from planner import PlannerError, measure, optimize, within
 from tests import models
 from tests.meter import Job, assert_same, mean_square

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from passes.torch.devices import device_at
-from passes.torch.devices.cuda import Cuda
+from passes.devices import device_at
+from passes.devices.cuda import Cuda
 from planner import PlannerError
 from planner.hardware import host_memory_bytes, is_guessed, load_hardware, presets
 

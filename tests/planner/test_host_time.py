@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from passes.torch.devices import device_at
+from passes.devices import device_at
 from planner import analyze, optimize
 from planner.hardware import load_hardware, save_hardware
 from planner.host_time import _stack, split_seconds

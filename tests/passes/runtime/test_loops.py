@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from passes.torch.autograd import active_pack_hook
+from passes.torch_compat.autograd import active_pack_hook
 from planner import PlannerError, PlanWarning
 from tests import models
 from tests.meter import allocator_levels, assert_same, mean_square, train

@@ -11,8 +11,8 @@ import threading
 import pytest
 import torch
 
-from passes.torch.devices import cpu, device_at, file_store
-from passes.torch.tensors import memory_of
+from passes.devices import cpu, device_at, file_store
+from passes.introspect.tensors import memory_of
 from planner import BudgetError, PlannerError, measure
 from planner.hardware import load_hardware, save_hardware
 from tests import models

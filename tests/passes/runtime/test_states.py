@@ -15,8 +15,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.optim import SGD, Adafactor, AdamW, Optimizer
 
-from passes.torch.pieces import INDEPENDENT
-from passes.torch.tensors import is_away
+from passes.introspect.tensors import is_away
+from passes.step.pieces import INDEPENDENT
 from planner import BudgetError, Plan, PlannerError, PlanWarning, analyze, measure, optimize
 from tests.meter import Job, allocator_levels, assert_holds, assert_same, seed, state_of, train
 

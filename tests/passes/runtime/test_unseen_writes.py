@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from passes.torch.checksums import Comparisons, device_checksum
-from passes.torch.originals import Original
+from passes.introspect.checksums import Comparisons, device_checksum
+from passes.runtime.originals import Original
 from planner import PlannerError, sliced_loss
 from tests.meter import assert_same, mean_square
 from tests.passes.runtime.rig import WIDE, assert_exact, data, network, one_step, planned, run

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from passes.ir.graph import NEVER, storages_in
-from passes.torch.workload import describe_step
+from passes.step.workload import describe_step
 from passes.trace import trace_step
 from planner import PlannerError, optimize
 from tests import models

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from torch import nn
 
-from passes.torch.devices import device_at
+from passes.devices import device_at
 from planner import Plan, PlannerError, optimize
 from planner.files.plan_file import to_yaml
 from planner.hardware import load_hardware

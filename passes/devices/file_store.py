@@ -1,0 +1,99 @@
+"""Where the CPU offloads to: a file, written by a worker thread."""
+
+import functools
+import os
+import tempfile
+import weakref
+from collections import defaultdict
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import IO
+
+from torch import UntypedStorage
+
+from ..introspect.tensors import memory_of
+from ..ir.errors import PlannerError
+from .base import Wait
+
+
+class _Extent:
+    """A place in the file."""
+
+    def __init__(self, offset: int, nbytes: int) -> None:
+        self.offset, self.nbytes, self.process = offset, nbytes, os.getpid()
+
+
+@functools.cache
+def _worker(process: int) -> ThreadPoolExecutor:
+    """One thread, so jobs run in order. A forked process has none of its parent's threads."""
+    return ThreadPoolExecutor(1, "planner-offload")
+
+
+class FileStore:
+    """One file without a name, so a crash leaves nothing behind and processes cannot collide."""
+
+    def __init__(self, directory: str | os.PathLike[str]) -> None:
+        self._directory = os.path.abspath(directory)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._process = os.getpid()
+        self._file: IO[bytes] | None = None
+        self._free: dict[int, list[int]] = defaultdict(list)
+        self.reserved_bytes = 0
+
+    def copy_out(self, storage: UntypedStorage) -> tuple[_Extent, Wait]:
+        if self._process != os.getpid():  # A forked child must not share its parent's file.
+            self._start_afresh()
+        # Sizes round up so that other batches reuse the extents. What is unwritten takes no disk.
+        size = 1 << (storage.nbytes() - 1).bit_length()
+        if not self._free[size]:
+            self._free[size].append(self.reserved_bytes)
+            self.reserved_bytes += size
+        extent = _Extent(self._free[size].pop(), storage.nbytes())
+        # The one worker goes in order, so the extent's next writer cannot overtake its last user.
+        weakref.finalize(extent, self._free[size].append, extent.offset)
+        return extent, self._start("write", extent, storage)
+
+    def copy_in(self, buffer: _Extent) -> tuple[UntypedStorage, Wait]:
+        if buffer.process != os.getpid():
+            raise PlannerError(
+                "This process was forked between a forward and its backward, and what that "
+                "forward offloaded belongs to the parent. Run both in one process."
+            )
+        storage = UntypedStorage(buffer.nbytes)
+        return storage, self._start("readinto", buffer, storage)
+
+    def _start(self, method: str, extent: _Extent, storage: UntypedStorage) -> Wait:
+        try:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(buffering=0, dir=self._directory)  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+        except OSError as error:
+            raise self._failure(error) from error
+        # The worker gets bare memory, so that storages are freed by the training thread alone.
+        job = self._file, method, memory_of(storage), extent.offset
+        return partial(self._finish, _worker(os.getpid()).submit(_move_all, *job))
+
+    def _finish(self, copy: Future[OSError | None]) -> None:
+        if error := copy.result():
+            raise self._failure(error)
+
+    def _failure(self, error: OSError) -> PlannerError:
+        return PlannerError(
+            f"Cannot offload to {self._directory}: {error.strerror}. Make room there, or apply "
+            "the plan with another offload_dir."
+        )
+
+
+def _move_all(file: IO[bytes], method: str, memory: memoryview, offset: int) -> OSError | None:
+    try:
+        file.seek(offset)
+        while memory:
+            moved = getattr(file, method)(memory)
+            if not moved:
+                return OSError(0, "the file was cut short")
+            memory = memory[moved:]
+    except OSError as error:
+        return error.with_traceback(None)
+    return None

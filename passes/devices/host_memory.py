@@ -1,0 +1,158 @@
+"""Host memory that a device can address: a mapped file for the CPU, and pinned RAM for CUDA."""
+
+import ctypes
+import mmap
+import os
+import platform
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import IO, Any
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage
+
+from ..introspect.tensors import as_bytes
+from ..ir import PathLike
+from ..ir.errors import PlannerError
+from ..torch_compat.modes import Unobserved
+from ..torch_compat.tensors import CAN_SWAP_MEMORY
+from .base import Bytes, Wait
+from .pinned_stores import SideStreams
+
+_PORTABLE_AND_MAPPED = 3
+
+
+def why_no_host_memory() -> str | None:
+    if not CAN_SWAP_MEMORY:
+        return f"torch {torch.__version__} cannot move a storage: upgrade to 2.13 or later"
+    if sys.platform != "linux" or "microsoft" in platform.release().lower():
+        return "it needs Linux. Windows and WSL cannot map that much host memory for a device"
+    return None
+
+
+class MappedFile:
+    """One file without a name. Python maps it, since torch's own mappings count as allocated."""
+
+    def __init__(self, directory: PathLike) -> None:
+        self._directory = os.path.abspath(directory)
+        self._file: IO[bytes] | None = None
+        self._rest: Bytes = np.empty(0, np.uint8)
+        self._end = 0
+
+    def reserve(self, nbytes: int) -> Bytes:
+        size = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        try:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(dir=self._directory)  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            if len(self._rest) < size:  # Each mapping takes a descriptor, so they double.
+                length = max(size, self._end)
+                self._file.truncate(self._end + length)
+                mapping = mmap.mmap(self._file.fileno(), length, offset=self._end)
+                self._rest, self._end = np.frombuffer(mapping, np.uint8), self._end + length
+            # Otherwise a full disk would kill the process at the first write.
+            os.posix_fallocate(self._file.fileno(), self._end - len(self._rest), size)
+        except OSError as error:
+            raise PlannerError(
+                f"Cannot offload to {self._directory}: {error.strerror}. Make room there, or "
+                "apply the plan with another offload_dir."
+            ) from error
+        region, self._rest = self._rest[:size], self._rest[size:]
+        return region
+
+    def mapped(self, home: Bytes) -> UntypedStorage:
+        return torch.from_numpy(home).untyped_storage()
+
+    def copy_out(self, target: Tensor, source: Tensor) -> Wait:
+        target.copy_(source)
+        return lambda: None
+
+    copy_in = copy_out
+
+    def beside(self, work: Callable[[], Any]) -> tuple[Any, Wait]:
+        return work(), lambda: None
+
+
+class PinnedMemory(SideStreams):
+    """Registered at its exact size. torch's own pinned blocks round up to a power of two."""
+
+    _is_tried = False
+
+    def reserve(self, nbytes: int) -> Bytes:
+        runtime: Any = torch.cuda.cudart()
+        try:
+            mapping = mmap.mmap(-1, nbytes)
+            region = np.frombuffer(mapping, np.uint8)
+            status = runtime.cudaHostRegister(region.ctypes.data, nbytes, _PORTABLE_AND_MAPPED)
+            torch.cuda.check_error(int(status))
+        except (OSError, torch.cuda.CudaError) as error:
+            _clear_last_error(self.place)
+            raise PlannerError(
+                f"Cannot pin {nbytes} more bytes of host memory to offload to: {error}. Free some "
+                "RAM, or plan again with a smaller host_budget."
+            ) from error
+        unpin = weakref.finalize(
+            region, _unpin, self.place, region.ctypes.data, mapping, os.getpid()
+        )
+        unpin.atexit = False
+        if _device_pointer(region.ctypes.data) != region.ctypes.data:
+            raise _cannot_map("it gives registered memory another address on the device")
+        if not self._is_tried:
+            self._try_copies(region[: mmap.PAGESIZE])
+            self._is_tried = True
+        return region
+
+    def _try_copies(self, home: Bytes) -> None:
+        """`.cpu()` names the direction of its copy, and for mapped memory CUDA leaves that open."""
+        with Unobserved():
+            pattern = torch.arange(len(home), device="cpu").to(torch.uint8)
+
+            def survives(tensor: Tensor) -> bool:
+                return torch.equal(tensor.copy_(pattern).copy_(tensor.clone()).cpu(), pattern)
+
+            ordinary, mapped = pattern.to(self.place), as_bytes(self.mapped(home))
+            if survives(ordinary) and not survives(mapped):
+                raise _cannot_map("its copies to and from registered memory give other bytes")
+            torch.cuda.current_stream(self.place).synchronize()
+
+    def mapped(self, home: Bytes) -> UntypedStorage:
+        return torch.as_tensor(_OnDevice(home), device=self.place).untyped_storage()
+
+
+def _device_pointer(address: int) -> int | None:
+    """torch has no binding for this, but loads CUDA's runtime for the whole process."""
+    pointer = ctypes.c_void_p()
+    ask = ctypes.CDLL(None).cudaHostGetDevicePointer
+    return None if ask(ctypes.byref(pointer), ctypes.c_void_p(address), 0) else pointer.value
+
+
+def _cannot_map(why: str) -> PlannerError:
+    return PlannerError(
+        f"This GPU cannot work on host memory in place: {why}. Plan with offload=False and "
+        "without offload_states, or pin the states and outputs to keep."
+    )
+
+
+class _OnDevice:
+    """The storage that torch makes of it keeps it alive."""
+
+    def __init__(self, home: Bytes) -> None:
+        self._home = home
+        self.__cuda_array_interface__ = home.__array_interface__ | {"version": 2}
+
+
+def _unpin(place: torch.device, address: int, mapping: mmap.mmap, process: int) -> None:
+    if process == os.getpid():
+        torch.cuda.synchronize(place)  # Queued kernels may still use it.
+        runtime: Any = torch.cuda.cudart()
+        runtime.cudaHostUnregister(address)
+
+
+def _clear_last_error(place: torch.device) -> None:
+    """CUDA keeps it for the next launch, which should be ours and not the user's."""
+    with suppress(RuntimeError):
+        torch.ones(1, device=place)

@@ -1,0 +1,101 @@
+"""Checksums of whole storages. They show what no version counter does.
+
+That is a write through `.data`, NumPy or a raw pointer, or a kernel that now gives other bits.
+"""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, UntypedStorage
+from xxhash import xxh3_64_intdigest
+
+from cost_models.call import TensorSpec
+
+from ..ir.errors import PlannerError
+from ..torch_compat.autograd import after_backward, in_backward
+from ..torch_compat.modes import Unobserved
+from .tensors import memory_of
+
+Checksum = int | Tensor
+"""On a GPU it stays there, since reading it would stall the queue."""
+
+_CPU = torch.device("cpu")
+_WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
+_COLUMNS = (977, 983, 991, 997, 1009, 1013, 1019, 1021)
+# CUDA sums a longer column in stages, through a buffer of some megabytes.
+_MOST_ROWS = 2048
+
+
+def checksum(storage: UntypedStorage, nbytes: int | None = None) -> Checksum:
+    """Of its first `nbytes`, or of all."""
+    if storage.device == _CPU:
+        return xxh3_64_intdigest(memory_of(storage)[:nbytes])
+    return device_checksum(storage, storage.nbytes() if nbytes is None else nbytes)
+
+
+def checksum_of_elements(tensor: Tensor) -> Checksum:
+    """For a tensor whose storage may have bytes that nothing wrote."""
+    with Unobserved():
+        span, size = TensorSpec.of(tensor).span, tensor.element_size()
+        start = tensor.storage_offset() * size
+        if span > tensor.numel() or start % _WORDS[0].itemsize:
+            return checksum(tensor.detach().clone().untyped_storage())
+        storage = tensor.untyped_storage()
+        return checksum(storage[start:] if start and span else storage, span * size)
+
+
+def device_checksum(storage: UntypedStorage, nbytes: int) -> Tensor:
+    """Words are summed in a prime number of columns, so that moving them changes it too."""
+    dtype, shape, stride = _layout(nbytes)
+    with Unobserved():
+        words = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, shape, stride)
+        sums = words.sum(1, dtype=dtype).view(-1)
+        return (sums * torch.arange(1, 2 * len(sums) + 1, 2, device=storage.device)).sum()
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(nbytes: int) -> tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]:
+    """Batches of rows, which overlap a little so that one kernel reaches the last word."""
+    dtype = next(word for word in _WORDS if nbytes % word.itemsize == 0)
+    count = nbytes // dtype.itemsize
+    if count < _COLUMNS[-1]:
+        return dtype, (1, 1, count), (0, 0, 1)
+    columns = min(_COLUMNS, key=count.__mod__)
+    rows, tail = divmod(count, columns)
+    batches = -(-rows // _MOST_ROWS)
+    height, extra = divmod(rows, batches)
+    return dtype, (batches, height + extra, columns + tail), (height * columns, columns, 1)
+
+
+class Comparisons:
+    """Raises if two checksums differ. On a GPU it finds that out once, at the end of backward."""
+
+    def __init__(self, waits: bool = False) -> None:
+        """If it `waits`, it finds that out only in `conclude`."""
+        self._waits = waits
+        self._failed: Tensor | int = 0
+        self._errors: list[Callable[[], PlannerError]] = []
+
+    def compare(self, first: Checksum, second: Checksum, error: Callable[[], PlannerError]) -> None:
+        """`error` is kept until the end, so it must hold no tensor."""
+        if type(first) is int and first == second:
+            return
+        self._errors.append(error)
+        if isinstance(first, Tensor):
+            with Unobserved():
+                self._failed = torch.where(first == second, self._failed, len(self._errors))
+        else:
+            self._failed = len(self._errors)
+        if self._waits:
+            return
+        if not (isinstance(first, Tensor) and in_backward()):
+            self.conclude()
+        elif len(self._errors) == 1:
+            after_backward(self.conclude)
+
+    def conclude(self) -> None:
+        failed, errors, self._failed, self._errors = self._failed, self._errors, 0, []
+        with Unobserved():
+            if position := int(failed):
+                raise errors[position - 1]()

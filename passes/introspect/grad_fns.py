@@ -1,0 +1,102 @@
+"""What the nodes of an autograd graph have saved, and which results they can make again."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..torch_compat.autograd import (
+    next_sequence_number,
+    save_named,
+    saved_scalar,
+    saves_of,
+    sequence_number,
+)
+from ..torch_compat.tensors import base_of
+
+aten = torch.ops.aten
+
+
+def context_of(node: Any) -> dict[str, Any]:
+    """What a custom Function has stored on its `ctx`."""
+    return getattr(node, "__dict__", {})
+
+
+def saved_by(node: Any) -> Iterator[Any]:
+    """What an autograd node holds, without unpacking."""
+    return (save.data for save in saves_of([node]))
+
+
+def is_saved_by_its_maker(tensor: Tensor) -> bool:
+    """In a pack hook. To hold such a tensor itself would form a cycle."""
+    node: Any = tensor.grad_fn
+    if node is None:
+        return False
+    is_newest = sequence_number(node) >= next_sequence_number() - 1
+    return is_newest or getattr(node, "to_save", None) is not None
+
+
+def maker_of(tensor: Tensor) -> Any:
+    """The node of the op that made its storage, if no op has written to it since."""
+    node: Any = base_of(tensor).grad_fn
+    return node.next_functions[0][0] if type(node).__name__ == "UnsafeViewBackward0" else node
+
+
+class Recipe(NamedTuple):
+    """An op, with the names under which its node saves all of its arguments."""
+
+    op: Any
+    tensors: tuple[str, ...] = ("self",)
+    scalars: tuple[str, ...] = ()
+    keywords: tuple[str, ...] = ()
+
+
+_BIAS = "bias"
+RECIPES = {
+    "AddmmBackward0": Recipe(aten.addmm.default, (_BIAS, "mat1", "mat2"), (), ("beta", "alpha")),
+    "BmmBackward0": Recipe(aten.bmm.default, ("self", "mat2")),
+    "CosBackward0": Recipe(aten.cos.default),
+    "DivBackward0": Recipe(aten.div.Tensor, ("self", "other")),
+    "GeluBackward0": Recipe(aten.gelu.default, keywords=("approximate",)),
+    "HardswishBackward0": Recipe(aten.hardswish.default),
+    "LeakyReluBackward0": Recipe(aten.leaky_relu.default, scalars=("negative_slope",)),
+    "MishBackward0": Recipe(aten.mish.default),
+    "MmBackward0": Recipe(aten.mm.default, ("self", "mat2")),
+    "MulBackward0": Recipe(aten.mul.Tensor, ("self", "other")),
+    "PowBackward0": Recipe(aten.pow.Tensor_Scalar, scalars=("exponent",)),
+    "SiluBackward0": Recipe(aten.silu.default),
+    "SinBackward0": Recipe(aten.sin.default),
+    "SoftplusBackward0": Recipe(aten.softplus.default, scalars=("beta", "threshold")),
+}
+
+
+def with_recipes(nodes: Iterable[Any]) -> dict[str, Any]:
+    """In the order in which they were made, by names such as `MulBackward0 2/3`."""
+    own = sorted((node for node in nodes if type(node).__name__ in RECIPES), key=sequence_number)
+    kinds = [type(node).__name__ for node in own]
+    totals, seen, named = Counter(kinds), dict.fromkeys(kinds, 0), {}
+    for kind, node in zip(kinds, own, strict=True):
+        seen[kind] += 1
+        named[f"{kind} {seen[kind]}/{totals[kind]}"] = node
+    return named
+
+
+def call_of(
+    node: Any, is_usable: Callable[[Any], bool]
+) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
+    """The op that made it, with its arguments. None unless each operand's save is usable."""
+    recipe, args = RECIPES[type(node).__name__], []
+    for name in recipe.tensors:
+        if name is _BIAS:  # It is not saved, but a weight's own node holds it.
+            operand = getattr(node.next_functions[0][0], "variable", None)
+        else:
+            save = save_named(node, name)
+            operand = save.data if is_usable(save) else None
+        if operand is None:
+            return None
+        args.append(operand)
+    args += [saved_scalar(node, name) for name in recipe.scalars]
+    kwargs = {name: saved_scalar(node, name) for name in recipe.keywords}
+    return recipe.op, tuple(args), kwargs

@@ -1,0 +1,162 @@
+"""Find the memory that kernels really take by running each distinct call once, on zeros."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from cost_models import CostModel
+from cost_models.call import Call, TensorSpec
+from cost_models.flops import family, flops
+from cost_models.hardware import Hardware
+from cost_models.memory import Footprint
+from cost_models.roofline import Roofline
+
+from .devices.base import Device
+from .introspect.ops import OPS
+from .introspect.tensors import storages_of, tensors_in
+from .ir.graph import calls_in
+from .sandbox import without_effects
+from .sandbox.rng import draws_aside, run_aside
+from .sandbox.threads import on_a_new_thread
+from .torch_compat.modes import run_as_inside_a_mode
+
+MAX_BYTES = 256 << 20
+MAX_FLOPS = 5 * 10**10
+
+
+def can_probe(call: Call, device: Device) -> bool:
+    return _is_within(call, 1) and device.can_probe(call)
+
+
+def can_time(call: Call, device: Device) -> bool:
+    """Calibration has the device to itself, and an accelerator needs larger calls to be busy."""
+    is_within = _is_within(call, 1 if device.kind.is_host else 8)
+    return is_within and (family(call) == "matmul" or device.can_probe(call))
+
+
+def _is_within(call: Call, scale: int) -> bool:
+    info = OPS[call.op]
+    is_plain = getattr(call.op, "namespace", "") == "aten" and not info.only_allocates
+    is_all_effect = info.is_collective or info.has_effects or (info.refusal and not info.written)
+    if info.is_foreign and not is_all_effect:
+        # Its kernel need not check an index.
+        is_plain = not any(spec.dtype in (torch.int32, torch.int64) for spec in call.inputs)
+    return is_plain and _nbytes(call) <= scale * MAX_BYTES and flops(call) <= scale**2 * MAX_FLOPS
+
+
+def _nbytes(call: Call) -> int:
+    return sum(spec.span * spec.dtype.itemsize for spec in (*call.inputs, *call.outputs))
+
+
+class Probed:
+    """A cost model that has run the small calls on a device, and asks `base` about the rest."""
+
+    def __init__(self, base: CostModel, calls: Iterable[Call], device: Device) -> None:
+        self.seconds, self._estimate, self._kind = base.seconds, base.footprint, device.kind.name
+        own = [call for call in calls if self._is_own(call) and can_probe(call, device)]
+        self._measured = probe(own, device)
+        self._ratios: dict[Any, tuple[int, float]] = {}
+        """No formula knows a custom op. One too large to run is taken to be like its largest."""
+        for call, footprint in self._measured.items():
+            if OPS[call.op].is_foreign and (nbytes := _nbytes(call)):
+                own_ratio = nbytes, footprint.scratch_bytes / nbytes
+                self._ratios[call.op] = max(own_ratio, self._ratios.get(call.op, own_ratio))
+
+    def footprint(self, call: Call) -> Footprint:
+        if not self._is_own(call):  # It runs on the host.
+            return Footprint(0, ())
+        if call in self._measured:
+            return self._measured[call]
+        estimate, ratio = self._estimate(call), self._ratios.get(call.op, (0, 0.0))[1]
+        return estimate._replace(
+            scratch_bytes=max(estimate.scratch_bytes, int(ratio * _nbytes(call)))
+        )
+
+    def _is_own(self, call: Call) -> bool:
+        return any(spec.device == self._kind for spec in (*call.inputs, *call.outputs))
+
+
+def cost_model_for(
+    graph: fx.Graph, hardware: Hardware, device: Device | None, spare_bytes: float = math.inf
+) -> CostModel:
+    """`device` is the model's, or None if that is on `meta`."""
+    if device is None or device.kind is not hardware.kind:
+        return Roofline(hardware)
+    calls = (call for call in calls_in(graph) if _nbytes(call) <= spare_bytes)
+    return Probed(Roofline(hardware), calls, device)
+
+
+def probe(calls: Iterable[Call], device: Device) -> dict[Call, Footprint]:
+    """Calls that fail on zeros, or for which there is no room, are left out."""
+    found = ((call, footprint) for call in calls if (footprint := _footprint(call, device)))
+
+    def run() -> dict[Call, Footprint]:
+        with draws_aside(device):
+            return dict(found)
+
+    with warnings.catch_warnings(action="ignore"):
+        footprints = on_a_new_thread(run)
+        device.release_cache()
+    return footprints
+
+
+def run_and_measure(op: Any, args: Any, kwargs: dict[str, Any], device: Device) -> tuple[Any, int]:
+    """For a call that cannot be made up again: its result, and its peak with that result."""
+    outcome = []
+
+    def measured() -> int:
+        return device.taken_bytes(lambda: outcome.append(run_as_inside_a_mode(call)))
+
+    call = partial(op, *args, **kwargs)
+    taken = on_a_new_thread(measured) if device.kind.is_host else measured()
+    return outcome.pop(), taken
+
+
+def runnable(call: Call, device: Device) -> Callable[[], object]:
+    """The call on made-up data, for timing. It returns None if the op rejects that data."""
+    args, kwargs = _arguments(call, device)
+    for tensor in tensors_in((*args, *kwargs.values())):
+        if tensor.is_floating_point() and tensor.numel():
+            # Some kernels branch on their values, and zeros would flatter them.
+            flat = tensor.as_strided((TensorSpec.of(tensor).span,), (1,))
+            flat.uniform_(0.1, 1)
+    return partial(_attempt, call, args, kwargs)
+
+
+def _footprint(call: Call, device: Device) -> Footprint | None:
+    try:
+        args, kwargs = _arguments(call, device)
+    except torch.OutOfMemoryError:
+        return None
+    outcome: list[list[torch.Tensor] | None] = []
+    taken = device.taken_bytes(lambda: outcome.append(_attempt(call, args, kwargs)))
+    if outcome[0] is None:
+        return None
+    given = {s for t in tensors_in((*args, *kwargs.values())) for s in storages_of(t)}
+    made = dict.fromkeys(storage for tensor in outcome[0] for storage in storages_of(tensor))
+    sizes = tuple(s.nbytes() * device.holds(s) for s in made if s not in given)
+    return Footprint(max(0, taken - sum(sizes)), sizes)
+
+
+def _attempt(call: Call, args: list[Any], kwargs: dict[str, Any]) -> list[torch.Tensor] | None:
+    work = partial(run_as_inside_a_mode, run_aside, call.op, info := OPS[call.op], args, kwargs)
+    try:
+        return tensors_in([without_effects(call.op, work) if info.is_foreign else work()])
+    except Exception:  # A custom op may raise anything.
+        return None
+
+
+def _arguments(call: Call, device: Device) -> tuple[list[Any], dict[str, Any]]:
+    def build(value: Any) -> Any:
+        if isinstance(value, TensorSpec):
+            place = "cpu" if value.device == "cpu" else device.place
+            flat = torch.zeros(value.span, dtype=value.dtype, device=place)
+            return flat.as_strided(value.shape, value.stride)
+        return [build(item) for item in value] if isinstance(value, tuple) else value
+
+    return build(call.args), {key: build(value) for key, value in call.kwargs}

@@ -1,0 +1,1 @@
+"""The user's training step: its model, batch, loss, optimizers and parallelism."""

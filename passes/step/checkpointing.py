@@ -1,0 +1,75 @@
+"""Where `checkpoint` goes around a module, and where libraries keep their own."""
+
+import functools
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..introspect.modules import module_paths, unwrapped
+from ..introspect.tensors import is_plain
+from ..patches import Slot
+from ..torch_compat.compiler import unless_compiled
+from ..torch_compat.modules import compiled_slot
+
+_THEIR_FUNCTION = "_gradient_checkpointing_func"  # As transformers and diffusers both call it.
+
+
+def region_slots(model: nn.Module, paths: Container[str]) -> dict[str, tuple[nn.Module, Slot]]:
+    """A region is inside its module's hooks, and outside its compiled code."""
+    known = module_paths(model)
+    found: dict[str, tuple[nn.Module, Slot]] = {}
+    for module in model.modules():
+        path = known[id(inner := unwrapped(module))]
+        compiled = path in paths and path not in found and compiled_slot(module)
+        if compiled:
+            found[path] = inner, compiled[0]
+        elif path in paths and module is inner:
+            found.setdefault(path, (module, Slot(vars(module), "forward", module.forward)))
+    return found
+
+
+def repeats_a_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Hooks give each back as an object of its own, and attention asks whether `query is key`."""
+    tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
+    return len(set(map(id, tensors))) < len(tensors)
+
+
+def survives_the_host(args: tuple[Any, ...]) -> bool:
+    """`save_on_cpu` brings each tensor back contiguous, and other strides can give other bits."""
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    are_dense = all(is_plain(t) and t.stride() == _contiguous(t.shape) for t in tensors)
+    return are_dense and not repeats_a_tensor(args, {})
+
+
+def _contiguous(shape: torch.Size) -> tuple[int, ...]:
+    return tuple(shape[dim + 1 :].numel() for dim in range(len(shape)))
+
+
+def their_checkpoints(model: nn.Module) -> Iterator[tuple[Slot, Callable[..., Any]]]:
+    """Each with a plain call to take its place, so that the model still leaves out its cache.
+
+    Reentrant ones stay: they sum gradients in another order than plain code does.
+    """
+    for own in map(vars, model.modules()):
+        theirs = own.get(_THEIR_FUNCTION)
+        is_reentrant = isinstance(theirs, functools.partial) and (
+            theirs.keywords.get("use_reentrant") is not False
+        )
+        if theirs and own.get("gradient_checkpointing") and not is_reentrant:
+            yield Slot(own, _THEIR_FUNCTION, theirs), _plainly
+
+
+def in_eager_code(
+    changes: Iterable[tuple[Slot, Callable[..., Any]]],
+) -> list[tuple[Slot, Callable[..., Any]]]:
+    """The same changes, hidden from the compiler, whose rounding they would change."""
+    return [
+        (slot, functools.partial(unless_compiled, ours, slot.holder.get(slot.key, slot.function)))
+        for slot, ours in changes
+    ]
+
+
+def _plainly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)

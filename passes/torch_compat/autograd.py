@@ -1,0 +1,132 @@
+"""Autograd's graph, its engine and its saved-tensor hooks."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..patches import attribute_set
+from . import PLANNING, C, Private, needs
+from .compiler import never_a_compiled_frame
+
+AUTOGRAD = Private("torch._C._autograd")
+_FUNCTORCH = Private("torch._C._functorch")
+
+
+def autograd_nodes(outputs: Iterable[Tensor], since: int = 0) -> list[Any]:
+    found: dict[Any, None] = {}
+    waiting: list[Any] = [tensor.grad_fn for tensor in outputs]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in found and node._sequence_nr() >= since:
+            found[node] = None
+            for parent, _ in node.next_functions:
+                waiting.append(parent)
+    return list(found)
+
+
+push_saved_tensor_hooks = AUTOGRAD._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks = AUTOGRAD._pop_saved_tensors_default_hooks
+saved_tensor_hooks_allowed = AUTOGRAD._saved_tensors_hooks_is_enabled
+
+
+def active_pack_hook() -> Any:
+    hooks = AUTOGRAD._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
+
+
+def active_hooks() -> tuple[Any, Any]:
+    return AUTOGRAD._top_saved_tensors_default_hooks(True)
+
+
+running_node: Callable[[], Any] = C._current_autograd_node
+current_backward: Callable[[], int] = C._current_graph_task_id
+
+
+def in_backward() -> bool:
+    return current_backward() != -1
+
+
+def backward_keeps_graph() -> bool:
+    return in_backward() and AUTOGRAD._get_current_graph_task_keep_graph()
+
+
+def under_no_grad() -> bool:
+    """The forward of a custom Function does not count. It switches off forward mode too."""
+    return not torch.is_grad_enabled() and (
+        C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+    )
+
+
+def in_functorch_transform() -> bool:
+    return _FUNCTORCH.peek_interpreter_stack() is not None
+
+
+@needs(PLANNING)
+def after_backward(callback: Callable[[], None]) -> None:
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(callback)
+
+
+next_sequence_number: Callable[[], int] = AUTOGRAD._get_sequence_nr
+sequence_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
+
+
+@functools.cache
+def _saved_slots(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saves_of(nodes: Iterable[Any]) -> list[Any]:
+    """Each takes hooks of its own. Its `data` is a tensor, or what a pack hook returned."""
+    saves: list[Any] = []
+    for node in nodes:
+        for name in _saved_slots(type(node)):  # type: ignore[arg-type]
+            try:
+                slot = getattr(node, name)
+            except RuntimeError:  # A backward pass has already released it.
+                continue
+            if type(slot) is tuple:
+                saves += filter(None, slot)
+            elif slot is not None:
+                saves.append(slot)
+    return saves
+
+
+def save_named(node: Any, name: str) -> Any:
+    """One of `saves_of([node])`."""
+    return getattr(node, f"_raw_saved_{name}")
+
+
+def saved_scalar(node: Any, name: str) -> Any:
+    return getattr(node, f"_saved_{name}")
+
+
+results_metadata: Callable[[Any], Any] = operator.attrgetter("_input_metadata")
+"""The shape and dtype of each result of a node's op."""
+
+
+@contextmanager
+def entry_points_wrapped(apply: Callable[..., Any], backward: Callable[..., Any]) -> Iterator[None]:
+    """Route each `Function.apply` and each backward pass through these.
+
+    They are called with the original function first, and `apply` then with the Function's class.
+    """
+    with needs(PLANNING):
+        base = torch.autograd.function._SingleLevelFunction
+        run_backward = torch.autograd._engine_run_backward
+
+    @never_a_compiled_frame
+    def applied(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return apply(super(base, cls).apply, cls, *args, **kwargs)
+
+    with (
+        attribute_set(base, "apply", classmethod(applied)),
+        attribute_set(torch.autograd, "_engine_run_backward", partial(backward, run_backward)),
+    ):
+        yield

@@ -1,0 +1,131 @@
+"""Dispatch modes and function modes: being one, and hiding from them."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ..ir import Result
+from . import PLANNING, C, Private, needs
+from .compiler import never_a_compiled_frame
+
+TorchDispatchMode: Any = Private("torch.utils._python_dispatch").TorchDispatchMode
+_DeviceContext = Private("torch.utils._device").DeviceContext
+_FUNCTION_MODES = Private("torch.overrides")
+_ABOVE_KERNELS = (
+    *("Python", "PythonTLSSnapshot", "ADInplaceOrView"),
+    *("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor"),
+    *("AutocastCPU", "AutocastCUDA", "AutocastIPU"),
+    *("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode"),
+)
+
+
+@functools.cache
+@needs(PLANNING)
+def dispatch_key(name: str) -> Any:
+    return getattr(torch._C.DispatchKey, name)
+
+
+@functools.cache
+def dispatch_keys(names: tuple[str, ...]) -> Any:
+    return functools.reduce(operator.or_, (C.DispatchKeySet(dispatch_key(n)) for n in names))
+
+
+class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
+    """A mode that sits under all others, where it sees the ops that really run."""
+
+    # Higher-order ops such as flex attention reach `__torch_dispatch__` instead of raising.
+    supports_higher_order_operators = True
+
+    def __init_subclass__(cls) -> None:
+        # torch keeps the compiler out with a wrapper, at 3 µs an op. Marking the code is free.
+        never_a_compiled_frame(cls.__torch_dispatch__)
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        # Otherwise compiled code falls back to eager under the mode, which changes its numbers.
+        return True
+
+    # These leave out `__enter__`, whose flags are slow to set and only tell the compiler to stop.
+
+    def push_under_others(self) -> None:
+        above = pop_modes_down_to(None) if has_dispatch_mode() else ()
+        for mode in (self, *reversed(above)):
+            C._push_on_torch_dispatch_stack(mode)
+
+    def pop_from_under_others(self) -> None:
+        for mode in reversed(pop_modes_down_to(self)):
+            C._push_on_torch_dispatch_stack(mode)
+
+
+def pop_modes_down_to(last: DispatchMode | None) -> list[Any]:
+    """The user's modes above it, topmost first. Fake and proxy modes have slots of their own."""
+    above = []
+    while depth := C._len_torch_dispatch_stack():
+        if hasattr(C._get_dispatch_stack_at(depth - 1), "_mode_key"):
+            break
+        mode = C._pop_torch_dispatch_stack(None)
+        if mode is last:
+            break
+        above.append(mode)
+    return above
+
+
+@contextmanager
+def modes_set_aside() -> Iterator[None]:
+    """Unlike under `Unobserved`, fake tensors and other subclasses go on working."""
+    above = pop_modes_down_to(None)
+    try:
+        with C.DisableTorchFunction(), C._DisableFuncTorch():
+            yield
+    finally:
+        for mode in reversed(above):
+            C._push_on_torch_dispatch_stack(mode)
+
+
+has_function_mode: Callable[[], bool] = C._is_torch_function_mode_enabled
+has_dispatch_mode: Callable[[], int] = C._len_torch_dispatch_stack
+set_grad_enabled: Callable[[bool], None] = C._set_grad_enabled
+
+
+class Unobserved:
+    """Run our own ops on plain tensors, out of sight of every mode."""
+
+    __slots__ = ("_dispatch", "_function")
+
+    def __enter__(self) -> None:
+        self._dispatch, self._function = without_dispatch_modes(), without_function_modes()
+        self._dispatch.__enter__()
+        self._function.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._function.__exit__(*exception)
+        self._dispatch.__exit__(*exception)
+
+
+def set_function_mode(mode: TorchFunctionMode, on: bool) -> None:
+    """Add or remove a mode beneath the user's own, which may be entered and left around it."""
+    stack = [_FUNCTION_MODES._pop_mode() for _ in range(C._len_torch_function_stack())]
+    stack = [other for other in reversed(stack) if other is not mode]
+    if on:  # A default device insists on being lowest.
+        stack.insert(sum(isinstance(other, _DeviceContext) for other in stack), mode)
+    for other in stack:
+        _FUNCTION_MODES._push_mode(other)
+
+
+without_dispatch_modes: Callable[[], AbstractContextManager[None]] = C._DisableTorchDispatch
+without_function_modes: Callable[[], AbstractContextManager[None]] = C.DisableTorchFunction
+
+
+def run_as_inside_a_mode(work: Callable[..., Result], *args: Any) -> Result:
+    """In the state in which a dispatch mode runs an op: below autograd, autocast and vmap."""
+    grad_enabled = torch.is_grad_enabled()
+    with C._ExcludeDispatchKeyGuard(dispatch_keys(_ABOVE_KERNELS)), C.DisableTorchFunction():
+        try:
+            return work(*args)
+        finally:
+            set_grad_enabled(grad_enabled)

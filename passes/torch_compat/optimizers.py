@@ -1,0 +1,48 @@
+"""An optimizer's hooks, and its choice of kernels."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch.optim import Optimizer
+
+from ..patches import Slot, replaced
+from . import needs
+from .tensors import FakeTensor
+
+
+def takes_hooks(optimizer: Optimizer) -> bool:
+    """Some wrappers skip `Optimizer.__init__`. They load their state through what they wrap."""
+    return hasattr(optimizer, "_optimizer_load_state_dict_pre_hooks")
+
+
+def step_without_hooks(optimizer: Optimizer) -> None:
+    step: Any = type(optimizer).step
+    (step.__wrapped__ if hasattr(step, "hooked") else step)(optimizer)
+
+
+@contextmanager
+def foreach_by_default(is_on: bool) -> Iterator[None]:
+    """Let torch pick each optimizer's path for this thread's fake tensors as it does on a GPU."""
+    home, thread = vars(sys.modules[Optimizer.__module__]), threading.get_ident()
+    with needs("Planning with an optimizer instance"):
+        slot = Slot(home, name := "_get_foreach_kernels_supported_devices", home[name])
+        supported = home["_foreach_supported_types"]
+
+    def devices() -> list[str]:
+        return [*slot.function(), *["cpu"] * (is_on and threading.get_ident() == thread)]
+
+    supported.append(FakeTensor)
+    try:
+        with replaced([(slot, devices)]):
+            yield
+    finally:
+        supported.remove(FakeTensor)
+
+
+def has_own_step(optimizer: Optimizer) -> bool:
+    """On the instance. A scheduler's wrapper is not counted, since all it does is count."""
+    own = vars(optimizer).get("step")
+    return bool(own) and not hasattr(own, "_wrapped_by_lr_sched")
