@@ -22,7 +22,8 @@ def compare(name, folder):
     plain, overlapped, synchronous = (MODELS[name]()[0] for _ in range(3))
     plan = optimize(plain.model, plain.kwargs, "60%", recompute=False, offload_dir=folder)
     plan.apply(overlapped.model)
-    layout = plan.layout.model_copy(update={"window_bytes": 0, "fetch_order": ()})
+    # Without its schedule, each copy is waited for at once.
+    layout = plan.layout.model_copy(update={"sections": {}})
     plan.model_copy(update={"layout": layout}).apply(synchronous.model)
 
     def step(workload):

@@ -13,18 +13,6 @@ class OptimizerMemory(NamedTuple):
     temporary_bytes: int
 
 
-class Update(NamedTuple):
-    """An optimizer's step in more detail, for plans that offload states."""
-
-    state: dict[str, list[int]]
-    """By block, the size of each tensor."""
-    in_pieces: OptimizerMemory | None
-    """If it can step a few parameters at a time."""
-    piece_bytes: int
-    """The most weights in one piece."""
-    piece_state_bytes: int
-
-
 STATE_TENSORS = {"sgd_momentum": 1, "adam": 2, "adamw": 2}
 """How many of a parameter's size each keeps."""
 

@@ -19,9 +19,10 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 
 from .introspect.ops import OPS
-from .ir.actions import ACTIONS
+from .ir.actions import KEEP, Choice, Technique
 from .ir.names import module_of, numbered, split_name
-from .ir.plan import PlanData
+from .ir.plan import Decision, PlanData
+from .ir.registry import Registry
 from .torch_compat.compiler import (
     joint_graphs_passed_to,
     never_a_compiled_frame,
@@ -118,8 +119,9 @@ def _variant_for(digest: int) -> type[_Variant]:
 
 
 class CompiledPlan:
-    def __init__(self, plan: PlanData) -> None:
-        self._plan, self._drops = plan, drops_of(plan)
+    def __init__(self, plan: PlanData, registry: Registry) -> None:
+        self._plan, self._registry, self._choices = plan, registry, registry.choices_in(plan)
+        self._drops = _drops_of(plan, self._choices)
         self._variants: dict[str, type[_Variant]] = {}
 
     @contextmanager
@@ -141,17 +143,14 @@ class CompiledPlan:
         return zlib.crc32(repr(sorted(inside)).encode())
 
     def describe(self) -> str:
-        decisions = self._plan.activations
-        lost = {
-            **{
-                a.feature: any(d.choice.action is a for d in decisions)
-                for a in ACTIONS
-                if a.feature
-            },
-            "a sliced loss": any(decision.slice_rows for decision in decisions),
-            "rebuilding a node twice": any(decision.stage for decision in decisions),
-        }
-        uses = " or ".join(what for what, is_used in lost.items() if is_used)
+        choices = self._choices.values()
+        used: list[Technique] = [*dict.fromkeys(choice.action for choice in choices)]
+        for transform in self._registry.transforms:
+            if any(d.action != KEEP.word for d in transform.decisions_in(self._plan)):
+                used.append(transform)
+        lost = [technique.feature for technique in used if technique.feature]
+        lost += ["rebuilding a node twice"] if any(choice.stage for choice in choices) else []
+        uses = " or ".join(lost)
         return (
             "The plan was made for eager code, and torch.compile is told to recompute what it "
             "recomputes. The compiler schedules its own memory, so the budget is not guaranteed: "
@@ -165,14 +164,12 @@ def call_with(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
     return forward(*args, **kwargs)
 
 
-def drops_of(plan: PlanData) -> Drops:
+def _drops_of(plan: PlanData, choices: Mapping[Decision, Choice]) -> Drops:
     """For the compiler, which recomputes all results of an op or none. The first one decides."""
     drops: dict[str, dict[str, bool]] = {}
-    actions = dict.fromkeys(plan.layout.unneeded, "keep") | {
-        d.node: d.action for d in plan.activations
-    }
-    for name, action in actions.items():
+    replays = {decision.node: choice.action.replays for decision, choice in choices.items()}
+    for name, is_replayed in (dict.fromkeys(plan.layout.unneeded, False) | replays).items():
         scope, op, position = split_name(name)
         known = drops.setdefault(scope, {})
-        known[op] = known.get(op, False) if position else action == "checkpoint"
+        known[op] = known.get(op, False) if position else is_replayed
     return drops

@@ -8,9 +8,8 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,16 +17,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from .actions import REGISTRY
 from .devices import device_of
 from .introspect.modules import check_is_module, describe_modules, unwrapped
-from .introspect.tensors import HOMES, is_away, storages_of
 from .ir import PathLike
+from .ir.actions import Resources
 from .ir.errors import PlannerError
 from .ir.plan import PlanData
-from .runtime.homes import Homes
 from .runtime.runner import Runner
-from .runtime.states import States
-from .runtime.wrappers import check_parallelism
+from .runtime.wrappers import check_wrappers
 from .torch_compat.compiler import is_exporting, is_under_the_compiler, outside_the_graph
 
 _WHY_THE_GRAPH_BREAKS = (
@@ -77,27 +75,31 @@ class PlannedForward:
         return forward
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        is_plain = self.is_lifted or is_exporting() or torch.jit.is_tracing()
-        trains = torch.is_grad_enabled() and not is_plain
-        if trains and is_under_the_compiler() and self.runner.is_exact:
-            self.runner.coverage.on_compiled()
-            trains = False
-        if not trains:
-            # The compiler of torch 2.11 cannot trace the binding in `__wrapped__`.
-            plain = self.own or functools.partial(type(self.model).forward, self.model)
-            if is_plain or is_under_the_compiler():
-                return plain(*args, **kwargs)
-            return self.runner.evaluate(self.model, plain, args, kwargs)
-        if is_under_the_compiler():
+        is_compiling = is_under_the_compiler()
+        if self.is_lifted or is_exporting() or torch.jit.is_tracing():
+            return self._plain()(*args, **kwargs)
+        if not torch.is_grad_enabled():
+            if is_compiling:
+                return self._plain()(*args, **kwargs)
+            return self.runner.evaluate(self.model, self._plain(), args, kwargs)
+        if not is_compiling:
+            return self._run(None, args, kwargs)
+        if not self.runner.is_exact:
             return outside_the_graph(self._run, _WHY_THE_GRAPH_BREAKS, args, kwargs)
-        return self._run(None, args, kwargs)
+        self.runner.coverage.on_compiled()
+        return self._plain()(*args, **kwargs)
+
+    def _plain(self) -> Callable[..., Any]:
+        """The compiler of torch 2.11 cannot trace the binding in `__wrapped__`."""
+        return self.own or functools.partial(type(self.model).forward, self.model)
 
     def _run(self, compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.runner.run(self.model, self.__wrapped__, args, kwargs, compiled)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> PlannedForward:
         model, own = copy.deepcopy(self.model, memo), copy.deepcopy(self.own, memo)
-        return PlannedForward(model, own, Runner(self.runner.plan, self.runner.offload_dir))
+        runner = new_runner(self.runner.plan, Resources(self.runner.resources.offload_dir))
+        return PlannedForward(model, own, runner)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled model gets its plain forward, and so loads without this package."""
@@ -112,32 +114,36 @@ _INSTALLED: weakref.WeakKeyDictionary[nn.Module, weakref.ref[PlannedForward]] = 
 )
 
 
+def new_runner(plan: PlanData, resources: Resources) -> Runner:
+    return Runner(plan, REGISTRY, resources)
+
+
 def prepare(plan: PlanData, model: nn.Module, offload_dir: PathLike | None) -> Runner:
     """All of applying a plan that can fail. It changes nothing."""
     check_match(plan, model)
-    check_parallelism(plan, model, may_be_wrapped_later=True)
-    runner, device = Runner(plan, offload_dir), device_of(model.parameters())
+    runner = new_runner(plan, Resources(offload_dir))
+    check_wrappers(plan, model, runner.installed, may_be_wrapped_later=True)
+    device = device_of(model.parameters())
     if offload_dir is not None or device.kind.name == plan.assumptions.device:
         runner.move_to(device)  # Otherwise the model may be moved to its device later.
     runner.coverage.compare(unwrapped(model))
     return runner
 
 
-def install(runner: Runner, model: nn.Module, optimizers: Iterable[Optimizer] = ()) -> None:
+def install(runner: Runner, model: nn.Module, optimizers: Collection[Optimizer] = ()) -> None:
     """Replaces any plan that the model already has."""
     model = unwrapped(model)
-    if runner.states:  # States go straight from the old plan's places to the new one's.
-        runner.states.place(model, optimizers)
-    elif not runner.plan.assumptions.offload_states:
-        _bring_back(model)
+    earlier = _planned_forward(model)
+    runner.attach(model, optimizers, earlier.runner if earlier else None)
     _close(model)
     runner.coverage.watch(model)
     vars(model)["forward"] = PlannedForward(model, vars(model).get("forward"), runner)
 
 
 def uninstall(model: nn.Module) -> None:
-    if states := _states_of(model := unwrapped(model)):
-        states.restore(model)
+    forward = _planned_forward(model := unwrapped(model))
+    for each in forward.runner.installed if forward else ():
+        each.detach(model)
     _close(model)
 
 
@@ -145,21 +151,6 @@ def _close(model: nn.Module) -> None:
     if forward := _planned_forward(model):
         forward.runner.close()
     _lift(model)
-
-
-def _states_of(model: nn.Module) -> States | None:
-    forward = _planned_forward(model)
-    return forward.runner.states if forward else None
-
-
-def _bring_back(model: nn.Module) -> None:
-    """For a plan that counts all states as on the device."""
-    if states := _states_of(model):
-        states.restore(model)
-    elif away := [s for p in model.parameters() if HOMES for s in storages_of(p) if is_away(s)]:
-        homes = Homes(device_of(model.parameters()), os.curdir)
-        for storage in away:
-            homes.bring_back(storage)
 
 
 def _lift(model: nn.Module) -> None:

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 
 from torch import fx
 
+from passes.actions.states import STATES
 from passes.emit import solution_of
 from passes.introspect.user_code import warn
 from passes.ir import PathLike
 from passes.ir.errors import BudgetError, PlannerError
-from passes.ir.regions import IllegalRegion
 from passes.ir.units import format_bytes
 from passes.lower import Setting
 from passes.rewrite import check_match
@@ -29,7 +29,7 @@ from .options import Options
 from .pipeline import emit, search_for, solve
 from .plan import Plan, Remembered
 from .ranks import planned_together
-from .report.advice import WayOut
+from .refusal import WayOut
 from .report.charts import Point
 from .report.page import render
 from .report.terminal import ProgressLine
@@ -136,11 +136,7 @@ class Analysis:
 
     def _solution_of(self, plan: Plan) -> Solution:
         check_match(plan, self.workload.model)
-        try:
-            return solution_of(plan, self.search.setting_with(plan.regions))
-        except IllegalRegion as error:
-            path, why = next(iter(error.args[0].items()))
-            raise PlannerError(f"{path} cannot be checkpointed whole, since {why}.") from None
+        return solution_of(plan, self.search.setting_for(plan))
 
     def repriced(self, plan: Plan) -> Plan:
         """The same actions and budget, with predictions that may be over that budget."""
@@ -150,7 +146,7 @@ class Analysis:
     def plan_of(self, solution: Solution, budget_bytes: int) -> Plan:
         folder = self._options.offload_dir
         expands = min(budget_bytes, self.room.auto_bytes) > self.room.fragmented_bytes
-        moves = bool(solution.lowered.states and solution.lowered.states.update)
+        moves = bool(STATES.update_in(solution))
         optimizers = instances(checked_optimizers(self._options.optimizer))
         return emit(
             self.workload,

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from passes.cross_entropy import SlicedLoss
+from passes.actions.sliced_loss.wrapper import SlicedLoss
+from passes.actions.states.host_storage import adopt_parameters
 from passes.devices import device_at
 from passes.devices.host_memory import why_no_host_memory
 from passes.introspect.modules import check_is_module
 from passes.ir.errors import PlannerError
-from passes.runtime.homes import adopt_parameters
 
 from .analysis import Analysis
 from .assumptions import workload_of

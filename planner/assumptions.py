@@ -12,15 +12,14 @@ import torch
 from torch import nn
 
 from cost_models.hardware import Hardware
+from passes.actions import REGISTRY
 from passes.devices import device_at
 from passes.devices.base import Device
-from passes.devices.host_memory import why_no_host_memory
 from passes.introspect.modules import describe_precision
 from passes.introspect.tensors import shape_of, tensors_of_batch
-from passes.ir.actions import ACTIONS, Action
+from passes.ir.actions import KEEP, SavedTensorAction
 from passes.ir.errors import PlannerError
 from passes.ir.plan import Assumptions
-from passes.runtime.homes import refuse_shared_memory
 from passes.step.optimizers import Optimizers, checked_optimizers, name_of
 from passes.step.workload import Workload, assuming_parallelism, describe_step
 
@@ -44,7 +43,7 @@ def workload_of(
 
 def permissions(
     options: Options, hardware: Hardware, device: Device
-) -> tuple[frozenset[Action], int | None]:
+) -> tuple[frozenset[SavedTensorAction], int | None]:
     """The actions that a plan may take, and the most that it may offload."""
     host_budget, folder = _host_budget(options.host_budget, hardware), options.offload_dir
     if folder is not None and not os.path.isdir(folder):
@@ -52,18 +51,13 @@ def permissions(
     if hardware.kind.is_host and not device.kind.is_host:
         raise PlannerError(f"The model is on a GPU, and the hardware {hardware.name} is a CPU.")
     has_room = host_budget != 0 and not (hardware.kind.is_host and folder is None)
-    allowed = {"checkpoint": options.recompute, "offload": options.offload and has_room}
-    return frozenset(action for action in ACTIONS if allowed.get(action.word)), host_budget
-
-
-def check_states_can_leave(workload: Workload, options: Options, hardware: Hardware) -> None:
-    workload.parallelism.refuse_offloaded_states()
-    for name, parameter in workload.model.named_parameters():
-        refuse_shared_memory(name, parameter)
-    if hardware.kind.is_host and options.offload_dir is None:
-        raise PlannerError("On the CPU, offload_states needs offload_dir, a folder on a disk.")
-    if hardware.kind is workload.device.kind and (refusal := why_no_host_memory()):
-        raise PlannerError(f"offload_states cannot be used, since {refusal}.")
+    allowed = (
+        action
+        for action in REGISTRY.actions
+        if action is not KEEP and (options.recompute or not action.replays)
+        if (options.offload and has_room) or not action.uses_host
+    )
+    return frozenset(allowed), host_budget
 
 
 def options_assumed(assumed: Assumptions, own_optimizer: Any) -> dict[str, Any]:

@@ -17,13 +17,13 @@ from cost_models.call import Call
 from cost_models.flops import family, flops
 from cost_models.hardware import Hardware
 from cost_models.roofline import moved_bytes, signature
+from passes.actions.bits import PackedMask
+from passes.actions.offload.scheduler import Scheduler
 from passes.devices.base import Device, Store
 from passes.ir import PathLike, Progress, no_progress
 from passes.ir.graph import calls_in
 from passes.probe import can_time, runnable
 from passes.rewrite import plans_lifted
-from passes.runtime.bits import PackedMask
-from passes.runtime.offload import Scheduler
 from passes.sandbox.rng import draws_aside
 from passes.step.workload import Workload, describe_step
 from passes.trace import trace_step
@@ -157,7 +157,7 @@ def _packing_rates(clock: Clock) -> dict[str, float]:
     mask = torch.rand(1 << 20).round()
     return {
         "pack_mask": mask.numel() / clock(partial(PackedMask, mask)),
-        "unpack_mask": mask.numel() / clock(PackedMask(mask).fetch),
+        "unpack_mask": mask.numel() / clock(PackedMask(mask).unpack),
     }
 
 
@@ -171,10 +171,10 @@ def _matmul_seconds(clock: Clock, side: int) -> dict[str, float]:
 def _link_rates(store: Store, clock: Clock) -> dict[str, float]:
     storage = torch.ones(4 << 20).untyped_storage()
     scheduler = Scheduler(store, window=0, order={})
-    parked = scheduler.park("", storage)
+    parked = scheduler.pack("", storage)
     return {
-        "offload_bandwidth": storage.nbytes() / clock(partial(scheduler.park, "", storage)),
-        "fetch_bandwidth": storage.nbytes() / clock(parked.fetch),
+        "offload_bandwidth": storage.nbytes() / clock(partial(scheduler.pack, "", storage)),
+        "fetch_bandwidth": storage.nbytes() / clock(parked.unpack),
     }
 
 

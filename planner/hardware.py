@@ -3,6 +3,7 @@
 import difflib
 import math
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,15 +11,14 @@ import psutil
 import torch
 import yaml
 from pydantic import ValidationError
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from cost_models.hardware import Hardware
 from passes.devices.base import Device
-from passes.introspect.tensors import storages_of, tensors_of_batch
+from passes.introspect.tensors import is_away, storages_of, tensors_of_batch
 from passes.ir import PathLike
 from passes.ir.errors import PlannerError
 from passes.ir.graph import Trace, costs_of, storages_in
-from passes.runtime.homes import bytes_on
 from passes.step.optimizers import Optimizers, instances
 from passes.step.workload import Workload
 
@@ -166,4 +166,8 @@ def resident_bytes(workload: Workload, optimizers: Optimizers) -> int:
     state = [optimizer.state for optimizer in instances(optimizers)]
     tensors: list[Tensor] = [*model.parameters(), *model.buffers()]
     tensors += tensors_of_batch((batch, gradients, state))
-    return bytes_on(workload.device, (s for tensor in tensors for s in storages_of(tensor)))
+    return _bytes_on(workload.device, (s for tensor in tensors for s in storages_of(tensor)))
+
+
+def _bytes_on(device: Device, storages: Iterable[UntypedStorage]) -> int:
+    return sum(s.nbytes() for s in set(storages) if device.holds(s) and not is_away(s))

@@ -1,40 +1,42 @@
 """The stages of planning, in their order. `Plan.apply` is the last: it rewrites the model."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from cost_models.hardware import Hardware
+from passes.actions import REGISTRY
+from passes.actions.module_checkpoint import MODULE_CHECKPOINT
+from passes.actions.module_checkpoint.nodes import Regions
+from passes.actions.module_checkpoint.search import RegionSearch, Retracer
+from passes.actions.states import STATES
+from passes.actions.states.optimizer import check_states_can_leave, offloading_states
 from passes.annotate import annotate
-from passes.devices.host_memory import why_no_host_memory
-from passes.emit import describe_layout, name_decisions, name_losses, name_regions, name_states
+from passes.emit import describe_layout, name_choices
 from passes.introspect.modules import present_modes
 from passes.ir import Progress
-from passes.ir.actions import OFFLOAD
-from passes.ir.errors import PlannerError
-from passes.ir.graph import Trace, ops_of
-from passes.ir.regions import IllegalRegion, Regions
-from passes.ir.states import GRADIENTS, OPTIMIZER_STATE, OUTPUT, WEIGHTS
+from passes.ir.errors import IllegalTransform, PlannerError
+from passes.ir.graph import Trace
+from passes.ir.transforms import Transform
 from passes.lower import Setting
 from passes.lower.pins import resolve_pins
-from passes.lower.states import state_nodes
 from passes.probe import cost_model_for
 from passes.rewrite import plans_lifted
 from passes.runtime.coverage import covered
-from passes.runtime.homes import on_several_streams
 from passes.simulate import Solution
-from passes.solve.regions import RegionSearch, Retracer
+from passes.simulate.room import roomy_modules
 from passes.step.optimizers import checked_optimizers
 from passes.step.workload import Workload
 from passes.trace import trace_step
-from passes.trace.optimizer import describe_update, memory_of_update
+from passes.trace.optimizer import memory_of_update
 
-from .assumptions import check_states_can_leave, permissions
+from .assumptions import permissions
 from .hardware import check_is_plausible, load_hardware
 from .options import Options
 from .plan import Plan
-from .report.advice import WayOut, advice, breakdown, refusal
+from .refusal import WayOut, refusal
+from .report.advice import advice, breakdown
 
 
 def capture(workload: Workload, options: Options, progress: Progress) -> Setting:
@@ -43,22 +45,25 @@ def capture(workload: Workload, options: Options, progress: Progress) -> Setting
     hardware = load_hardware(options.hardware, device)
     allowed, host_budget = permissions(options, hardware, device)
     if options.offload_states:
-        check_states_can_leave(workload, options, hardware)
-    trace = annotated_trace(workload, hardware, progress)
+        check_states_can_leave(workload, hardware, options.offload_dir)
+    trace = annotated_trace(workload, hardware, progress, {})
     check_is_plausible(hardware, trace)
     update = memory_of_update(optimizers, trace, workload, hardware)
-    outputs = frozenset([OUTPUT] if OFFLOAD in allowed and not why_no_host_memory() else [])
-    setting = Setting(trace, hardware, update, allowed, host_budget, {}, outputs)
+    setting = Setting(trace, hardware, update, REGISTRY, allowed, host_budget)
     if options.offload_states:
-        setting = freeing_states(setting, workload, options)
-    states = [s.name for s in state_nodes(trace, hardware, setting.update, setting.movable, {})]
-    return replace(setting, pins=resolve_pins(options.pin or {}, trace, allowed, states))
+        setting = offloading_states(setting, workload, optimizers)
+    return replace(setting, pins=resolve_pins(options.pin or {}, setting))
 
 
-def annotated_trace(workload: Workload, hardware: Hardware, progress: Progress) -> Trace:
+def annotated_trace(
+    workload: Workload, hardware: Hardware, progress: Progress, in_place: Mapping[Transform, Any]
+) -> Trace:
+    """`in_place` has the transforms that the step is to run with, and their variants."""
     device = workload.device
+    absent = None if hardware.kind is device.kind else hardware
+    transforms = {transform: in_place.get(transform) for transform in REGISTRY.transforms}
     with plans_lifted(workload.model), covered():
-        trace = trace_step(workload, progress, None if hardware.kind is device.kind else hardware)
+        trace = trace_step(workload, progress, absent, transforms)
     progress("Measuring kernels", 0, 1)
     on_meta = any(parameter.is_meta for parameter in workload.model.parameters())
     model = cost_model_for(trace.graph, hardware, None if on_meta else device, workload.spare_bytes)
@@ -76,28 +81,15 @@ def search_for(workload: Workload, options: Options, progress: Progress) -> Regi
     def retrace(regions: Regions) -> Trace:
         try:
             with as_before():
-                return annotated_trace(
-                    replace(workload, regions=regions), setting.hardware, progress
-                )
+                in_place: dict[Transform, Any] = {MODULE_CHECKPOINT: regions}
+                return annotated_trace(workload, setting.hardware, progress, in_place)
         except PlannerError as error:
             why = f"the step then fails: {error.__cause__ or error}".partition("\n")[0]
-            raise IllegalRegion(dict.fromkeys(regions, why)) from error
+            raise IllegalTransform(dict.fromkeys(regions, why)) from error
 
     retracer = Retracer(setting.trace, retrace)
     return RegionSearch(
         setting, options.time_limit, progress, retracer, options.regions == "modules"
-    )
-
-
-def freeing_states(setting: Setting, workload: Workload, options: Options) -> Setting:
-    optimizers = checked_optimizers(options.optimizer)
-    for op in (op for op in ops_of(setting.trace.graph) if op.side_stream):
-        raise on_several_streams(op.scope)
-    return replace(
-        setting,
-        movable=setting.movable | {WEIGHTS, GRADIENTS, OPTIMIZER_STATE},
-        update=describe_update(optimizers, setting.optimizer, workload, setting.hardware),
-        accumulates=workload.grad_accumulation,
     )
 
 
@@ -108,13 +100,13 @@ def solve(
 
     `ways_out` is for a refusal. It is told whether the states alone are over the budget.
     """
-    is_hopeless = budget_bytes is not None and budget_bytes < search.resident_bytes
+    is_hopeless = budget_bytes is not None and budget_bytes < _resident_bytes(search)
     if budget_bytes is None:
         solution = search.lowest
     else:
         solution = search.quick if is_hopeless else search.fastest(budget_bytes)
     if budget_bytes is not None and solution.peak > budget_bytes:
-        setting = search.setting_with(solution.lowered.trace.regions)
+        setting = search.setting_of(solution)
         notes = [*search.notes, *advice(search.setting, solution, search.baseline)]
         raise refusal(budget_bytes, solution, setting, notes, ways_out(is_hopeless), is_hopeless)
     if solution.host_bytes > (search.setting.host_budget or math.inf):
@@ -122,20 +114,23 @@ def solve(
     return solution
 
 
+def _resident_bytes(search: RegionSearch) -> int:
+    """What outlives a step, and may not leave the device."""
+    may_leave = STATES.options_in(search.setting).update
+    kinds = () if may_leave else ("parameters", "optimizer state")
+    return sum(int(search.baseline.lowered.fixed.get(kind, [0])[-1]) for kind in kinds)
+
+
 def emit(workload: Workload, search: RegionSearch, solution: Solution, **fields: Any) -> Plan:
     """Name the solver's choices."""
-    regions, baseline = solution.lowered.trace.regions, search.baseline
-    setting, modules_only = search.setting_with(regions), bool(fields["assumptions"].regions)
-    decisions = name_regions(search.offers, regions, modules_only)
+    setting, baseline = search.setting_of(solution), search.baseline
+    registry, modules_only = setting.registry, bool(fields["assumptions"].regions)
+    roomy, grad_fns = roomy_modules(solution)
+    decisions = [] if modules_only else name_choices(solution, registry, grad_fns)
+    decisions += [d for each in registry.transforms for d in each.decisions(solution, setting)]
     notes = [*setting.trace.notes, *fields.pop("notes")]
-    if modules_only:
-        notes += search.notes
-    else:
-        decisions += name_decisions(solution)
-        decisions += name_losses(setting.trace, solution.lowered.trace.slices)
-        decisions += name_states(solution, setting) if solution.lowered.states else []
-        notes += advice(search.setting, solution, baseline)
-    layout = describe_layout(workload, decisions, solution)
+    notes += search.notes if modules_only else advice(search.setting, solution, baseline)
+    layout = describe_layout(workload, decisions, solution, registry, roomy)
     every_block = search.every_block
     return Plan(
         predicted_peak_bytes=solution.peak,
@@ -147,7 +142,7 @@ def emit(workload: Workload, search: RegionSearch, solution: Solution, **fields:
         checkpointing_overhead=every_block and round(every_block[1], 5),
         notes=tuple(notes),
         decisions=tuple(decisions),
-        layout=layout.model_copy(update={"unneeded": (), "writers": (), "roomy": ()})
+        layout=layout.model_copy(update={"unneeded": (), "writers": (), "drop_on_return": ()})
         if modules_only
         else layout,
         **fields,

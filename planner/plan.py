@@ -10,6 +10,7 @@ from pydantic import Field
 from torch import nn
 from torch.optim import Optimizer
 
+from passes.actions.module_checkpoint.code import as_code
 from passes.ir import PathLike
 from passes.ir.errors import PlannerError
 from passes.ir.plan import PlanData
@@ -19,7 +20,6 @@ from passes.step.optimizers import checked_optimizers, instances
 from .files.plan_file import from_yaml, to_yaml
 from .files.yaml_io import write_text
 from .ranks import same_on_all_ranks
-from .report.code import as_code
 from .report.summary import as_html, summarize
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -6,16 +6,18 @@ from dataclasses import replace
 
 import torch
 
+from passes.actions.module_checkpoint.search import RegionSearch
+from passes.actions.states.optimizer import offloading_states
 from passes.devices.host_memory import why_no_host_memory
 from passes.ir import Progress
 from passes.ir.errors import PlannerError
-from passes.solve.regions import RegionSearch
+from passes.step.optimizers import checked_optimizers
 from passes.step.workload import Workload
 
 from .batch_size import batch_size, with_batch_size
 from .options import Options
-from .pipeline import freeing_states, search_for
-from .report.advice import WayOut
+from .pipeline import search_for
+from .refusal import WayOut
 
 # Up to this many ops, a full search for each takes a few seconds.
 _SHORT_STEP = 3000
@@ -39,7 +41,8 @@ def ways_out(
     if may_leave and not options.offload_states:
         folder = " and an offload_dir" if search.setting.hardware.kind.is_host else ""
         with suppress(PlannerError):  # Its optimizer cannot be followed that closely.
-            other = search.varied(freeing_states(search.setting, workload, options))
+            optimizers = checked_optimizers(options.optimizer)
+            other = search.varied(offloading_states(search.setting, workload, optimizers))
             yield WayOut(
                 f"offload_states=True{folder} (--offload-states)",
                 (other.quick if is_hopeless else other.lowest).peak,

@@ -71,7 +71,7 @@ def adopted(monkeypatch):
 
     def noting(tape, *args):
         is_done = adopt(tape, *args)
-        nodes.extend([args[-1].node] * is_done)
+        nodes.extend([args[-2]] * is_done)
         return is_done
 
     monkeypatch.setattr(Tape, "adopt", noting)

@@ -141,3 +141,8 @@ def assert_holds(plan, run, plain):
     assert_same(run.results, plain.results)
     assert run.peak <= plan.predicted_peak_bytes <= plan.budget_bytes
     assert plan.predicted_peak_bytes <= 1.03 * run.peak
+
+
+def states_in(plan):
+    kinds = (":weights", ":gradients", ":optimizer_state")
+    return [decision for decision in plan.decisions if decision.node.endswith(kinds)]

@@ -14,7 +14,6 @@ from cost_models.op_facts import (
     FILL_ALL_RESULTS,
     NEVER_REPEAT,
     RESIZES,
-    SCALINGS,
     UNDECLARED_VIEWS,
     stem,
 )
@@ -185,10 +184,6 @@ def refusal_for(info: OpInfo, tensors: list[Tensor]) -> str | None:
         if not is_plain(tensor):
             return f"{info.name} works on a sparse, conjugated or subclassed tensor"
     return None
-
-
-def is_scaling(name: str, args: tuple[Any, ...]) -> bool:
-    return name in SCALINGS and len(args) == 2 and isinstance(args[1], (int, float))
 
 
 _SPECTRAL_CALLS = {"svdvals", "eigvalsh", "eigvals", "matrix_norm", "matrix_rank", "cond", "pinv"}

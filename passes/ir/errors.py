@@ -29,6 +29,14 @@ class StepFailed(PlannerError):
         return PlannerError, (str(self),)
 
 
+class IllegalTransform(Exception):
+    """The step was traced with a transform in place. The argument says, by path, why it may not."""
+
+
+def plan_mismatch(what: str) -> PlannerError:
+    return PlannerError(f"{what}. The model, its mode or its input has changed: plan again.")
+
+
 class PlanWarning(UserWarning):
     """Training stays exact, but may take more memory than the plan says."""
 

@@ -15,13 +15,18 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from torch import fx
 
 from cost_models.call import Call, TensorSpec
 
+if TYPE_CHECKING:
+    from .transforms import Transform
+
 NEVER = sys.maxsize
+REBOUND = "the forward assigns to a tensor's .data"
+"""A value of `Storage.must_keep`."""
 
 Kind = Literal[
     "parameters", "buffers", "inputs", "activations", "gradients", "temporaries", "communication"
@@ -54,10 +59,10 @@ class Storage:
     """Set where the size depends on the data: its bound, or `NEVER` if there is none."""
     on_context: bool = False
     """A custom Function keeps it as an attribute, so it lives as long as the loss does."""
-    state: str = ""
-    """The state that it is part of, if it could live on the host."""
+    group: str = ""
+    """Set by a transform that decides on it together with others, which all outlive the step."""
     settled: int = 0
-    """The tick from which it could."""
+    """The tick from which that transform could move it."""
     node: fx.Node = field(init=False, repr=False)
     """The op that makes it, or its placeholder."""
 
@@ -102,31 +107,6 @@ class Cost(NamedTuple):
     """What the tape holds for a cheaper replay."""
 
 
-@dataclass
-class LossSite:
-    """One call of cross-entropy."""
-
-    name: str
-    in_forward: bool
-    forward: range
-    shape: tuple[int, ...]
-    needs_softmax: bool
-    smooths_by_weight: bool
-    itemsize: int
-    """Of the widest dtype that a slice is computed in."""
-    aligned_rows: int
-    """Slices start at multiples of this."""
-    logits: Storage | None
-    """The storage from which a slice would start."""
-    refusal: str | None
-    """Why it cannot be sliced."""
-    redone: list[Storage] = field(default_factory=list)
-    """The results of the upcast and `log_softmax` between those logits and the call."""
-    backward: list[int] = field(default_factory=list)
-    upcast: str = ""
-    """The node of an upcast that nothing but the loss reads, so that slicing spares it."""
-
-
 class ModuleCall(NamedTuple):
     path: str
     kind: str
@@ -167,27 +147,28 @@ class Trace:
     compiled_calls: int
     """Of those, and of compiled functions."""
     notes: list[str]
-    losses: list[LossSite]
     extent: Extent
     sparse_rows: dict[int, int]
     """By the id of each parameter whose gradient is sparse, how many entries that has."""
     calls: list[ModuleCall]
-    regions: dict[str, bool]
-    """The module regions that it ran with."""
-    drawing: list[str]
-    """Those of them that draw random numbers."""
+    matches: dict[Transform, Any]
+    """What each transform's matcher found."""
+    wrapped: list[str]
+    """Modules that ran inside a transform's wrapper."""
     replaces_checkpointing: bool
     """It ran without the checkpointing that was switched on in the model."""
     streams: int = 1
     """How many there are. Libraries keep a workspace for each."""
-    region_seconds: float = 0.0
-    """What the regions add to its ops' time."""
-    slices: dict[str, int] = field(default_factory=dict)
-    """The rows in a slice, for each loss that this version of the step slices."""
+    wrapped_seconds: float = 0.0
+    """The part of its ops' time that those wrappers cause."""
     added_seconds: float = 0.0
-    """What that slicing costs."""
+    """All that transforms add to the step."""
+    needs_recorder: bool = False
+    """For a transform's sake, even if no node is dropped."""
     earlier_output_bytes: int = 0
     """By how much the output that the loop still holds is larger than this step's."""
+    rewritten: dict[Any, Trace] = field(default_factory=dict, init=False, repr=False)
+    """A cache of what transforms make of it, by their variant."""
 
 
 def op_nodes(graph: fx.Graph) -> list[fx.Node]:

@@ -45,6 +45,11 @@ def module_of(scope: str) -> str:
     return path if mark and call.isdecimal() else scope
 
 
+def module_in(name: str) -> str:
+    """The path of the module that a node belongs to."""
+    return module_of(split_name(name)[0])
+
+
 def enclosing(path: str) -> Iterator[str]:
     """The paths of the modules around this one, out to the root."""
     while path:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Annotated, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -15,14 +15,11 @@ from pydantic import (
     model_validator,
 )
 
-from .actions import ACTIONS, Choice
 from .names import natural_order, split_block
-from .regions import is_region
-from .states import OUTPUT, state_kind
 
 Count = Annotated[int, Field(ge=0, strict=True)]
 Word = Annotated[
-    Literal["keep", "offload", "checkpoint"],
+    str,
     BeforeValidator(lambda text: text.strip().lower() if isinstance(text, str) else text),
 ]
 _SORTED = AfterValidator(lambda names: tuple(sorted(names, key=natural_order)))
@@ -34,7 +31,9 @@ class Frozen(BaseModel):
 
 
 class Decision(Frozen):
-    """What happens to a state, or to a storage that backward or a replay needs."""
+    """What happens to a storage that backward needs, or to a node of a transform."""
+
+    model_config = ConfigDict(extra="allow")
 
     node: str
     module: str
@@ -44,24 +43,17 @@ class Decision(Frozen):
     reason: str
     stage: Count = 0
     """Above 0, it is rebuilt again instead of staying while nodes of other stages are rebuilt."""
-    as_bits: bool = False
-    """It is a mask that is held as bits, and expanded in backward."""
     grad_fn: str | None = None
     """Which autograd node of its roomy module can make it again, such as `MulBackward0 2/3`."""
-    slice_rows: Count | None = None
-    """It is a cross-entropy that is recomputed this many rows at a time."""
     max_size_bytes: Count | Literal["unbounded"] | None = None
     """Set if its size depends on the data."""
     only: tuple[Word, ...] | None = None
     """Set if some actions would not be exact, or would free nothing: the others."""
 
     @property
-    def choice(self) -> Choice:
-        named = (
-            a for a in ACTIONS if a.word == self.action and (not a.flag or getattr(self, a.flag))
-        )
-        action = [*named][-1]
-        return Choice(action, self.stage * action.replays)
+    def details(self) -> dict[str, Any]:
+        """The fields that only its action or transform knows."""
+        return self.model_extra or {}
 
     @model_validator(mode="after")
     def _is_legal(self) -> Decision:
@@ -98,6 +90,16 @@ class Assumptions(Frozen):
     """If not, the plan may change rounding."""
 
 
+class Section(Frozen):
+    """What one action or transform stores in a layout. Each field has a default."""
+
+    key: ClassVar[str]
+
+    @classmethod
+    def of(cls, plan: PlanData) -> Self:
+        return cls.model_validate(plan.layout.sections.get(cls.key, {}))
+
+
 class Layout(Frozen):
     """What the rewriter needs to know of the traced model. Not for editing."""
 
@@ -114,25 +116,12 @@ class Layout(Frozen):
     """Module calls that overwrite what another op reads, or what another module made."""
     unhooked: Names = ()
     intercepted: Names = ()
-    roomy: Names = ()
+    drop_on_return: Names = ()
     """Modules that can run unrecorded, and drop from their autograd graph when they return."""
-    losses: dict[str, tuple[Count, Count]] = {}
-    """The classes of each loss that can be sliced, and the ops before it that a slice redoes."""
-    window_bytes: Count = 0
-    """What may be in flight to or from the host."""
-    drain_at: str | None = None
-    """The module call at which the last copies to the host are waited for."""
-    fetch_order: tuple[str, ...] = ()
-    upcasts: dict[str, str] = {}
-    """By loss, the float32 copy of its logits that is never made while the loss is sliced."""
-    steps_in_pieces: bool = False
-    """The optimizer steps a few parameters at a time."""
-    fetches_states: bool = False
-    """Offloaded states are copied to the device for their use."""
-    no_grad_apart: bool = False
-    """Calls and ops under `no_grad` are counted apart in names."""
-    drawing: Names = ()
-    """Module regions that draw random numbers."""
+    sections: dict[str, dict[str, Any]] = {}
+    """By its key, each `Section` that is not empty."""
+    no_grad_apart: bool = True
+    """Calls and ops under `no_grad` are counted apart in names. In plan format 1 they were not."""
     replaces_checkpointing: bool = False
     """The checkpointing that a library has switched on in the model is skipped."""
     buffer_bytes: Count | None = None
@@ -165,25 +154,6 @@ class PlanData(Frozen):
     notes: tuple[str, ...] = ()
     decisions: tuple[Decision, ...] = Field(repr=False)
     layout: Layout = Field(repr=False)
-
-    @property
-    def activations(self) -> list[Decision]:
-        return [d for d in self.decisions if not (state_kind(d.node) or is_region(d.node))]
-
-    @property
-    def regions(self) -> dict[str, bool]:
-        """By path, the modules under `checkpoint`, and whether their inputs are offloaded."""
-        chosen = (d for d in self.decisions if is_region(d.node) and d.action != "keep")
-        return {d.module: d.action == "offload" for d in chosen}
-
-    @property
-    def states(self) -> list[Decision]:
-        """The decisions on weights, gradients and optimizer state."""
-        return [d for d in self.decisions if state_kind(d.node) not in (None, OUTPUT)]
-
-    @property
-    def outputs(self) -> list[Decision]:
-        return [d for d in self.decisions if state_kind(d.node) == OUTPUT]
 
     @field_validator("decisions")
     @classmethod

@@ -4,24 +4,25 @@ A node is a storage. A value is a node's content between two writes. Recomputing
 replaying the ops that made its values, from values that are held, parked or themselves replayed.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .actions import KEPT, Action, Choice, Choices
+from .actions import KEPT, Choice, Choices, SavedTensorAction
 
 
-class Parking(NamedTuple):
+class PackedCost(NamedTuple):
     """The price of holding a node's content in another form."""
 
-    action: Action
+    action: SavedTensorAction
     value: int = -1
     """The one value that it applies to, or -1 for all."""
     device_bytes: int = 0
     host_bytes: int = 0
     seconds: tuple[float, float] = (0.0, 0.0)
-    """To park it, and to fetch it. So are the pairs below."""
+    """To pack it, and to unpack it. So are the pairs below."""
     link_seconds: tuple[float, float] = (0.0, 0.0)
     scratch_bytes: tuple[int, int] = (0, 0)
 
@@ -33,20 +34,25 @@ class Node(NamedTuple):
     releases: tuple[int, ...]
     """When each of autograd's saves lets go of it."""
     unpacks: tuple[int, ...]
-    allowed: tuple[Action, ...]
-    parkings: tuple[Parking, ...] = ()
+    allowed: tuple[SavedTensorAction, ...]
+    parkings: tuple[PackedCost, ...] = ()
     watch_seconds: float = 0.0
     """Unless it is kept, its saves need handles, and the hooks stay on while Python holds it."""
 
-    def parking(self, action: Action, value: int) -> Parking | None:
+    def parking(self, action: SavedTensorAction, value: int) -> PackedCost | None:
         for parking in self.parkings:
             if parking.action is action and parking.value in (-1, value):
                 return parking
         return None
 
     @property
-    def offloading(self) -> Parking:
-        return self.parkings[0]
+    def can_replay(self) -> bool:
+        return any(action.replays for action in self.allowed)
+
+    @property
+    def host_bytes(self) -> int:
+        """The most that it may take there."""
+        return max((p.host_bytes for p in self.parkings if p.action in self.allowed), default=0)
 
 
 class Value(NamedTuple):
@@ -93,3 +99,37 @@ class Problem(NamedTuple):
 
 
 Profile = NDArray[np.int64]
+
+
+Moved = tuple[int, ...]
+"""Positions in `Lasting.names`."""
+
+
+class LastingCost(NamedTuple):
+    during: int = 0
+    """The change in bytes in forward and backward, once all have moved."""
+    in_update: int = 0
+    seconds: float = 0.0
+    host_bytes: int = 0
+    transit: tuple[int, int] = (0, 0)
+    """The part of those two changes that is room for what is being copied."""
+
+
+class Lasting(Protocol):
+    """Memory that outlives a step, and that a transform can move off the device."""
+
+    @property
+    def names(self) -> list[str]:
+        """Those of its groups of storages, as in `Storage.group`."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def selections(self) -> Iterable[Moved]:
+        """The ones that the solver chooses from."""
+
+    def relief(self, moved: Iterable[int], ticks: int) -> dict[str, Profile]:
+        """By kind, what these take off the memory of a step that keeps them."""
+
+    def cost(self, moved: Moved, fetch_seconds: float = 0.0) -> LastingCost:
+        """`fetch_seconds` is how long activations take the link in backward."""

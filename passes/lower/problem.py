@@ -1,8 +1,9 @@
 """Split an annotated graph into a `Problem` and the memory that no decision changes."""
 
 from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from cost_models.op_facts import ALLOCATIONS
 from cost_models.optimizer import OptimizerMemory
 from cost_models.roofline import checksum_seconds
 
-from ..ir.actions import ACTIONS, KEEP, RECOMPUTE, Action
+from ..ir.actions import KEEP, SavedStorage, SavedTensorAction, Technique
 from ..ir.graph import (
     NEVER,
     Cost,
@@ -27,10 +28,8 @@ from ..ir.graph import (
     results_of,
     storages_in,
 )
-from ..ir.problem import Node, Problem, Profile, Replayable, Value
+from ..ir.problem import Lasting, Node, PackedCost, Problem, Profile, Replayable, Value
 from .fixed import fixed_memory, freed_without_our_saves, is_ours
-from .parking import offloading, packing
-from .states import States
 
 # An assumption: the host takes this many launch times to issue one op from Python.
 _LAUNCHES_PER_DISPATCH = 4
@@ -55,7 +54,8 @@ class Lowered:
     """By the tick of the forward at which each begins."""
     window: int = 0
     """The bytes that may be in flight to or from the host. With 0, copies are synchronous."""
-    states: States | None = None
+    lasting: Lasting | None = None
+    variants: Mapping[Technique, Any] = field(default_factory=dict)
 
     @property
     def step_seconds(self) -> float:
@@ -67,14 +67,18 @@ class Lowered:
 
     @property
     def floor(self) -> Profile:
-        """`fixed_total` without the states that have a node."""
-        total, states = self.fixed_total, self.states
-        reliefs = states.relief(range(len(states.nodes)), len(total)) if states else {}
+        """`fixed_total` without all that is `lasting`."""
+        total, lasting = self.fixed_total, self.lasting
+        reliefs = lasting.relief(range(len(lasting.names)), len(total)) if lasting else {}
         return total - sum(reliefs.values())
 
 
 def lower(
-    trace: Trace, hardware: Hardware, optimizer: OptimizerMemory, allowed: Collection[Action]
+    trace: Trace,
+    hardware: Hardware,
+    optimizer: OptimizerMemory,
+    actions: Sequence[SavedTensorAction],
+    allowed: Collection[SavedTensorAction],
 ) -> Lowered:
     costs, forward = costs_of(trace.graph), ops_of(trace.graph)[: trace.forward_end]
     ticks, host_share = len(costs) + 1, _host_share(costs, hardware)
@@ -88,7 +92,7 @@ def lower(
     values: list[Value] = []
     value_of: dict[Edge, int] = {}
     final: dict[Storage, int] = {}
-    writes: dict[Storage, list[tuple[int, int, Op]]] = defaultdict(list)
+    writes: dict[Storage, list[tuple[int, Op]]] = defaultdict(list)
     replayables: list[Replayable] = []
 
     def new_value(edge: Edge, storage: Storage, maker: int, tick: int) -> int:
@@ -110,7 +114,7 @@ def lower(
         makes = tuple(new[: len(op.makes)])
         overwrites = tuple(zip(old, new[len(op.makes) :], strict=True))
         for storage in results:
-            writes[storage].append((final[storage], tick, op))
+            writes[storage].append((final[storage], op))
             if number < 0 and not why_kept[node_of[storage]]:
                 why_kept[node_of[storage]] = (
                     op.refusal or "the op that makes it cannot be described"
@@ -123,9 +127,10 @@ def lower(
     nodes = []
     for storage, refusal in zip(storages, why_kept, strict=True):
         saves = [save for save in storage.saves if is_ours(storage, save)]
-        parkings = [offloading(storage, hardware, record_seconds)]
-        parkings += [] if refusal else packing(writes[storage], storage, hardware)
-        legal = {parking.action for parking in parkings} | ({RECOMPUTE} if not refusal else set())
+        possible = [action for action in actions if not (action.replays and refusal)]
+        saved = SavedStorage(storage, writes[storage], hardware, record_seconds)
+        parkings = [_with_checksum(c, hardware.kind) for a in possible if (c := a.price(saved))]
+        legal = {cost.action for cost in parkings} | {a for a in possible if not a.packs}
         legal = set() if why_immovable(storage, trace) else legal.intersection(allowed)
         watched = max(0, min(freed[storage], trace.forward_end) - storage.born - _NEARBY_OPS)
         nodes.append(
@@ -134,7 +139,7 @@ def lower(
                 final=final[storage],
                 releases=tuple(sorted({min(save.released, ticks) for save in saves})),
                 unpacks=tuple(sorted(tick for save in saves for tick in save.unpacked)),
-                allowed=tuple(action for action in ACTIONS if action is KEEP or action in legal),
+                allowed=tuple(action for action in actions if action is KEEP or action in legal),
                 parkings=tuple(parkings),
                 watch_seconds=record_seconds * (len(saves) + _WATCH_SHARE * watched)
                 + bool(saves) * 2 * checksum_seconds(storage.nbytes, hardware),
@@ -153,7 +158,7 @@ def lower(
 
 
 def why_immovable(storage: Storage, trace: Trace) -> str | None:
-    """Why it can be neither recomputed nor offloaded."""
+    """Why it can only be kept."""
     if not storage.made_by_step:
         return "it was not made by an op of this step"
     if freed_without_our_saves(storage) > trace.backward_start:
@@ -178,3 +183,8 @@ def _checksum_bytes(op: Op, kind: DeviceKind) -> int:
     results = (*op.makes, *op.writes)
     count = 2 * len(results) if len(results) > 1 else sum(bool(s.saves) for s in results)
     return 0 if kind.is_host else count * kind.allocated_bytes(CHECKSUM_BYTES)
+
+
+def _with_checksum(cost: PackedCost, kind: DeviceKind) -> PackedCost:
+    nbytes = 0 if kind.is_host else kind.allocated_bytes(CHECKSUM_BYTES)
+    return cost._replace(device_bytes=cost.device_bytes + nbytes)

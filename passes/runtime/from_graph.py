@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from ..introspect.grad_fns import call_of, maker_of, with_recipes
 from ..introspect.tensors import find_tensors
-from ..ir.plan import Decision
 from ..patches import Slot
 from ..torch_compat.autograd import autograd_nodes, next_sequence_number, saves_of
 from ..torch_compat.compiler import is_under_the_compiler, passed_over
@@ -20,7 +19,7 @@ from ..torch_compat.modes import Unobserved
 from ..torch_compat.modules import call_slot
 from ..torch_compat.tensors import address_of, has_storage, version_of
 from .hooks import unpack
-from .policy import Policy
+from .policy import Drops, Policy
 from .recorder import Recorder
 
 
@@ -56,9 +55,7 @@ def _call(
     return output
 
 
-def _drop(
-    drops: Mapping[str, Decision], outputs: list[Tensor], first: int, recorder: Recorder
-) -> bool:
+def _drop(drops: Drops, outputs: list[Tensor], first: int, recorder: Recorder) -> bool:
     """False if the graph lacks one of them."""
     nodes, tape = autograd_nodes(outputs, first), recorder.tape
     saves = [(save, save.data) for save in saves_of(nodes) if _holds_a_tensor(save)]
@@ -69,7 +66,7 @@ def _drop(
     missing = len(drops)
     for name, node in with_recipes(nodes).items():
         if name in drops and node in results and (call := call_of(node, _holds_a_tensor)):
-            missing -= tape.adopt(*call, results[node], drops[name])
+            missing -= tape.adopt(*call, results[node], *drops[name])
     for save, tensor in saves:
         if address_of(tensor.untyped_storage()) in tape.tracked:
             save.register_hooks(recorder.hooks.pack, unpack)

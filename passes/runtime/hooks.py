@@ -1,4 +1,4 @@
-"""The saved-tensor hooks. Only one pair is ever active, so this one serves all three actions.
+"""The saved-tensor hooks. Only one pair is ever active, so this one serves all actions.
 
 Hooks switch off autograd's check for in-place changes, so it is made here. A kept tensor is
 packed as a bare `(tensor, version)`, since most saves are of that kind. As in autograd, an op's
@@ -15,7 +15,6 @@ from ..introspect.checksums import checksum
 from ..introspect.grad_fns import is_saved_by_its_maker
 from ..introspect.saved_tensor_hooks import HookSwitch
 from ..introspect.tensors import DATA, is_plain
-from ..ir.actions import OFFLOAD
 from ..torch_compat.compiler import never_a_compiled_frame
 from ..torch_compat.modes import (
     Unobserved,
@@ -100,8 +99,7 @@ def _pack_strided(tape: Tape, tensor: Tensor) -> Kept | Dropped:
     if node is None:
         return tensor.detach() if is_saved_by_its_maker(tensor) else tensor, version_of(tensor)
     node.value.saves += 1
-    if node.choice.action is OFFLOAD:
-        tape.park(node.value, storage)
+    tape.pack(node, storage)
     node.original = Original.of(tensor)
     return Dropped(node, tensor)
 

@@ -1,7 +1,7 @@
 """One forward of a planned model: match its ops to the plan, and put them on a tape."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,9 +11,9 @@ from torch import nn
 from ..introspect.ops import OPS, OpInfo
 from ..introspect.saved_tensor_hooks import rejects_hooks
 from ..introspect.scopes import Scopes
-from ..ir.actions import RECOMPUTE, Choice
 from ..ir.errors import PlannerError
 from ..ir.names import NO_GRAD, is_passive, module_of
+from ..ir.transforms import Installed
 from ..torch_compat.autograd import current_backward
 from ..torch_compat.modes import DispatchMode
 from ..torch_compat.ops import kernel_of
@@ -25,8 +25,6 @@ from .policy import Policy, ResultChoices
 from .tape import Tape
 
 _NOTHING: ResultChoices = {}
-# An op that the trace did not see is recomputed, so that another branch holds as little as it can.
-_UNSEEN: ResultChoices = {0: Choice(RECOMPUTE)}
 
 
 # By id, because hashing an op runs Python. The op itself is kept so that its id stays its own.
@@ -38,14 +36,15 @@ def _look_up(op: Any) -> tuple[Any, OpInfo, Any]:
 
 
 class Recorder(DispatchMode):
-    def __init__(self, policy: Policy, paths: Mapping[int, str], tape: Tape) -> None:
+    def __init__(
+        self, policy: Policy, paths: Mapping[int, str], tape: Tape, installed: Sequence[Installed]
+    ) -> None:
         super().__init__()
         self._policy, self.tape = policy, tape
         self.scopes = Scopes(paths, policy.layout.no_grad_apart)
         self.hooks = Hooks(tape)
-        self._interceptor = Interceptor(
-            policy.slicings, policy.deferred, self.scopes, self.paused, tape.fallbacks
-        )
+        handlers = [handler for each in installed if (handler := each.call_handler(self))]
+        self._interceptor = Interceptor(handlers, self.paused)
         self._on = self._is_paused = False
         self._composites, self._backward = CompositeWatch(), current_backward()
         self.strayed = False
@@ -60,8 +59,8 @@ class Recorder(DispatchMode):
             with self.module_hooks:
                 self._follow()
                 yield
-            if self.tape.scheduler:
-                self.tape.scheduler.drain()
+            for packer in self.tape.packers.values():
+                packer.finish()
         except RuntimeError as error:
             if rejects_hooks(error):
                 raise PlannerError(
@@ -108,8 +107,9 @@ class Recorder(DispatchMode):
         if self._is_paused:
             return
         scope, policy = self.scopes.current, self._policy
-        if scope == policy.layout.drain_at and self.tape.scheduler:
-            self.tape.scheduler.drain_if_all_parked()
+        if scope in policy.watched:
+            for packer in self.tape.packers.values():
+                packer.on_scope(scope)
         is_quiet = module_of(scope) in policy.quiet and not self.strayed
         self.scopes.skipped = policy.quiet if is_quiet else ()
         idle = is_quiet or (scope in policy.idle and not self.strayed)
@@ -152,10 +152,10 @@ class Recorder(DispatchMode):
             known = self._here.get(key)
             if known is not None:
                 choices = known
-            elif self._policy.recomputes and NO_GRAD not in key:
+            elif self._policy.unseen and NO_GRAD not in key:
                 self.strayed = True
                 # Whatever fills an `empty` tensor here may be a kernel that the tape cannot see.
-                choices = _NOTHING if info.only_allocates else _UNSEEN
+                choices = _NOTHING if info.only_allocates else self._policy.unseen
         if choices or info.written:
             return self.tape.run(op, info, args, kwargs, choices, self.scopes.current, key)
         return op(*args, **kwargs)

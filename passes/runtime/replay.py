@@ -34,7 +34,7 @@ class _Replay:
 
     def run(self) -> None:
         if self._target.parked:
-            self._place(self._target, self._target.parked.fetch())
+            self._place(self._target, self._target.parked.unpack())
             return
         entries = self._entries_last_first()
         while entries:
@@ -79,7 +79,7 @@ class _Replay:
         for value in entry.reads:
             data, is_mine = value.data, False
             if data is None and value.parked and value not in self._on_the_way:
-                self._place(value, value.parked.fetch())
+                self._place(value, value.parked.unpack())
                 data = value.data
             if data is None:
                 uses[value] -= 1
@@ -115,8 +115,8 @@ def _check_borrowed(value: Value, target: Value) -> None:
         raise _cannot(target, value, "has been modified by an inplace operation since the forward")
     if not storage.nbytes() and alias.numel():
         raise _cannot(target, value, "has had its storage freed since the forward")
-    if value.tape.before_reading:
-        value.tape.before_reading(storage)
+    for before_reading in value.tape.before_reading:
+        before_reading(storage)
 
 
 def _cannot(target: Value, source: Value, what: str) -> PlannerError:

@@ -1,46 +1,38 @@
 """Run one forward of a planned model, by whichever means its wrappers leave."""
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from ..compile import LEFT_TO_THE_COMPILER, CompiledPlan, call_with
-from ..cross_entropy.deferred import Deferred, made_real
 from ..devices import device_of
-from ..devices.base import Device, Store
+from ..devices.base import Device
 from ..devices.cuda import refuse_graph_capture
-from ..devices.host_memory import why_no_host_memory
 from ..introspect.modules import module_paths
 from ..introspect.tensors import find_tensors
 from ..introspect.user_code import Warner
-from ..ir import PathLike
-from ..ir.errors import PlannerError
+from ..ir.actions import KEEP, Packer, Resources, SavedTensorAction
 from ..ir.plan import PlanData
+from ..ir.registry import Registry
 from ..patches import Slot, replaced
 from ..step.checkpointing import in_eager_code
 from ..torch_compat.autograd import active_pack_hook, in_functorch_transform, next_sequence_number
 from ..torch_compat.compiler import modes_off_while_compiling
 from ..torch_compat.fsdp import fsdp_syncs
 from ..torch_compat.modes import Unobserved
-from ..torch_compat.tensors import map_tensors
 from .coverage import CoverageWatch, covered
 from .diagnostics import LeakWatch, explaining_out_of_memory
-from .evaluation import losses_sliced
 from .excess import ExcessWatch
 from .from_graph import around_modules
-from .offload import Scheduler
 from .originals import watching_assignments
-from .outputs import Outputs, Pool
 from .policy import Policy
 from .recorder import Recorder
-from .regions import stock_region
-from .states import States
 from .tape import Tape
 from .wrappers import Wrapping
 
@@ -51,28 +43,16 @@ _FRAGMENTS = (
 )
 
 
-@dataclass
-class Shared:
-    """What the plans of one function have in common, so that switching between them is free."""
-
-    tapes: weakref.WeakSet[Tape] = field(default_factory=weakref.WeakSet)
-    stores: dict[tuple[Device, bool], Store] = field(default_factory=dict)
-    pools: dict[tuple[Device, str], Pool] = field(default_factory=dict)
-    states: States | None = None
-
-
 class Runner:
-    def __init__(
-        self, plan: PlanData, offload_dir: PathLike | None, shared: Shared | None = None
-    ) -> None:
-        self.plan, self.offload_dir, self._shared = plan, offload_dir, shared or Shared()
+    def __init__(self, plan: PlanData, registry: Registry, resources: Resources) -> None:
+        self.plan, self.registry, self.resources = plan, registry, resources
         self.is_exact = plan.assumptions.exact
-        self.store: Store | None = None
-        self.states: States | None = None
-        self._outputs: Outputs | None = None
+        self.installed = [transform.install(plan, resources) for transform in registry.transforms]
+        self._packers: dict[SavedTensorAction, Callable[[], Packer]] = {}
         self._device: Device | None = None
-        self._policy = None if (policy := Policy(plan)).keeps_all else policy
-        self._is_idle = all(decision.action == "keep" for decision in plan.decisions)
+        policy = Policy(plan, registry, self.installed)
+        self._policy = None if policy.keeps_all else policy
+        self._is_idle = all(decision.action == KEEP.word for decision in plan.decisions)
         self._wrapping: Wrapping | None = None
         sizes_vary = any(decision.max_size_bytes for decision in plan.decisions)
         self.excess = ExcessWatch(plan, sizes_vary)
@@ -88,12 +68,12 @@ class Runner:
         """Leave torch as it was found."""
         self._unpatch()
         self.coverage.close()
-        if self.states:
-            self.states.close()
+        for each in self.installed:
+            each.close()
 
     @cached_property
     def _compiled(self) -> CompiledPlan:
-        return CompiledPlan(self.plan)
+        return CompiledPlan(self.plan, self.registry)
 
     @property
     def awaits_backward(self) -> bool:
@@ -103,30 +83,31 @@ class Runner:
         """A model may be moved at any time after `apply`."""
         if device is self._device:
             return
-        plan, folder, shared = self.plan, self.offload_dir, self._shared
-        if any(d.action == "offload" for d in plan.activations):
-            key = device, bool(plan.layout.window_bytes)
-            if key not in shared.stores:
-                shared.stores[key] = device.new_store(folder, key[1])
-            self.store = shared.stores[key]
-        moves = any(d.action == "offload" for d in (*plan.states, *plan.outputs))
-        if moves and (refusal := why_no_host_memory()):
-            raise PlannerError(f"This plan offloads states or outputs, but {refusal}.")
-        self._outputs = Outputs(plan, device, folder, shared.pools)
-        if plan.assumptions.offload_states:
-            if not (shared.states and shared.states.serves(plan, device)):
-                shared.states = States(plan, device, folder)
-            self.states = shared.states
+        actions = self._policy.actions if self._policy else ()
+        self._packers = {a: a.packers(self.plan, device, self.resources) for a in actions}
+        for each in self.installed:
+            each.move_to(device)
         self._device = device
 
-    def with_states(self, model: nn.Module) -> AbstractContextManager[None]:
-        """Around any forward, recorded or not."""
-        if self._running or not self.plan.assumptions.offload_states:
-            return nullcontext()
-        with Unobserved():
-            self.move_to(device_of(model.parameters()))
-        assert self.states
-        return self.states.forward(model)
+    def attach(
+        self, model: nn.Module, optimizers: Collection[Optimizer], earlier: "Runner | None" = None
+    ) -> None:
+        """`earlier` runs the plan that this one replaces."""
+        theirs = {type(each): each for each in (earlier.installed if earlier else ())}
+        for each in self.installed:
+            each.attach(model, optimizers, theirs.get(type(each)))
+
+    @contextmanager
+    def _around_forward(self, model: nn.Module) -> Iterator[None]:
+        with ExitStack() as stack:
+            for each in () if self._running else self.installed:
+                stack.enter_context(each.around_forward(model))
+            yield
+
+    def _after_forward(self, output: Any, inputs: Any) -> Any:
+        for each in () if self._running else self.installed:
+            output = each.after_forward(output, inputs)
+        return output
 
     def _prepare(self, device: Device) -> None:
         self.move_to(device)
@@ -161,24 +142,22 @@ class Runner:
         if not self._is_idle:
             refuse_graph_capture()
         self.coverage.on_forward()
-        with self.with_states(model), covered():
+        with self._around_forward(model), covered():
             if self._running or self._is_bypassed():
                 return forward(*args, **kwargs)
             output = self._run(model, forward, args, kwargs, compiled)
-        if self._outputs:
-            self._outputs.send(output, (args, kwargs))
-        return output
+        return self._after_forward(output, (args, kwargs))
 
     @contextmanager
     def evaluating(self, model: nn.Module) -> Iterator[None]:
         """Around a forward without gradients, of the model or of its parts."""
-        if self.plan.assumptions.offload_states:
-            refuse_graph_capture()
-        with self.with_states(model), ExitStack() as stack:
-            policy = self._policy
-            if policy and policy.slicings and not (self._running or torch.is_grad_enabled()):
-                paths = self._wrapping.paths if self._wrapping else module_paths(model)
-                stack.enter_context(losses_sliced(policy, paths, model))
+
+        def paths() -> Mapping[int, str]:
+            return self._wrapping.paths if self._wrapping else module_paths(model)
+
+        with self._around_forward(model), ExitStack() as stack:
+            for each in () if self._running or torch.is_grad_enabled() else self.installed:
+                stack.enter_context(each.around_evaluation(model, paths))
             yield
 
     def evaluate(
@@ -186,11 +165,7 @@ class Runner:
     ) -> Any:
         with self.evaluating(model):
             output = forward(*args, **kwargs)
-        if any(isinstance(tensor, Deferred) for tensor in find_tensors(output)):
-            output = map_tensors(made_real, output)
-        if self._outputs and not self._running:
-            self._outputs.send(output, (args, kwargs))
-        return output
+        return self._after_forward(output, (args, kwargs))
 
     def _run(
         self,
@@ -211,14 +186,15 @@ class Runner:
         self._leaks.before_forward(model)
         first_node, self._running = next_sequence_number(), True
         call = partial(forward, *args, **kwargs)
-        changes = [*wrapping.their_checkpoints, *_regions(wrapping, device, compiled)]
+        changes = list(wrapping.their_checkpoints)
+        changes += [(slot, build(device, bool(compiled))) for _, slot, build in wrapping.wrappers]
         try:
             with replaced(in_eager_code(changes) if self.is_exact else changes):
                 if compiled:
                     with self._compiled.tagging("", wrapping.paths):
                         output = compiled(call_with, forward, args, kwargs)
                 elif policy := self._policy:
-                    tape = self._new_tape(policy, device)
+                    tape = self._new_tape(device)
                     output = self._record(model, call, policy, wrapping, tape)
                 else:
                     output = call()
@@ -232,12 +208,10 @@ class Runner:
         self._leaks.after_forward(output)
         return output
 
-    def _new_tape(self, policy: Policy, device: Device) -> Tape:
-        window, order = policy.layout.window_bytes, policy.fetch_order
-        scheduler = Scheduler(self.store, window, order) if self.store else None
-        tape = Tape(device, scheduler, self._shared.tapes)
-        if self.states and policy.layout.fetches_states:
-            tape.before_reading = self.states.prefetcher.before_reading
+    def _new_tape(self, device: Device) -> Tape:
+        packers = {action: new_packer() for action, new_packer in self._packers.items()}
+        tape = Tape(device, packers, self.resources.shared.setdefault(Tape, weakref.WeakSet()))
+        tape.before_reading = [e.before_reading for e in self.installed if e.before_reading]
         return tape
 
     def _record(
@@ -248,7 +222,7 @@ class Runner:
         wrapping: Wrapping,
         tape: Tape,
     ) -> Any:
-        recorder = Recorder(policy, wrapping.paths, tape)
+        recorder = Recorder(policy, wrapping.paths, tape, self.installed)
 
         def unrecorded(slot: Slot, /, *args: Any, **kwargs: Any) -> Any:
             with recorder.paused():
@@ -261,7 +235,7 @@ class Runner:
         changes: list[tuple[Slot, Function]] = []
         changes += [(slot, partial(unrecorded, slot)) for slot in wrapping.parallel_slots]
         changes += [(slot, partial(carried, path, slot)) for path, slot in wrapping.compiled]
-        for _, slot in wrapping.regions:
+        for _, slot, _ in wrapping.wrappers:
             changes.append(
                 (slot, partial(unrecorded, slot._replace(function=slot.holder[slot.key])))
             )
@@ -272,7 +246,7 @@ class Runner:
 
     def _is_bypassed(self) -> bool:
         is_bypassed = in_functorch_transform() or bool(self._policy and active_pack_hook())
-        if is_bypassed and (self._policy or self.plan.regions):
+        if is_bypassed and (self._policy or any(each.wrapped for each in self.installed)):
             self._warner.warn(
                 "bypass",
                 "The model runs inside torch.func, or inside saved-tensor hooks such as "
@@ -283,7 +257,7 @@ class Runner:
 
     def _wrapping_of(self, model: nn.Module) -> Wrapping:
         if self._wrapping is None or not self._wrapping.is_current(model):
-            self._wrapping = Wrapping(model, self.plan)
+            self._wrapping = Wrapping(model, self.plan, self.installed)
         sharded = self._wrapping.sharded_root()
         if sharded is not None and not (self.plan.assumptions.fsdp_no_sync or fsdp_syncs(sharded)):
             self._warner.warn(
@@ -292,14 +266,3 @@ class Runner:
                 "only their shards. Leave it on, or plan while it is off.",
             )
         return self._wrapping
-
-
-def _regions(
-    wrapping: Wrapping, device: Device, compiled: Function | None
-) -> Iterator[tuple[Slot, Function]]:
-    for region, slot in wrapping.regions:
-        function = slot.holder.get(slot.key) or region.modules[0].forward
-        yield (
-            slot,
-            partial(stock_region, function) if compiled else partial(region.run, function, device),
-        )

@@ -3,41 +3,38 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from cost_models.op_facts import MASK_DRAWS
-
 from ..devices import cpu_shortcuts
 from ..devices.base import Device
 from ..introspect.checksums import Comparisons, checksum, checksum_of_elements
-from ..introspect.ops import OPS, OpInfo, is_scaling, refusal_for
+from ..introspect.ops import OPS, OpInfo, refusal_for
 from ..introspect.tensors import covers, is_copied, is_plain, storages_of, tensors_in
-from ..ir.actions import OFFLOAD, PACK, Action, Choice
+from ..ir.actions import Choice, Packer, SavedTensorAction
 from ..ir.errors import PlannerError
 from ..ir.names import split_name
-from ..ir.plan import Decision
 from ..sandbox import without_effects
 from ..torch_compat.compiler import never_a_compiled_frame
-from ..torch_compat.modes import Unobserved
 from ..torch_compat.ops import kernel_of
 from ..torch_compat.tensors import address_of, version_of, versioned_alias
-from .bits import PackedMask
 from .draws import Draw
-from .offload import Scheduler
 from .values import Argument, Entry, Tracked, Value, View, storage_of, view_of
 
 
 class Tape:
-    before_reading: Callable[[UntypedStorage], None] | None = None
-    """A replay calls it with each storage that it holds."""
+    before_reading: Sequence[Callable[[UntypedStorage], None]] = ()
+    """A replay calls these with each storage that it starts from."""
 
     def __init__(
-        self, device: Device, scheduler: Scheduler | None, earlier: weakref.WeakSet[Tape]
+        self,
+        device: Device,
+        packers: Mapping[SavedTensorAction, Packer],
+        earlier: weakref.WeakSet[Tape],
     ) -> None:
         """`earlier` has the tapes of forwards whose backward is still to come."""
         self.tracked: dict[int, Tracked] = {}
@@ -49,7 +46,7 @@ class Tape:
         """Why a node was kept instead of recomputed, which may or may not cost the budget."""
         self.device, self._stream = device, device.stream()
         self._held: dict[int, list[weakref.ref[Value]]] = {}
-        self.scheduler = scheduler
+        self.packers = packers
         self._earlier = [weakref.ref(tape) for tape in earlier]
         self._on_freed = partial(_forget, self.tracked)
         earlier.add(self)
@@ -64,8 +61,8 @@ class Tape:
 
     def close(self) -> None:
         self.tracked.clear()
-        if self.scheduler:
-            self.scheduler.abandon()
+        for packer in self.packers.values():
+            packer.close()
 
     def held_storages(self) -> set[UntypedStorage]:
         values = (reference() for references in self._held.values() for reference in references)
@@ -82,7 +79,7 @@ class Tape:
         key: str,
     ) -> Any:
         """Run an op that writes in place, or whose results have `choices` by their position."""
-        if info.written and self._ran_on_bits(op, info, args, kwargs):
+        if info.written and self._ran_in_a_packer(op, info, args, kwargs):
             return args[0]
         replayed = False
         for choice in choices.values():
@@ -134,38 +131,35 @@ class Tape:
         return result
 
     def adopt(
-        self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Tensor, to: Decision
+        self,
+        op: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        result: Tensor,
+        name: str,
+        choice: Choice,
     ) -> bool:
         """Record an op that has already run, if it can be replayed. `result` may be a view."""
         if not (is_plain(result) and self.device.holds(result)):
             return False
-        info, (scope, key, _) = OPS[op], split_name(to.node)
+        info, (scope, key, _) = OPS[op], split_name(name)
         entry = self._record(kernel_of(op), info, args, kwargs, scope, {})
-        value, storage = Value(self, scope, key, 0, to.stage), result.untyped_storage()
-        return bool(self._track_result(storage, result, value, to.choice, entry, info))
+        value, storage = Value(self, scope, key, 0, choice.stage), result.untyped_storage()
+        return bool(self._track_result(storage, result, value, choice, entry, info))
 
-    def _ran_on_bits(
+    def _ran_in_a_packer(
         self, op: Any, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> bool:
-        """Neither drawing a mask that is to be held as bits, nor scaling it, needs a replay."""
-        draws = info.name in MASK_DRAWS
-        if not (draws or (is_scaling(info.name, args) and not kwargs)) or not is_plain(args[0]):
+        if not (args and isinstance(args[0], Tensor) and is_plain(args[0])):
             return False
         node = self.tracked.get(address_of(args[0].untyped_storage()))
-        if not (node and node.choice.action is PACK and covers(args[0])):
+        if not (node and node.choice.action.packs):
             return False
-        mask = node.value.parked
-        if draws:
-            op(*args, **kwargs)
-            mask = PackedMask(args[0])
-        elif isinstance(mask, PackedMask):
-            op(*args)
-            mask = mask.then(op, args[1])
-        else:
-            return False
-        node.value, node.version = node.value.successor(), node.version + 1
-        node.value.parked = mask
-        return True
+        packer = self.packers[node.choice.action]
+        if packed := packer.write(node.value.parked, op, info.name, args, kwargs):
+            node.value, node.version = node.value.successor(), node.version + 1
+            node.value.parked = packed
+        return bool(packed)
 
     def _record(
         self,
@@ -216,8 +210,8 @@ class Tape:
         value = node.value if node else Value(self, scope, "", 0, 0, view)
         if not node:
             self._hold(value, storage, None if is_copied(tensor) else versioned_alias(tensor))
-        elif node.choice.action is OFFLOAD:
-            self.park(value, storage)
+        else:
+            self.pack(node, storage)
         return value
 
     def _hold(self, value: Value, storage: UntypedStorage, alias: Tensor | None) -> None:
@@ -237,17 +231,19 @@ class Tape:
             return None
         return node
 
-    def park(self, value: Value, storage: UntypedStorage) -> None:
-        if self.scheduler and not value.parked:
-            value.parked = self.scheduler.park(value.name, storage)
+    def pack(self, node: Tracked, storage: UntypedStorage) -> None:
+        """Its present value is needed in backward."""
+        action, value = node.choice.action, node.value
+        if not (action.replays or value.parked):
+            value.parked = self.packers[action].pack(value.name, storage)
 
     def _protect(self, storage: UntypedStorage, is_marked: bool) -> None:
         """Give replays a private copy of a held storage that is about to be overwritten.
 
         `is_marked` if its version may already have moved on, as a custom op's does.
         """
-        if self.scheduler:
-            self.scheduler.before_write(storage)
+        for packer in self.packers.values():
+            packer.before_write(storage)
         copy = None
         for tape in (self, *(reference() for reference in self._earlier)):
             for reference in tape.let_go(storage) if tape else ():
@@ -273,8 +269,8 @@ class Tape:
             return None
         if node.written is not None:
             node.written = checksum(storage)
-        if value.saves and node.choice.action is OFFLOAD:
-            self.park(value, storage)  # Some kernels fill a tensor that autograd has already saved.
+        if value.saves:
+            self.pack(node, storage)  # Some kernels fill a tensor that autograd has already saved.
         return value
 
     def _hold_instead(self, node: Tracked, storage: UntypedStorage) -> None:
@@ -282,16 +278,18 @@ class Tape:
         del self.tracked[node.address]
 
     def _give_recipe(
-        self, value: Value, action: Action, tensor: Tensor, entry: Entry | None, info: OpInfo
+        self,
+        value: Value,
+        action: SavedTensorAction,
+        tensor: Tensor,
+        entry: Entry | None,
+        info: OpInfo,
     ) -> bool:
-        if action is OFFLOAD:
-            return self.scheduler is not None and not info.is_collective
-        is_mask = tensor.dtype is torch.bool and not info.only_allocates
-        if action is PACK and entry and is_mask and covers(tensor):
-            with Unobserved():
-                value.parked = PackedMask(tensor)
-        else:
-            value.entry = entry
+        if not action.replays:
+            return not info.is_collective
+        if action.packs and entry and not info.only_allocates:
+            value.parked = self.packers[action].pack_result(tensor)
+        value.entry = None if value.parked else entry
         return entry is not None
 
     def _track_result(

@@ -15,7 +15,7 @@ from torch import Tensor, UntypedStorage
 
 from ..introspect.checksums import Checksum
 from ..introspect.tensors import DATA
-from ..ir.actions import Choice
+from ..ir.actions import Choice, Packed
 from ..ir.errors import PlannerError
 from ..ir.names import node_name
 from ..torch_compat.tensors import version_of
@@ -23,7 +23,6 @@ from .originals import Original
 
 if TYPE_CHECKING:
     from .draws import Draw
-    from .offload import Parked
     from .tape import Tape
 
 
@@ -37,7 +36,7 @@ class Value:
     """A storage's content between two writes. It is at hand, parked, or made by a tape entry."""
 
     data: Data | None = None
-    parked: Parked | None = None
+    parked: Packed | None = None
     entry: Entry | None = None
     borrowed: UntypedStorage | None = None
     """A storage that is held but not owned. `data` is then an alias that must keep `version`."""

@@ -1,6 +1,7 @@
 """How a planned model is wrapped, which may change at any time after `apply`."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -10,7 +11,8 @@ from ..introspect.modules import compiled_modules, module_paths, named_modules
 from ..ir.errors import PlannerError
 from ..ir.names import enclosing
 from ..ir.plan import PlanData
-from ..step.checkpointing import region_slots, their_checkpoints
+from ..ir.transforms import Installed
+from ..step.checkpointing import their_checkpoints
 from ..step.distributed import describe_units, find_parallelism
 from ..torch_compat.fsdp import fsdp_slots
 from ..torch_compat.modules import (
@@ -21,14 +23,13 @@ from ..torch_compat.modules import (
     is_sharded,
     parameters_of,
 )
-from .regions import ModuleRegion
 
 
 class Wrapping:
     """It holds no reference to the root, whose forward holds it."""
 
-    def __init__(self, model: nn.Module, plan: PlanData) -> None:
-        check_parallelism(plan, model)
+    def __init__(self, model: nn.Module, plan: PlanData, installed: Sequence[Installed]) -> None:
+        check_wrappers(plan, model, installed)
         root, *others = modules = list(model.modules())
         self._families = list(filter(None, map(children_of, modules)))
         self._fingerprint = self._take_fingerprint(root)
@@ -44,16 +45,11 @@ class Wrapping:
         for module in others:
             if isinstance(module, DistributedDataParallel):
                 self.parallel_slots += ddp_slots(module)
-        self.regions = [
-            (ModuleRegion(path, module, plan.regions[path], path in plan.layout.drawing), slot)
-            for path, (module, slot) in (
-                region_slots(model, set(plan.regions)) if plan.regions else {}
-            ).items()
-        ]
+        self.wrappers = [wrapper for each in installed for wrapper in each.wrappers(model)]
         self.their_checkpoints = list(
             their_checkpoints(model) if plan.layout.replaces_checkpointing else ()
         )
-        inside = {region.name for region, _ in self.regions}
+        inside = {wrapper.path for wrapper in self.wrappers}
         self.compiled = [
             (path, slot)
             for path, slot, _ in compiled_modules(model)
@@ -63,7 +59,7 @@ class Wrapping:
         ]
         """Modules that were compiled after they were traced."""
         named = named_modules(model)
-        self.roomy = {path: named[path] for path in plan.layout.roomy if path in named}
+        self.roomy = {path: named[path] for path in plan.layout.drop_on_return if path in named}
         outermost = next(filter(is_sharded, modules), None)
         self.sharded_root = (lambda: None) if outermost is None else weakref.ref(outermost)
 
@@ -81,10 +77,15 @@ class Wrapping:
         return type(model), id(active_ddp()), *each
 
 
-def check_parallelism(plan: PlanData, model: nn.Module, may_be_wrapped_later: bool = False) -> None:
+def check_wrappers(
+    plan: PlanData,
+    model: nn.Module,
+    installed: Sequence[Installed],
+    may_be_wrapped_later: bool = False,
+) -> None:
     parallelism, assumed = find_parallelism(model), plan.assumptions
-    if assumed.offload_states:
-        parallelism.refuse_offloaded_states()
+    for each in installed:
+        each.check(model)
     if uncounted := parallelism.ddp_holds(assumed.grad_accumulation).difference(assumed.ddp or ()):
         raise PlannerError(
             f"The plan leaves no room for DDP's {' and '.join(sorted(uncounted))}. Wrap the model "

@@ -5,14 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cost_models.masks import BIT_TABLE_BYTES
-
-from ..ir.actions import KEEP, PACK, Choices
-from ..ir.problem import Profile
+from ..ir.actions import KEEP, Choices
+from ..ir.problem import LastingCost, Moved, Profile
 from ..lower.problem import Lowered
-from ..lower.states import NO_COST, Away, Cost
-from .copies import add_overlap
-from .references import Outcome, Stay, simulate
+from .references import Outcome, simulate
+
+_NO_COST = LastingCost()
 
 
 @dataclass
@@ -23,58 +21,57 @@ class Solution:
     profile: Profile
     gap: float = 0.0
     """The share of the added time by which a better pick from the menus might be faster."""
-    away: Away = ()
-    states: Cost = NO_COST
+    moved: Moved = ()
+    lasting: LastingCost = _NO_COST
 
     @property
     def peak(self) -> int:
         return int(self.profile.max())
 
     def by_kind(self) -> dict[str, Profile]:
-        kinds = _with_states_away(self.lowered, self.away, self.states)
+        kinds = _after_moving(self.lowered, self.moved, self.lasting)
         return kinds | {"activations": kinds.get("activations", 0) + self.outcome.profile()}
 
     @property
     def seconds(self) -> float:
         """What its choices add to the step."""
-        return self.outcome.seconds + self.lowered.trace.added_seconds + self.states.seconds
+        return self.outcome.seconds + self.lowered.trace.added_seconds + self.lasting.seconds
 
     @property
     def host_bytes(self) -> int:
-        return self.outcome.host_bytes + self.states.host_bytes
+        return self.outcome.host_bytes + self.lasting.host_bytes
 
     @property
     def following_seconds(self) -> float:
         """Whatever a plan drops, the host then follows or guards every module call."""
         trace = self.lowered.trace
-        is_recorded = trace.slices or any(choice.action is not KEEP for choice in self.choices)
+        is_recorded = trace.needs_recorder or any(
+            choice.action is not KEEP for choice in self.choices
+        )
         return len(trace.calls) * self.lowered.problem.record_seconds if is_recorded else 0.0
 
     @property
     def overhead(self) -> float:
-        unplanned = self.lowered.step_seconds - self.lowered.trace.region_seconds
+        unplanned = self.lowered.step_seconds - self.lowered.trace.wrapped_seconds
         return (self.seconds + self.following_seconds) / max(1e-9, unplanned)
 
 
-def evaluate(lowered: Lowered, choices: Choices, away: Away = ()) -> Solution:
-    if not lowered.window:
-        outcome = simulate(lowered.problem, choices)
-    else:
-        outcome = simulate(lowered.problem._replace(hidden_seconds=(math.inf, math.inf)), choices)
-        add_overlap(lowered, choices, outcome)
-    if any(choice.action is PACK for choice in choices):
-        outcome.stays.append(Stay(BIT_TABLE_BYTES, 0, lowered.problem.ticks))
-    problem, cost = lowered.problem, NO_COST
-    if lowered.states and away:
-        fetched = (problem.nodes[problem.values[value].node] for _, value in outcome.fetches)
-        cost = lowered.states.cost(away, sum(node.offloading.link_seconds[1] for node in fetched))
-    profile = sum(_with_states_away(lowered, away, cost).values(), outcome.profile())
-    return Solution(lowered, choices, outcome, profile, away=away, states=cost)
+def evaluate(lowered: Lowered, choices: Choices, moved: Moved = ()) -> Solution:
+    problem, cost = lowered.problem, _NO_COST
+    # With a window, the action that copies works out its stalls over the whole step.
+    hidden = (math.inf, math.inf) if lowered.window else problem.hidden_seconds
+    outcome = simulate(problem._replace(hidden_seconds=hidden), choices)
+    for action in dict.fromkeys(choice.action for choice in choices):
+        action.simulate(lowered, choices, outcome)
+    if lowered.lasting and moved:
+        cost = lowered.lasting.cost(moved, outcome.fetch_seconds)
+    profile = sum(_after_moving(lowered, moved, cost).values(), outcome.profile())
+    return Solution(lowered, choices, outcome, profile, moved=moved, lasting=cost)
 
 
-def _with_states_away(lowered: Lowered, away: Away, cost: Cost) -> dict[str, Profile]:
-    if not (lowered.states and away):
+def _after_moving(lowered: Lowered, moved: Moved, cost: LastingCost) -> dict[str, Profile]:
+    if not (lowered.lasting and moved):
         return lowered.fixed
     ticks = lowered.problem.ticks
-    left = {k: lowered.fixed[k] - n for k, n in lowered.states.relief(away, ticks).items()}
+    left = {k: lowered.fixed[k] - n for k, n in lowered.lasting.relief(moved, ticks).items()}
     return lowered.fixed | left | {"states in transit": np.repeat(cost.transit, (ticks - 1, 1))}

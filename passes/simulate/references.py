@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..ir.actions import KEEP, Choices
-from ..ir.problem import Parking, Problem
+from ..ir.actions import KEEP, Choices, SavedTensorAction
+from ..ir.problem import PackedCost, Problem
 
 
 class Stay(NamedTuple):
@@ -35,10 +35,12 @@ class Outcome:
     ticks: int
     fetches: list[tuple[int, int]] = field(default_factory=list)
     """Tick and value of each copy back from the host."""
+    fetch_seconds: float = 0.0
+    """For how long those copies take the link."""
     host_bytes: int = 0
     taped: list[int] = field(default_factory=list)
-    drain_at: str | None = None
-    """The module call at which the forward waits for its last copies, if before its end."""
+    watched: dict[SavedTensorAction, str] = field(default_factory=dict)
+    """A module call whose start the action's packer has to see."""
 
     def profile(self) -> NDArray[np.int64]:
         """Bytes at each tick, on top of what no decision changes."""
@@ -61,8 +63,8 @@ class _Simulation:
         self.value_refs = [1] * len(problem.values)  # Python's own, until `Value.until`.
         self.op_refs: Counter[int] = Counter()
         self.on_tape: set[int] = set()
-        self.parked: dict[int, Parking] = {}
-        self.fetched: list[tuple[int, Parking]] = []
+        self.parked: dict[int, PackedCost] = {}
+        self.fetched: list[tuple[int, PackedCost]] = []
         self.resident: dict[int, int] = {}  # Value -> the tick from which it costs memory.
 
         for number, value in enumerate(problem.values):
@@ -185,6 +187,7 @@ class _Simulation:
             self.fetched.append((value, parking))
             if parking.host_bytes:
                 outcome.fetches.append((tick, value))
+                outcome.fetch_seconds += parking.link_seconds[1]
             spike = max(spike, level + size(value) + parking.scratch_bytes[1])
             level += size(value) - place(value)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..introspect.grad_fns import RECIPES
 from ..introspect.ops import OPS
-from ..ir.actions import KEEP, OFFLOAD, RECOMPUTE
+from ..ir.actions import KEEP
 from ..ir.graph import NEVER, ModuleCall, Op, Storage, ops_of, readers_of
 from ..ir.names import enclosing, module_of, numbered
 from ..lower.fixed import freed_without_our_saves, is_ours
@@ -31,11 +31,11 @@ def roomy_modules(solution: Solution) -> tuple[list[str], dict[Storage, str]]:
     )
 
     def has_room(ticks: range) -> bool:
-        """One that offloads has none, since its copies must start early."""
+        """One that packs what it saves has none, since that must start early."""
         own = saves[bisect_left(saves, (ticks.start,)) : bisect_left(saves, (ticks.stop + 1,))]
         late = np.zeros(len(ticks) + 1, np.int64)
         for storage in {storages[number] for _, number in own}:
-            if actions[storage] is OFFLOAD or storage in written:
+            if not actions[storage].replays or storage in written:
                 return False
             if (freed := freed_without_our_saves(storage)) <= ticks.stop:
                 late[max(0, freed - ticks.start)] += storage.nbytes
@@ -50,13 +50,19 @@ def roomy_modules(solution: Solution) -> tuple[list[str], dict[Storage, str]]:
                 return None
             for storage in actions.keys() & op.makes:
                 is_its_op = name and op.call.op is RECIPES[name.split()[0]].op
-                is_plain = actions[storage] is RECOMPUTE and storage not in written
+                is_plain = actions[storage].only_replays and storage not in written
                 if not (is_its_op and is_plain and op.scope == path + suffix):
                     return None
                 found[storage] = name
         return found if call.grad_fns is not None and has_room(call.ticks) else None
 
-    watched = (*trace.intercepted, *trace.unhooked, *trace.regions, solution.outcome.drain_at or "")
+    watched = (
+        *trace.intercepted,
+        *trace.unhooked,
+        *trace.wrapped,
+        *solution.outcome.watched.values(),
+        "",
+    )
     taped = {module_of(scope) for scope in (*watched, *writing_scopes(ops))}
     taped |= {outer for path in taped for outer in enclosing(path)}
     counts: Counter[str] = Counter()

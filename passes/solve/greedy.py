@@ -4,7 +4,7 @@ import math
 
 import networkx as nx
 
-from ..ir.actions import RECOMPUTE, Action, Choice, Choices
+from ..ir.actions import KEEP, Choice, Choices
 from ..ir.problem import Problem
 
 
@@ -15,7 +15,7 @@ def least_seconds(problem: Problem, tick: int, excess: int) -> float:
         value = problem.values[node.final]
         if len(node.allowed) > 1 and value.until <= tick < max(node.releases, default=0):
             seconds = [p.seconds[1] for p in node.parkings if p.action in node.allowed]
-            if RECOMPUTE in node.allowed:
+            if node.can_replay:
                 op = problem.ops[value.op]
                 seconds.append(op.seconds / len(op.results))
             offers.append((min(seconds) / node.nbytes, node.nbytes))
@@ -29,33 +29,35 @@ def least_seconds(problem: Problem, tick: int, excess: int) -> float:
 def greedy_menu(problem: Problem) -> list[Choices]:
     """For when time has run out: recompute what is cheaper per byte than each of a few prices."""
     prices = sorted(set(_seconds_per_byte(problem).values()))
-    return [drop_everything(problem, RECOMPUTE, price) for price in prices[:: 1 + len(prices) // 5]]
+    return [drop_everything(problem, True, price) for price in prices[:: 1 + len(prices) // 5]]
 
 
 def _seconds_per_byte(problem: Problem) -> dict[int, float]:
     prices: dict[int, float] = {}
     for value in problem.values:
         node = problem.nodes[value.node]
-        if RECOMPUTE in node.allowed:
+        if node.can_replay:
             seconds = problem.ops[value.op].seconds + 2 * problem.record_seconds
             prices[value.node] = prices.get(value.node, 0) + seconds / node.nbytes
     return prices
 
 
-def drop_everything(problem: Problem, action: Action, most_per_byte: float = math.inf) -> Choices:
-    """Take `action` wherever it is allowed and leads to a save. Needs no solver."""
+def drop_everything(problem: Problem, replays: bool, most_per_byte: float = math.inf) -> Choices:
+    """Replay, or else pack, wherever that is allowed and leads to a save. Needs no solver."""
     prices = _seconds_per_byte(problem)
     choices = list(problem.keep_unless_pinned())
     needs: nx.DiGraph[int] = nx.empty_graph(len(problem.values), nx.DiGraph)
     cheap = {
-        n
-        for n, node in enumerate(problem.nodes)
-        if action in node.allowed and prices.get(n, 0) <= most_per_byte
+        number: action
+        for number, node in enumerate(problem.nodes)
+        for action in reversed(node.allowed)
+        if action is not KEEP and action.replays == replays
+        if prices.get(number, 0) <= most_per_byte
     }
     for number, value in enumerate(problem.values):
-        if action.replays and value.node in cheap:
+        if replays and value.node in cheap:
             needs.add_edges_from((number, read) for read in problem.ops[value.op].reads)
     for layer in nx.bfs_layers(needs, [node.final for node in problem.nodes if node.releases]):
-        for node in cheap.intersection(problem.values[number].node for number in layer):
-            choices[node] = Choice(action)
+        for node in cheap.keys() & (problem.values[number].node for number in layer):
+            choices[node] = Choice(cheap[node])
     return tuple(choices)

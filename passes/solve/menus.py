@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from ortools.sat.python import cp_model
 from ortools.sat.python.cp_model import IntVar, LinearExpr
 
-from ..ir.actions import KEEP, KEPT, RECOMPUTE, Choice, Choices
-from ..ir.problem import Parking, Problem
+from ..ir.actions import KEEP, KEPT, Choice, Choices
+from ..ir.problem import PackedCost, Problem
 from . import Work, nanoseconds
 from .greedy import greedy_menu
 from .segments import Span
@@ -27,7 +27,7 @@ class NodeIlp:
         held: list[tuple[int, IntVar]] = []
         time: list[tuple[float, IntVar]] = []
 
-        parked: list[tuple[Parking, IntVar]] = []
+        parked: list[tuple[PackedCost, IntVar]] = []
         consumers: list[list[IntVar]] = [[] for _ in problem.values]
         for op, run in zip(problem.ops, runs, strict=True):
             time.append((op.seconds + 2 * problem.record_seconds, run))
@@ -84,10 +84,10 @@ class NodeIlp:
 
     def require_recomputing_one_of(self, nodes: Iterable[int]) -> None:
         self.model.add_bool_or(
-            self._both(
-                self._actions[node][RECOMPUTE], self._needed[self._problem.nodes[node].final]
-            )
+            self._both(chosen, self._needed[self._problem.nodes[node].final])
             for node in nodes
+            for action, chosen in self._actions[node].items()
+            if action.only_replays
         )
 
     def _both(self, first: IntVar, second: IntVar) -> IntVar:

@@ -4,7 +4,7 @@ from bisect import bisect_right
 
 import numpy as np
 
-from ..ir.actions import KEEP, RECOMPUTE, Choice, Choices
+from ..ir.actions import KEEP, Choice, Choices
 from . import Work
 from .greedy import drop_everything
 from .segments import Span
@@ -18,7 +18,7 @@ _MOST_NODES = 150
 
 
 def nested_choices(span: Span, work: Work) -> list[Choices]:
-    dropped = drop_everything(span.problem, RECOMPUTE)
+    dropped = drop_everything(span.problem, replays=True)
     starts = (
         [dropped] if len(span.segments) == 1 else [dropped, _one_stage_per_segment(span, dropped)]
     )

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import networkx as nx
 import numpy as np
 
-from ..ir.actions import KEEP, RECOMPUTE, Action
+from ..ir.actions import KEEP, SavedTensorAction
 from ..ir.graph import Storage, readers_of
 from ..ir.problem import Problem, Profile
 from ..lower.problem import Lowered
@@ -61,7 +61,7 @@ class Span:
         born = {value.node: value.born for value in reversed(problem.values)}
         crossing: list[set[int]] = [set() for _ in self.segments[1:]]
         for number, node in enumerate(problem.nodes):
-            if RECOMPUTE in node.allowed:
+            if node.can_replay:
                 made = bisect_right(self.segments, born[number])
                 for border in crossing[made - 1 : self.homes[number]]:
                     border.add(number)
@@ -106,7 +106,7 @@ class Segments:
             if node.releases:
                 self._saved_in[self._home[number]].append(number)
         self._crossing = self._saves_of_later_segments()
-        self._replays = [RECOMPUTE in node.allowed for node in self.problem.nodes]
+        self._replays = [node.can_replay for node in self.problem.nodes]
         self._forms: dict[Hashable, int] = {}
         self._traits = [self._traits_of(number) for number in range(len(problem.nodes))]
         self._ends = np.array([self._born, self._home], np.int64)
@@ -203,7 +203,7 @@ class Segments:
             return turn + round_up if tick < opens else min(turn + 1 + tick - opens, ticks)
 
         @cache
-        def allowed(number: int) -> tuple[Action, ...]:
+        def allowed(number: int) -> tuple[SavedTensorAction, ...]:
             if self._home[number] >= end:
                 return (KEEP,)
             legal = whole.nodes[number].allowed
@@ -216,7 +216,7 @@ class Segments:
             )
 
         node_at = {number: at for at, number in enumerate(place.nodes)}
-        rebuilt = (number for number in node_at if RECOMPUTE in allowed(number))
+        rebuilt = (number for number in node_at if any(a.replays for a in allowed(number)))
         op_numbers = {whole.values[value].op for n in rebuilt for value in self._values_of[n]}
         numbers = [value for number in node_at for value in self._values_of[number]]
         value_at = {number: at for at, number in enumerate(numbers)}

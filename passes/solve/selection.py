@@ -30,7 +30,7 @@ class Candidate(NamedTuple):
     nodes: Sequence[int] = ()
     choices: Choices = ()
     host_bytes: int = 0
-    away: tuple[int, ...] = ()
+    moved: tuple[int, ...] = ()
 
 
 class Selection(NamedTuple):

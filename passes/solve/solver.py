@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from ..ir import Progress
-from ..ir.actions import KEPT, OFFLOAD, RECOMPUTE, Choices
+from ..ir.actions import KEPT, Choices
 from ..ir.problem import Profile
 from ..lower.problem import Lowered
 from ..simulate import Solution, evaluate
@@ -21,7 +21,6 @@ from .menus import menu
 from .nesting import nested_choices
 from .segments import Place, Segments, Span
 from .selection import Candidate, least_budget, least_peak, select, unbeaten
-from .states import state_candidates
 
 # Steps in the menu of a span of one, two, ... segments. Longer ones serve only near the floor.
 _MENU_POINTS = (16, 6, 4, 3)
@@ -72,19 +71,19 @@ class Solver:
         is_quick: bool = False,
     ) -> None:
         self._is_quick = is_quick
-        self._states = _undominated(state_candidates(lowered))
-        most = sum(n.offloading.host_bytes for n in lowered.problem.nodes if OFFLOAD in n.allowed)
+        self._lasting = _undominated(_lasting_candidates(lowered))
+        most = sum(node.host_bytes for node in lowered.problem.nodes)
         self._prices_the_host = host_budget is not None and bool(most)
-        most += max(candidate.host_bytes for candidate in self._states)
+        most += max(candidate.host_bytes for candidate in self._lasting)
         self._host_budget = host_budget if host_budget is not None and host_budget < most else None
         self._prices_the_host &= self._host_budget is not None
         self._lowered, self._menus, self._progress = lowered, menus, progress
         self._is_pinned = lowered.problem.keep_unless_pinned() != lowered.problem.keep_all()
-        pinned = min((candidate.away for candidate in self._states), key=len)
+        pinned = min((candidate.moved for candidate in self._lasting), key=len)
         self._is_pinned |= bool(pinned)
         floor = int(lowered.floor[:-1].max(initial=0))
         # Gradients that are kept may come only late in backward.
-        self.fixed_peak = min(max(floor, candidate.peak) for candidate in self._states)
+        self.fixed_peak = min(max(floor, candidate.peak) for candidate in self._lasting)
         """No choices give a lower peak."""
         self.baseline = evaluate(lowered, lowered.problem.keep_all())
 
@@ -144,10 +143,10 @@ class Solver:
             for node, choice in zip(candidate.nodes, candidate.choices, strict=True):
                 if choice != KEPT:
                     choices[node] = choice
-        away = next(candidate.away for candidate in picked if not candidate.first)
-        solution = evaluate(self._lowered, tuple(choices), away)
+        moved = next(candidate.moved for candidate in picked if not candidate.first)
+        solution = evaluate(self._lowered, tuple(choices), moved)
         seconds = sum(candidate.seconds for candidate in picked)
-        if self._menus.work.remaining <= 0 and not away:
+        if self._menus.work.remaining <= 0 and not moved:
             tick, excess = int(self.baseline.profile.argmax()), self.baseline.peak - target
             bound = least_seconds(self._lowered.problem, tick, excess)
         solution.gap = max(0.0, seconds - bound) / max(seconds, solution.seconds, 1e-9)
@@ -182,7 +181,7 @@ class Solver:
         def choices_for(span: Span) -> list[Choices]:
             problem, length = span.problem, len(span.segments)
             found = [problem.keep_unless_pinned()] if length == 1 else []
-            found += [drop_everything(problem, action) for action in (RECOMPUTE, OFFLOAD)]
+            found += [drop_everything(problem, replays) for replays in (True, False)]
             if self._is_quick:
                 return found
             if len(problem.nodes) > _MOST_NODES_IN_A_MENU:
@@ -196,7 +195,7 @@ class Solver:
                 )
             return found
 
-        return self._states + self._candidates("Solving blocks", self._short_kinds, choices_for)
+        return self._lasting + self._candidates("Solving blocks", self._short_kinds, choices_for)
 
     @cached_property
     def _nested_candidates(self) -> list[Candidate]:
@@ -240,6 +239,26 @@ class Solver:
                     ]
                 )
         return candidates
+
+
+def _lasting_candidates(lowered: Lowered) -> list[Candidate]:
+    """What outlives the step is a span before the first. Its peak is the optimizer's step."""
+    lasting, in_update = lowered.lasting, int(lowered.fixed_total[-1])
+    if not lasting:
+        return [Candidate(0, 1, 0, in_update, 0.0)]
+    return [
+        Candidate(
+            0,
+            1,
+            held=lasting.nbytes + cost.during,
+            peak=in_update + cost.in_update,
+            seconds=cost.seconds,
+            host_bytes=cost.host_bytes,
+            moved=moved,
+        )
+        for moved in dict.fromkeys(lasting.selections())
+        for cost in [lasting.cost(moved)]
+    ]
 
 
 def _long_lengths(segments: int) -> list[int]:

@@ -1,33 +1,17 @@
-"""Where `checkpoint` goes around a module, and where libraries keep their own."""
+"""Where libraries keep their own checkpointing, and which inputs `checkpoint` gives back whole."""
 
 import functools
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..introspect.modules import module_paths, unwrapped
 from ..introspect.tensors import is_plain
 from ..patches import Slot
 from ..torch_compat.compiler import unless_compiled
-from ..torch_compat.modules import compiled_slot
 
 _THEIR_FUNCTION = "_gradient_checkpointing_func"  # As transformers and diffusers both call it.
-
-
-def region_slots(model: nn.Module, paths: Container[str]) -> dict[str, tuple[nn.Module, Slot]]:
-    """A region is inside its module's hooks, and outside its compiled code."""
-    known = module_paths(model)
-    found: dict[str, tuple[nn.Module, Slot]] = {}
-    for module in model.modules():
-        path = known[id(inner := unwrapped(module))]
-        compiled = path in paths and path not in found and compiled_slot(module)
-        if compiled:
-            found[path] = inner, compiled[0]
-        elif path in paths and module is inner:
-            found.setdefault(path, (module, Slot(vars(module), "forward", module.forward)))
-    return found
 
 
 def repeats_a_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

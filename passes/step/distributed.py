@@ -54,18 +54,6 @@ class Parallelism:
             shape[0] = -(-shape[0] // unit.ranks)
         return TensorSpec.contiguous(shape, parameter.dtype)
 
-    def refuse_offloaded_states(self) -> None:
-        if self.units:
-            raise PlannerError(
-                "offload_states does not work under FSDP. Use FSDP's own offload: "
-                "fully_shard(..., offload_policy=CPUOffloadPolicy())."
-            )
-        if self.replicas:
-            raise PlannerError(
-                "offload_states does not work under DDP, whose buckets keep a copy of every "
-                "gradient on the device. Train on one device, or shard with fully_shard."
-            )
-
     def ddp_holds(self, grad_accumulation: bool) -> DdpHolds:
         """Gradients that accumulate without syncing are no views of the buckets."""
         holds: DdpHolds = {"buckets"} if self.replicas else set()

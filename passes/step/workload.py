@@ -35,8 +35,6 @@ class Workload:
     """Further batches that the loop keeps on the device."""
     no_grad_apart: bool = True
     """As in a plan's layout. Only an older plan that is priced again needs it off."""
-    regions: Mapping[str, bool] = dataclasses.field(default_factory=dict)
-    """Module regions to run it with."""
     replaces_checkpointing: bool = False
     dtype: torch.dtype | None = None
     """Plan as if its float32 tensors were cast to this."""

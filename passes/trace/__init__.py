@@ -1,17 +1,19 @@
 """Capture one whole step, forward and backward, and leave the model as it was."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from types import MappingProxyType
+from typing import Any
 
 from cost_models.hardware import Hardware
 from cost_models.op_facts import NEVER_REPEAT
 
 from ..introspect.user_code import failing_line
 from ..ir import Progress, no_progress
-from ..ir.errors import PlannerError
+from ..ir.errors import IllegalTransform, PlannerError
 from ..ir.graph import Trace, ops_of
-from ..ir.regions import IllegalRegion
+from ..ir.transforms import Transform
 from ..sandbox.journal import Exposed
 from ..sandbox.rng import Draws
 from ..step.workload import Workload, step_failure
@@ -22,23 +24,34 @@ from .verify import check_same, leak
 
 
 def trace_step(
-    workload: Workload, progress: Progress = no_progress, absent: Hardware | None = None
+    workload: Workload,
+    progress: Progress = no_progress,
+    absent: Hardware | None = None,
+    transforms: Mapping[Transform, Any] = MappingProxyType({}),
 ) -> Trace:
-    """`absent` is a GPU whose kernels are swapped in, for a model that is not on one."""
-    trace, may_have_skipped = _trace(workload, progress, absent, HIGH)
+    """`absent` is a GPU whose kernels are swapped in, for a model that is not on one.
+
+    `transforms` are matched. Each has the variant that the step is to run with, or None.
+    """
+    trace, may_have_skipped = _trace(workload, progress, absent, transforms, HIGH)
     forward = ops_of(trace.graph)[: trace.forward_end] if trace.replaces_checkpointing else []
     # Their checkpointing updates a buffer twice, and reseeds cuDNN's RNNs. So must a plan.
     writes = any(not storage.made_by_step for op in forward for storage in op.writes)
     if writes or any(op.call and op.call.name in NEVER_REPEAT for op in forward):
-        return trace_step(replace(workload, replaces_checkpointing=False), progress, absent)
+        workload = replace(workload, replaces_checkpointing=False)
+        return trace_step(workload, progress, absent, transforms)
     if not may_have_skipped:
         return trace
-    other, _ = _trace(workload, progress, absent, LOW)
+    other, _ = _trace(workload, progress, absent, transforms, LOW)
     return max(trace, other, key=lambda each: len(each.graph.nodes))
 
 
 def _trace(
-    workload: Workload, progress: Progress, absent: Hardware | None, outcome: float
+    workload: Workload,
+    progress: Progress,
+    absent: Hardware | None,
+    transforms: Mapping[Transform, Any],
+    outcome: float,
 ) -> tuple[Trace, bool]:
     needs_real: str | None = None
     unhooked: list[str] = []
@@ -49,7 +62,7 @@ def _trace(
         kind = RealExecutor if needs_real else FakeExecutor
         executor = kind(workload.device, workload.is_made_up, workload.is_apart)
         try:
-            yield Tracer(workload, executor, progress, absent, outcome)
+            yield Tracer(workload, executor, progress, absent, outcome, transforms)
         finally:
             executor.restore()
 
@@ -60,7 +73,7 @@ def _trace(
             break
         except RejectsHooks as rejection:
             unhooked.append(rejection.args[0])
-        except (PlannerError, IllegalRegion):
+        except (PlannerError, IllegalTransform):
             raise
         except (Exception, Exposed) as error:
             if needs_real and isinstance(error, Exception):
@@ -74,7 +87,8 @@ def _trace(
                 ) from error
     sightings, may_have_skipped = tracer.sightings, tracer.may_have_skipped
     del tracer  # It holds the trace's gradients.
-    if sightings is not None and not workload.regions:  # Those run the Python that was checked.
+    # A step with transforms in place runs the Python that was checked without them.
+    if sightings is not None and not any(transforms.values()):
         try:
             with new_tracer() as tracer:
                 tracer.run_forward(unhooked, start)

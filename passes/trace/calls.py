@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..cross_entropy.match import loss_call
 from ..introspect.ops import changes_under_a_mode
 from ..introspect.tensors import DATA
+from ..ir.transforms import CallHandler, call_through
 from .layer_drop import RiggedDraws
-from .losses import LossSites
 from .observer import Observer
 
 # Triton, ctypes and NumPy take a tensor's memory through these.
@@ -17,9 +16,9 @@ _HANDS_OUT_MEMORY = {"data_ptr", "numpy", "__array__", "__dlpack__"}
 
 
 class CallWatcher(TorchFunctionMode):
-    def __init__(self, observer: Observer, losses: LossSites, draws: RiggedDraws) -> None:
+    def __init__(self, observer: Observer, handlers: list[CallHandler], draws: RiggedDraws) -> None:
         super().__init__()
-        self._observer, self._losses, self._draws = observer, losses, draws
+        self._observer, self._handlers, self._draws = observer, handlers, draws
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -36,10 +35,6 @@ class CallWatcher(TorchFunctionMode):
         elif observer.ledger.phase == "forward" and changes_under_a_mode(func, args, kwargs):
             with observer.unrecorded(f"recording {name} would change its bits"):
                 return func(*args, **kwargs)
-        elif call := loss_call(func, args, kwargs):
-            with self._losses.around(call):
-                return func(*args, **kwargs)
-        result = func(*args, **kwargs)
-        self._losses.note(func, args, kwargs, result)
+        result = call_through(self._handlers, func, args, kwargs)
         self._draws.note(func, args, result)
         return result

@@ -12,7 +12,7 @@ from ..introspect.checksums import checksum
 from ..introspect.graph_size import unfolded_bytes
 from ..introspect.ops import OpInfo, refusal_for
 from ..introspect.tensors import is_copied, is_plain, storages_of
-from ..ir.graph import Op, Storage, readers_of
+from ..ir.graph import REBOUND, Op, Storage, readers_of
 from ..ir.names import is_passive
 from ..torch_compat.backends import backend_flags
 from ..torch_compat.modes import Unobserved
@@ -20,7 +20,6 @@ from .ledger import Ledger
 
 _SMALL_BYTES, _MOST_ROWS = 64 << 10, 64
 _SIDE_STREAM = "another CUDA stream than the step's is involved"
-REBOUND = "the forward assigns to a tensor's .data"
 _RAW_WRITE = "code outside the dispatcher may write to it, through a raw pointer or NumPy"
 
 

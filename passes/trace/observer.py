@@ -55,6 +55,7 @@ class Observer(DispatchMode):
         """Tick and first operand of each such sum that could have been made in place."""
         self.value_readers: dict[str, None] = {}
         self.intercepted: set[str] = set()
+        self.wrapped: set[str] = set()
         self._stream = executor.device.stream()
         self.streams: set[object] = {None}
         self.before_op: Callable[[str], None] = lambda name: None

@@ -1,7 +1,7 @@
 """Find any optimizer's state and temporaries by stepping a copy of it on fake tensors."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,16 +11,9 @@ from torch import Tensor, nn
 from torch.optim import Adafactor, Optimizer
 
 from cost_models.hardware import Hardware
-from cost_models.optimizer import (
-    STATE_TENSORS,
-    OptimizerMemory,
-    Update,
-    optimizer_memory,
-    with_clipping,
-)
+from cost_models.optimizer import OptimizerMemory, optimizer_memory, with_clipping
 
 from ..devices.base import Device
-from ..introspect.modules import blocks_of
 from ..introspect.objects import is_framework_class
 from ..introspect.ops import OpInfo
 from ..introspect.scopes import Scopes
@@ -33,7 +26,6 @@ from ..sandbox.journal import unwatched
 from ..sandbox.rng import draws_aside
 from ..step.distributed import Parallelism
 from ..step.optimizers import Optimizers, fresh_twin
-from ..step.pieces import InPieces, cut, updates_are_independent
 from ..step.workload import Workload
 from ..torch_compat.optimizers import foreach_by_default, step_without_hooks
 from .executors import FakeExecutor, RealExecutor
@@ -50,10 +42,13 @@ def trace_optimizer(
     device: Device,
     hardware: Hardware,
     parallelism: Parallelism,
-    in_pieces: bool = False,
+    prepare: Callable[[Optimizer], None] = lambda twin: None,
     sparse_rows: Mapping[int, int] | None = None,
 ) -> tuple[OptimizerMemory, dict[Tensor, list[int]]]:
-    """Also returns the sizes of the plain tensors in each parameter's state."""
+    """Also returns the sizes of the plain tensors in each parameter's state.
+
+    `prepare` may change the copy before it steps.
+    """
     fakes: dict[Tensor, Tensor] = {}
     executor, planned_for = (RealExecutor if sparse_rows else _SizesOnly)(device), hardware.kind
     observer = Observer(executor, Scopes({}))
@@ -72,8 +67,7 @@ def trace_optimizer(
 
     try:
         twin = fresh_twin(optimizer, stand_in)
-        if in_pieces:
-            twin.param_groups = InPieces(twin)
+        prepare(twin)
         # Some look a parameter's settings up through the module that holds it.
         extras = {k: v for k, v in vars(twin).items() if k not in ("state", "param_groups")}
         tables = {
@@ -149,10 +143,10 @@ class _SizesOnly(FakeExecutor):
 def memory_of_update(
     optimizers: Optimizers, trace: Trace, workload: Workload, hardware: Hardware
 ) -> OptimizerMemory:
-    return _in_turn([_memory_of_one(each, trace, workload, hardware) for each in optimizers])
+    return in_turn([_memory_of_one(each, trace, workload, hardware) for each in optimizers])
 
 
-def _in_turn(memories: list[OptimizerMemory]) -> OptimizerMemory:
+def in_turn(memories: list[OptimizerMemory]) -> OptimizerMemory:
     states, temporaries = zip(*memories, strict=True)
     return OptimizerMemory(sum(states), max(temporaries))
 
@@ -189,47 +183,3 @@ def _cast(parameter: Tensor, workload: Workload) -> Tensor:
     if not workload.dtype:
         return parameter
     return workload.cast(parameter.detach().to("meta")).requires_grad_(parameter.requires_grad)
-
-
-def describe_update(
-    optimizers: Optimizers, whole: OptimizerMemory, workload: Workload, hardware: Hardware
-) -> Update:
-    """What a plan that offloads states needs to know of the optimizers."""
-    updates = [_update_of_one(each, whole, workload, hardware) for each in optimizers]
-    split = [update.in_pieces for update in updates if update.in_pieces]
-    return Update(
-        state={b: [n for update in updates for n in update.state[b]] for b in updates[0].state},
-        in_pieces=_in_turn(split) if len(split) == len(updates) else None,
-        piece_bytes=max(update.piece_bytes for update in updates),
-        piece_state_bytes=max(update.piece_state_bytes for update in updates),
-    )
-
-
-def _update_of_one(
-    optimizer: str | Optimizer, whole: OptimizerMemory, workload: Workload, hardware: Hardware
-) -> Update:
-    kind, blocks = hardware.kind, blocks_of(workload.model)
-    trained: list[Tensor] = [p for p in workload.model.parameters() if p.requires_grad]
-    if optimizer == "adafactor" and trained:
-        optimizer = Adafactor(trained)
-    if isinstance(optimizer, str):
-        pieces, can_split = cut([trained])[0], True
-        sizes = {p: [p.nbytes] * STATE_TENSORS.get(optimizer, 0) for p in trained}
-        steps = (optimizer_memory(optimizer, [p.nbytes for p in piece], kind) for piece in pieces)
-        split = whole._replace(temporary_bytes=max(step.temporary_bytes for step in steps))
-    else:
-        pieces = [p for group in cut([g["params"] for g in optimizer.param_groups]) for p in group]
-        can_split = updates_are_independent(optimizer)
-        place = workload.device, hardware, workload.parallelism
-        split, sizes = trace_optimizer(optimizer, *place, can_split)
-
-    def largest(of: Callable[[Tensor], Iterable[int]]) -> int:
-        own = ([n for p in piece if p.requires_grad for n in of(p)] for piece in pieces)
-        return max(sum(map(kind.allocated_bytes, each)) for each in own)
-
-    return Update(
-        state={b: [n for p in members for n in sizes.get(p, ())] for b, members in blocks.items()},
-        in_pieces=with_clipping(split, len(trained), kind) if can_split else None,
-        piece_bytes=largest(lambda p: [p.nbytes]),
-        piece_state_bytes=largest(lambda p: sizes.get(p, ())),
-    )

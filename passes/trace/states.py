@@ -1,17 +1,25 @@
-"""Mark what outlives a traced step: weights, gradients and outputs."""
+"""Mark what outlives a traced step: gradients, cached results and inputs that the model holds."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..introspect.reachable import reachable
 from ..introspect.tensors import find_tensors, is_plain, tensors_in, tensors_of_batch
-from ..ir.names import node_name, numbered
-from ..ir.states import GRADIENTS, OUTPUT, WEIGHTS
+from ..ir.graph import Storage
 from ..sandbox.stand_ins import StandIns
 from ..step.workload import Workload
 from .ledger import Ledger
+
+
+class Gradient(NamedTuple):
+    """A dense one that outlives the step."""
+
+    leaf: Tensor
+    storage: Storage
+    settled: int
+    """The tick from which backward no longer writes to it."""
 
 
 def note_gradients(
@@ -20,32 +28,22 @@ def note_gradients(
     leaves: list[Tensor],
     accumulates: bool,
     lasting: set[int],
-    blocks: Mapping[Any, str],
-) -> None:
+) -> list[Gradient]:
     """`accumulated` has the tick at which each leaf, by its id, got its gradient."""
+    found = []
     for leaf in leaves:
-        gradient = leaf.grad if leaf.is_leaf else None
-        is_state = leaf in blocks and gradient is not None and is_plain(gradient)
-        state = node_name(blocks[leaf], GRADIENTS) if is_state else ""
+        gradient, done = leaf.grad if leaf.is_leaf else None, accumulated.get(id(leaf))
         for record in ledger.records_of(find_tensors(gradient)):
-            record.kind, done = "gradients", accumulated.get(id(leaf))
-            if done is not None and (accumulates or id(leaf) in lasting):
+            record.kind = "gradients"
+            if done is None:
+                continue
+            own = Gradient(leaf, record, done + 1)
+            if accumulates or id(leaf) in lasting:
                 # It is added to a gradient that has been there since the last micro-batch.
-                ledger.hold("gradients", [record.nbytes])[0].state = state
+                own = Gradient(leaf, ledger.hold("gradients", [record.nbytes])[0], 0)
                 record.kind, record.freed = "temporaries", done + 1
-            elif done is not None:
-                record.state, record.settled = state, done + 1
-
-
-def note_states(ledger: Ledger, blocks: Mapping[Any, str], output: Any) -> None:
-    for parameter in filter(is_plain, blocks):
-        record = ledger.record_of(parameter)
-        record.state = record.state or node_name(blocks[parameter], WEIGHTS)
-    for count, tensor in enumerate(find_tensors(output), 1):
-        if is_plain(tensor) and tensor.grad_fn:
-            record = ledger.record_of(tensor)
-            if record.made_by_step and record.name and not record.no_recompute:
-                record.state = record.state or node_name("", numbered(OUTPUT, count, "#"))
+            found += [own] if gradient is not None and is_plain(gradient) else []
+    return found
 
 
 def note_cached(ledger: Ledger, results: list[Any]) -> None:

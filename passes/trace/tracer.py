@@ -3,8 +3,8 @@
 import gc
 import logging
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -15,14 +15,14 @@ from cost_models.hardware import Hardware
 from ..devices import device_at, emulating
 from ..introspect.grad_fns import context_of
 from ..introspect.graph_size import extent_of
-from ..introspect.modules import blocks_of, compiled_modules, module_paths, named_modules, unwrapped
+from ..introspect.modules import compiled_modules, module_paths, named_modules, unwrapped
 from ..introspect.saved_tensor_hooks import HookSwitch, rejects_hooks
 from ..introspect.scopes import Scopes
 from ..introspect.tensors import find_tensors, is_plain, storages_of, tensors_of_batch
 from ..ir import Progress
 from ..ir.graph import Extent, ModuleCall, Trace
-from ..ir.names import module_of, node_name
-from ..ir.states import GRADIENTS
+from ..ir.names import module_of
+from ..ir.transforms import Transform
 from ..patches import Slot, replaced
 from ..sandbox import Sandbox, sandbox
 from ..sandbox.journal import unwatched
@@ -42,17 +42,25 @@ from .ddp import replicas_emulated
 from .executors import FakeExecutor, NeedsRealData, RealExecutor
 from .fsdp import Shards, gathered
 from .layer_drop import RiggedDraws
-from .losses import LossSites
 from .module_calls import module_calls
 from .notes import notes_on
 from .observer import Observer
-from .regions import TracedRegions
-from .states import lasting_inputs, note_cached, note_gradients, note_states
+from .states import Gradient, lasting_inputs, note_cached, note_gradients
 from .verify import Sighting
 
 
 class RejectsHooks(Exception):
     """Its argument is the path of a module that cannot run under saved-tensor hooks."""
+
+
+class FinishedStep(NamedTuple):
+    """What a transform's matcher is shown after backward."""
+
+    model: nn.Module
+    stand_in: Callable[[Tensor], Tensor]
+    output: Any
+    gradients: list[Gradient]
+    backward: BackwardWatch
 
 
 class _Step(NamedTuple):
@@ -68,7 +76,6 @@ class _Step(NamedTuple):
     extent: Extent
     calls: list[ModuleCall]
     compiled: list[str]
-    drawing: set[str]
     replaces_checkpointing: bool
 
 
@@ -80,6 +87,7 @@ class Tracer:
         progress: Progress,
         absent: Hardware | None,
         outcome: float,
+        transforms: Mapping[Transform, Any],
     ) -> None:
         self._users = workload
         self._scopes = Scopes(module_paths(workload.model), workload.no_grad_apart)
@@ -87,7 +95,8 @@ class Tracer:
         planned = device_at(absent.device) if absent else executor.device
         self._observer = observer = Observer(executor, self._scopes, progress, planned)
         self._is_real = not isinstance(executor, FakeExecutor)
-        self._losses, self._watch = LossSites(observer), BackwardWatch(observer)
+        self._saves, self._watch = TracedSaves(observer), BackwardWatch(observer)
+        self._matchers = {t: t.matcher(observer, self._saves, v) for t, v in transforms.items()}
         self._draws = RiggedDraws(observer, outcome)
         self._casts, self._has_read_entropy = CachedCasts(), False
         self.may_have_skipped = False
@@ -164,9 +173,7 @@ class Tracer:
         opaque = [path for path, _, _ in compiled if path and path not in workload.uncompiled]
         if opaque and not (self._is_real or workload.is_on_meta):
             raise NeedsRealData(f"{opaque[0]} is compiled")
-        saves = TracedSaves(observer)
-        hooks = HookSwitch(saves.pack, saves.unpack)
-        regions = TracedRegions(workload.regions, observer, saves)
+        hooks = HookSwitch(self._saves.pack, self._saves.unpack)
         theirs = list(their_checkpoints(model)) if workload.replaces_checkpointing else []
         with (
             cuda_kernels_registered if self._absent else nullcontext(),
@@ -179,7 +186,10 @@ class Tracer:
             stand_ins.swapping(),
         ):
             with cuda_kernels(self._absent.capability) if self._absent else nullcontext():
-                with regions.around_forward(model), module_calls(model, observer) as calls:
+                with ExitStack() as stack:
+                    for matcher in self._matchers.values():
+                        stack.enter_context(matcher.around_forward(model))
+                    calls = stack.enter_context(module_calls(model, observer))
                     output = self._forward(workload, hooks, unhooked)
                 forward_end, observer.ledger.phase = observer.ledger.tick, "loss"
                 extent = self._extent(output)
@@ -187,7 +197,7 @@ class Tracer:
                     loss = workload.loss(output)
             yield _Step(
                 output, loss, leaves, originals, shards, forward_end, extent, calls, opaque,
-                regions.drawing, bool(theirs),
+                bool(theirs),
             )  # fmt: skip
         observer.ledger.stopped = True
 
@@ -197,17 +207,13 @@ class Tracer:
         originals, output, forward_end = step.originals, step.output, step.forward_end
         trainable = [parameter for parameter in originals if parameter.requires_grad]
         observer.ledger.hold("buffers", stand_ins.rnn_dropout_bytes)
-        members = blocks_of(workload.model).items()
-        blocks = {stand_ins.of(p): block for block, own in members for p in own}
         accumulated, lasting = self._watch.accumulated, lasting_inputs(self._users, stand_ins)
         accumulates = workload.grad_accumulation
-        note_gradients(observer.ledger, accumulated, step.leaves, accumulates, lasting, blocks)
-        note_states(observer.ledger, blocks, output)
+        gradients = note_gradients(observer.ledger, accumulated, step.leaves, accumulates, lasting)
         note_cached(observer.ledger, box.journal.cached_results())
         for node in self._watch.nodes:
             for record in observer.ledger.records_of(find_tensors(context_of(node))):
                 record.on_context = True
-        self._draws.keep_what_crosses_a_toss(forward_end)
         sum_gradients_in_place(observer)
         shapes = {
             p: workload.parallelism.resident(p if workload.dtype else originals[p])
@@ -224,11 +230,13 @@ class Tracer:
         for record, parameter in zip(held, unreached, strict=True):
             record.born = 0 if workload.grad_accumulation else backward_start
             record.made_by_step = True
-            if is_plain(parameter) and parameter in blocks:
-                record.state = node_name(blocks[parameter], GRADIENTS)
+            gradients += [Gradient(parameter, record, 0)] if is_plain(parameter) else []
+        finished = FinishedStep(workload.model, stand_ins.of, output, gradients, self._watch)
+        matches = {transform: each.finish(finished) for transform, each in self._matchers.items()}
+        self._draws.keep_what_crosses_a_toss(forward_end)
         trace = Trace(
             graph=observer.ledger.graph,
-            losses=self._losses.finish(self._watch.nodes, self._watch.runs),
+            matches=matches,
             forward_end=forward_end,
             backward_start=backward_start,
             trained=list(shapes.values()),
@@ -239,8 +247,7 @@ class Tracer:
             notes=list(notes_on(observer, workload, output)),
             extent=step.extent,
             calls=step.calls,
-            regions=dict(workload.regions),
-            drawing=sorted(step.drawing),
+            wrapped=sorted(observer.wrapped),
             replaces_checkpointing=step.replaces_checkpointing,
             streams=len(observer.streams),
             sparse_rows={
@@ -259,7 +266,7 @@ class Tracer:
         try:
             with (
                 emulating(observer.planned if self._absent else None),
-                CallWatcher(observer, self._losses, self._draws),
+                CallWatcher(observer, [m.on_call for m in self._matchers.values()], self._draws),
             ):
                 yield
         finally:

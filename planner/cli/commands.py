@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from passes.actions.offload import Schedule
 from passes.devices import device_at
 from passes.ir.errors import BudgetError, PlannerError
 from passes.ir.units import format_bytes
@@ -227,7 +228,7 @@ def _add_verdict(answer: _Answer, found: Plan, saved: Plan, is_written: bool) ->
 
 
 def _schedule(of: Plan) -> object:
-    return of.layout.drain_at, of.layout.fetch_order
+    return Schedule.of(of).model_dump(exclude={"window_bytes"})
 
 
 def _timing(measured: Measurement) -> str:

@@ -41,6 +41,10 @@ def unfold(folded: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     return names
 
 
+def unfold_names(folded: Mapping[str, Iterable[str]]) -> tuple[str, ...]:
+    return tuple(unfold({label: dict.fromkeys(names) for label, names in folded.items()}))
+
+
 def _label(stem: str, members: tuple[str, ...]) -> str:
     if len(members) == 1:
         return members[0]

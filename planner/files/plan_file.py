@@ -9,16 +9,18 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import ValidationError
 
+from passes.actions import REGISTRY
 from passes.ir import PathLike
 from passes.ir.errors import PlannerError
-from passes.ir.names import module_of, split_name
+from passes.ir.names import module_in
 from passes.ir.plan import NAME_LISTS, Decision, Frozen, PlanData
 from passes.ir.units import format_bytes
 
-from .folding import fold, unfold
+from .folding import fold, unfold, unfold_names
+from .migrations import digested_details, migrated_layout
 from .yaml_io import check_format, first_fault, read_yaml
 
-FORMAT = 3
+FORMAT = 4
 
 PlanType = TypeVar("PlanType", bound=PlanData)
 
@@ -34,7 +36,7 @@ _PREDICTIONS = {
 _COMMENTS = {
     "predicted": "Predictions for the plan as it was written. Any edit voids them; to price it\n"
     "# again, run `python -m planner check model.py plan.yaml`.",
-    "decisions": "Each action is keep, offload or checkpoint. A layer may be in several groups\n"
+    "decisions": "Each action is one of: ACTIONS. A layer may be in several groups\n"
     "# such as {0-7}. To change it alone, copy the group and split its numbers.",
     "layout": "How the plan finds its way in the model. Not for editing.",
 }
@@ -56,7 +58,7 @@ def to_yaml(plan: PlanData) -> str:
     if plan.predicted_peak_bytes is not None:
         predicted = {key: getattr(plan, field) for key, field in _PREDICTIONS.items()}
         predicted = {key: value for key, value in predicted.items() if value is not None}
-        predicted["priced_for"] = _digest(plan)
+        predicted["priced_for"] = _digest(plan, FORMAT)
     layout = plan.layout.model_dump(mode="json", exclude_defaults=True)
     for key, value in layout.items():
         if key in NAME_LISTS:
@@ -64,8 +66,10 @@ def to_yaml(plan: PlanData) -> str:
             layout[key] = {label: _OneLine(names) for label, names in folded.items()}
         elif key in ("modules", "units"):
             layout[key] = {label: _OneLineMap(own) for label, own in fold(value.items()).items()}
-        elif isinstance(value, (list, dict)):
-            layout[key] = (_OneLine if isinstance(value, list) else _OneLineMap)(value)
+        elif key == "sections":
+            layout[key] = {name: _OneLineMap(own) for name, own in value.items()}
+        elif isinstance(value, list):
+            layout[key] = _OneLine(value)
     sections = {
         "format": FORMAT,
         "budget_bytes": plan.budget_bytes,
@@ -78,7 +82,8 @@ def to_yaml(plan: PlanData) -> str:
     }
     text = ""
     for key, value in sections.items():
-        text += f"\n# {_COMMENTS[key]}\n" if key in _COMMENTS else ""
+        comment = _COMMENTS.get(key, "").replace("ACTIONS", ", ".join(REGISTRY.words))
+        text += comment and f"\n# {comment}\n"
         dumped = yaml.dump(
             {key: value}, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 30
         )
@@ -93,12 +98,14 @@ def from_yaml(kind: type[PlanType], path: PathLike) -> PlanType:
         raise PlannerError(f"{path} is cut short, or is not a plan: it lacks `end: of plan`.")
     try:
         document = _Document.model_validate(raw)
-        predicted = document.predicted or {}
+        predicted, details = document.predicted or {}, REGISTRY.details_schema()
         plan = kind(
             budget_bytes=document.budget_bytes,
             assumptions=document.assumptions,
             notes=document.notes,
-            decisions=tuple(_decision(*item) for item in unfold(document.decisions).items()),
+            decisions=tuple(
+                _decision(*item, details) for item in unfold(document.decisions).items()
+            ),
             layout=_layout(document.layout, document.format),
             **{field: predicted.get(key) for key, field in _PREDICTIONS.items()},
         )
@@ -106,7 +113,7 @@ def from_yaml(kind: type[PlanType], path: PathLike) -> PlanType:
         raise PlannerError(f"{path} is not a valid plan. {first_fault(error)}.") from error
     except ValueError as error:
         raise PlannerError(f"{path} is not a valid plan: {error}.") from error
-    if predicted.get("priced_for") != _digest(plan):
+    if predicted.get("priced_for") != _digest(plan, document.format):
         return plan.model_copy(update=dict.fromkeys(_PREDICTIONS.values()))
     return plan
 
@@ -116,34 +123,35 @@ def _entry(decision: Decision) -> _OneLineMap:
     return _OneLineMap(sorted(fields.items(), key=lambda item: item[0] == "reason"))
 
 
-def _decision(node: str, entry: dict[str, Any]) -> Decision:
-    module = module_of(split_name(node)[0])
+def _decision(node: str, entry: dict[str, Any], schema: type[Frozen]) -> Decision:
+    own = {key: value for key, value in entry.items() if key in Decision.model_fields}
     try:
-        return Decision.model_validate({**entry, "node": node, "module": module})
+        decision = Decision.model_validate({**own, "node": node, "module": module_in(node)})
+        details = {key: value for key, value in entry.items() if key not in own}
+        checked = schema.model_validate({**details, "action": decision.action})
     except ValidationError as error:
         raise ValueError(f"at {node!r}, {first_fault(error)}") from error
+    return decision.model_copy(update=checked.model_dump(exclude_defaults=True))
 
 
 def _layout(layout: dict[str, Any], version: int) -> Any:
     try:
-        if version == 1:  # It also listed where hooks were needless, which decisions imply.
-            layout = {key: v for key, v in layout.items() if key not in ("bystanders", "quiet")}
-            layout["unneeded"] = layout.pop("passing")
+        layout = migrated_layout(layout, version)
         for key, folded in layout.items():
             if key in NAME_LISTS:
-                groups = {label: dict.fromkeys(names) for label, names in folded.items()}
-                layout[key] = tuple(unfold(groups))
+                layout[key] = unfold_names(folded)
             elif key in ("modules", "units"):
                 layout[key] = unfold(folded)
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError("its layout section is damaged. Plan again") from error
-    return layout
+    sections = REGISTRY.sections_schema().model_validate(layout.get("sections", {}))
+    return layout | {"sections": sections.model_dump(mode="json", exclude_defaults=True)}
 
 
-def _digest(plan: PlanData) -> str:
+def _digest(plan: PlanData, version: int) -> str:
     """Covers all that the predictions rest on, and the predictions themselves."""
     actions = sorted(
-        (d.node, d.action, d.stage, d.as_bits, d.slice_rows or 0) for d in plan.decisions
+        (d.node, d.action, d.stage, *digested_details(d, version)) for d in plan.decisions
     )
     figures = (plan.budget_bytes, plan.predicted_peak_bytes, plan.predicted_overhead)
     step = plan.assumptions.model_dump(exclude_defaults=True)

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
+from passes.actions.states.placement import before_step
 from passes.ir.errors import PlannerError
 from passes.patches import Slot, replaced
-from passes.runtime.states import before_step
 
 from ..plan import Plan
 from ..shapes.budgeted import Loop

@@ -46,8 +46,8 @@ def _largest(solution: Solution) -> Iterator[list[str]]:
     ops, storages = ops_of(lowered.trace.graph), storages_in(lowered.trace.graph)
     stays = [s for s in solution.outcome.stays if s.node >= 0 and s.start <= tick < s.end]
     there = [(stay.nbytes, lowered.storages[stay.node]) for stay in stays]
-    away = {lowered.states.nodes[n].name for n in solution.away} if lowered.states else set()
-    storages = [s for s in storages if s.state not in away or (s.made_by_step and s.born == tick)]
+    away = {lowered.lasting.names[n] for n in solution.moved} if lowered.lasting else set()
+    storages = [s for s in storages if s.group not in away or (s.made_by_step and s.born == tick)]
     there += [(s.nbytes, s) for s in storages if s.born <= tick < freed_without_our_saves(s)]
     for nbytes, storage in sorted(there, key=lambda pair: -pair[0])[:_LARGEST]:
         op = ops[storage.born] if storage.made_by_step else None

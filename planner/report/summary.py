@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 from tabulate import tabulate
 
-from passes.ir.actions import WORDS
+from passes.actions import REGISTRY
+from passes.ir.names import split_name
 from passes.ir.plan import PlanData
-from passes.ir.regions import is_region
 from passes.ir.units import format_bytes
 
 from .terminal import printable, table
@@ -36,7 +36,7 @@ def headline(plan: PlanData) -> list[tuple[str, str]]:
     step = [f"optimizer {assumed.optimizer}", assumed.precision, f"hardware {assumed.hardware}"]
     step += [f"{assumed.autocast} autocast"] if assumed.autocast else []
     step += ["gradient accumulation"] if assumed.grad_accumulation else []
-    step += ["the optimizer steps a few weights at a time"] if plan.layout.steps_in_pieces else []
+    step += [said for transform in REGISTRY.transforms for said in transform.assumptions(plan)]
     step += ["the plan replaces gradient checkpointing"] * plan.layout.replaces_checkpointing
     step += assumed.settings
     step += [] if assumed.exact else ["exact=False"]
@@ -68,15 +68,14 @@ def as_html(plan: PlanData) -> str:
 
 def _actions(plan: PlanData) -> list[list[str]]:
     rows = [["Action", "Count", "Bytes", "Mostly"]]
-    for action in WORDS:
+    labels = {d: c.action.flag and c.action.feature for d, c in REGISTRY.choices_in(plan).items()}
+    labels |= {d: t.label(d) or "" for t in REGISTRY.transforms for d in t.decisions_in(plan)}
+    for action in REGISTRY.words:
         chosen = [decision for decision in plan.decisions if decision.action == action]
         by_op: Counter[str] = Counter()
         for decision in chosen:
-            op = decision.node.rpartition(":")[2].partition(".")[0].partition("#")[0]
-            op = f"{op} in slices" if decision.slice_rows else op
-            op = "whole modules" if is_region(decision.node) else op
-            how = decision.choice.action
-            by_op[how.feature if how.flag else op] += decision.size_bytes
+            op = split_name(decision.node)[1].partition("#")[0]
+            by_op[labels[decision] or op] += decision.size_bytes
         mostly = ", ".join(op for op, _ in by_op.most_common(4))
         rows.append([action, str(len(chosen)), format_bytes(by_op.total()), mostly])
     return rows

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import UntypedStorage, nn
 
+from passes.actions.states.nodes import offloaded_in
 from passes.compile import LEFT_TO_THE_COMPILER
 from passes.devices import device_of
 from passes.devices.cuda import refuse_graph_capture
@@ -18,10 +19,12 @@ from passes.introspect.modules import compiled_modules, refuse_lazy_modules
 from passes.introspect.tensors import is_away, storages_of, tensors_of_batch
 from passes.introspect.user_code import Warner, warn
 from passes.ir import PathLike
+from passes.ir.actions import Resources
 from passes.ir.errors import PlannerError, StateLeak, StepFailed
 from passes.ir.units import format_bytes, format_rounded_up
+from passes.rewrite import new_runner
 from passes.runtime.coverage import IS_COVERED
-from passes.runtime.runner import Runner, Shared
+from passes.runtime.runner import Runner
 from passes.step.optimizers import checked_optimizers, instances
 from passes.torch_compat.autograd import in_backward
 from passes.torch_compat.compiler import (
@@ -75,7 +78,8 @@ class Budgeted:
         """Classes of models that the function itself builds."""
         self._with_gradients: set[int] = set()
         self._outputs: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
-        self._shared, self._warner = Shared(), Warner()
+        self._shared: dict[Any, Any] = {}
+        self._warner = Warner()
         self._runner: Runner | None = None
         self._plannings = 0
         self._unplanned: str | None = None
@@ -167,12 +171,11 @@ class Budgeted:
 
     def _runner_of(self, entry: Entry) -> Runner:
         if entry.runner is None:
-            runner = Runner(entry.plan, entry.plan.offload_dir, self._shared)
+            runner = new_runner(entry.plan, Resources(entry.plan.offload_dir, self._shared))
             runner.excess.way_out = _WAY_OUT if entry.fits else None
             if self._reach and entry.plan.assumptions.offload_states:
                 runner.move_to(device_of(self._reach.root.parameters()))
-                assert runner.states
-                runner.states.place(self._reach.root, still_alive(entry.plan.optimizers))
+                runner.attach(self._reach.root, still_alive(entry.plan.optimizers))
             entry.runner = runner
         return entry.runner
 
@@ -314,7 +317,7 @@ class Budgeted:
         return self.planning.entry(call, workload, options, held, sets_the_budget)
 
     def _keep(self, shelf: Shelf, entry: Entry) -> None:
-        away = frozenset(state.node for state in entry.plan.states if state.action == "offload")
+        away = frozenset(offloaded_in(entry.plan))
         stale = list(self._used) if away != self.planning.away else []
         self.planning.away = away
         shelf.add(entry)

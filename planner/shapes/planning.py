@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from passes.actions.states.nodes import OFFLOADED, offloaded_in
 from passes.ir.errors import BudgetError
 from passes.ir.graph import NEVER, Trace, storages_in
 from passes.simulate import Solution
@@ -53,7 +54,7 @@ class Planning:
             return self._first(call, frugal, options)
         analysis = Analysis(frugal, options)
         analysis.room, setting = self._room, analysis.search.setting
-        setting = replace(setting, pins={**setting.pins, **dict.fromkeys(self.away, "offload")})
+        setting = replace(setting, pins={**setting.pins, **dict.fromkeys(self.away, OFFLOADED)})
         own, wanted = _output_bytes(setting.trace), rounded_up(held)
         # An output that this plan would offload leaves no room for one that stayed.
         for extra in dict.fromkeys([max(0, wanted - own), wanted]):
@@ -92,10 +93,10 @@ class Planning:
 
 def _entry(call: Call, plan: Plan, analysis: Analysis) -> Entry:
     setting, spare = analysis.search.setting, plan.budget_bytes - (plan.predicted_peak_bytes or 0)
-    sent = sum(output.size_bytes for output in plan.outputs if output.action == "offload")
+    sent = sum(offloaded_in(plan, outputs=True).values())
     counted = _output_bytes(setting.trace) - sent + setting.trace.earlier_output_bytes
     return Entry(
-        call, plan, setting, spare >= 0, counted + spare, analysis.search.setting_with(plan.regions)
+        call, plan, setting, spare >= 0, counted + spare, analysis.search.setting_for(plan)
     )
 
 

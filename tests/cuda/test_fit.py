@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from passes.actions import REGISTRY
+from passes.actions.module_checkpoint.nodes import regions_in
 from planner import PlanWarning, sliced_loss
 from tests.cuda.rig import (
     assert_fits,
@@ -56,7 +58,7 @@ def test_modules_with_their_inputs_on_the_host_fit(place):
             return Job(nn.Sequential(*blocks), torch.randn(20_000, 512))
 
     plan = build(place).plan("min", regions="modules", hardware=card_preset())
-    assert any(plan.regions.values()) and "save_on_cpu" in plan.code()
+    assert any(regions_in(plan).values()) and "save_on_cpu" in plan.code()
     assert_fits(plan, build())
 
 
@@ -154,7 +156,10 @@ def test_slices_of_an_odd_vocabulary_start_at_aligned_addresses():
     plan = job.plan("min")
     assert loss_decision(plan).slice_rows % 8 == 0
     # A plan from an earlier release may give any number of rows.
-    decisions = [d.model_copy(update={"slice_rows": d.slice_rows and 37}) for d in plan.decisions]
+    decisions = [
+        d.model_copy(update=dict.fromkeys(d.details.keys() & {"slice_rows"}, 37))
+        for d in plan.decisions
+    ]
     plan.model_copy(update={"decisions": tuple(decisions)}).apply(job.model)
     with torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
@@ -233,7 +238,7 @@ def test_synchronous_copies_are_made_by_stock_save_on_cpu(monkeypatch):
     monkeypatch.setattr(torch.autograd.graph, "save_on_cpu", Counting)
     plan = job.plan("min", recompute=False, time_limit=2)
     assert_fits(plan, job)
-    offloaded = sum(d.size_bytes for d in plan.activations if d.action == "offload")
+    offloaded = sum(d.size_bytes for d in REGISTRY.choices_in(plan) if d.action == "offload")
     assert sum(packed) == pytest.approx(3 * offloaded, rel=0.02) and offloaded
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import nn
 
-from passes.runtime import regions
+from passes.actions.module_checkpoint import runtime
 from planner import PlannerError
 from tests import models
 from tests.meter import assert_same, train
@@ -110,7 +110,7 @@ def test_whole_modules_run_inside_stock_checkpoint(monkeypatch):
 
     job = models.mlp()
     plan = job.plan("60%", regions="modules")
-    monkeypatch.setattr(regions, "checkpoint", counting)
+    monkeypatch.setattr(runtime, "checkpoint", counting)
     loss = plan.apply(job.model)(job.batch).sum()
     modules = sum(decision.action == "checkpoint" for decision in plan.decisions)
     assert len(calls) == modules > 0

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from passes.cross_entropy.kernel import agrees_with_torch
-from passes.cross_entropy.match import loss_call
+from passes.actions.sliced_loss import Losses
+from passes.actions.sliced_loss.kernel import agrees_with_torch
+from passes.actions.sliced_loss.match import loss_call
 from planner import BudgetError, Plan, PlannerError, sliced_loss
 from tests import models
 from tests.meter import Job, assert_holds, assert_same, seed, train
@@ -156,7 +157,7 @@ def test_a_plan_slices_a_loss_inside_the_model(name, tmp_path):
     job = classifier(*recipe)
     job.plan(budget).save(tmp_path / "plan.yaml")
     plan = Plan.load(tmp_path / "plan.yaml")
-    assert [d.action for d in plan.decisions if d.slice_rows] == ["checkpoint"]
+    assert [d.action for d in plan.decisions if "slice_rows" in d.details] == ["checkpoint"]
     assert "cross_entropy in slices" in str(plan)
     plan.apply(job.model)
     assert_same(job.forward(), classifier(*recipe).forward())
@@ -188,7 +189,7 @@ def test_an_upcast_in_another_module_than_the_loss_is_redone_in_slices():
 
     job = build()
     plan = job.plan("min")
-    assert plan.layout.losses["loss_fn:cross_entropy"] == (1000, 1)
+    assert Losses.of(plan).sliceable["loss_fn:cross_entropy"] == (1000, 1)
     plan.apply(job.model)
     assert_holds(plan, train(job), train(build()))
 
@@ -203,13 +204,15 @@ def test_an_unmodified_language_model():
 
 def test_on_a_cpu_slices_of_large_logits_stay_under_a_megabyte():
     plan = models.llama(vocabulary=20000).plan("75%")
-    (loss,) = (decision for decision in plan.decisions if decision.slice_rows)
+    (loss,) = (decision for decision in plan.decisions if "slice_rows" in decision.details)
     assert loss.size_bytes > 32e6
     assert 0.5e6 < loss.slice_rows * 20000 * 4 < 1e6
 
 
 def test_slicing_is_taken_only_where_it_pays_and_is_allowed():
-    assert not any(d.slice_rows for d in classifier(F.cross_entropy).plan("100%").decisions)
+    assert not any(
+        "slice_rows" in d.details for d in classifier(F.cross_entropy).plan("100%").decisions
+    )
     with pytest.raises(BudgetError):
         classifier(F.cross_entropy).plan("60%", recompute=False)
 

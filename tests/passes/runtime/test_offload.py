@@ -11,6 +11,7 @@ import threading
 import pytest
 import torch
 
+from passes.actions.offload import Schedule
 from passes.devices import cpu, device_at, file_store
 from passes.introspect.tensors import memory_of
 from planner import BudgetError, PlannerError, measure
@@ -31,7 +32,7 @@ def plain():
 @pytest.fixture(scope="module")
 def plan(tmp_path_factory):
     found = job().plan("60%", recompute=False, offload_dir=tmp_path_factory.mktemp("planning"))
-    assert found.layout.window_bytes and found.layout.fetch_order
+    assert Schedule.of(found).window_bytes and Schedule.of(found).fetch_order
     return found
 
 

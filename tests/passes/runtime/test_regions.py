@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from passes.actions.module_checkpoint.nodes import regions_in
 from planner import BudgetError, Plan, PlannerError
 from tests import models
 from tests.meter import Job, assert_holds, assert_same, seed, train
@@ -89,7 +90,7 @@ def test_no_more_modules_are_checkpointed_than_the_budget_asks_for():
     plan = job.plan("65%", time_limit=1)
     plan.apply(job.model)
     assert_holds(plan, train(job), train(stack(raw)))
-    assert 0 < len(plan.regions) < 5 and not stack(smooth).plan("65%").regions
+    assert 0 < len(regions_in(plan)) < 5 and not regions_in(stack(smooth).plan("65%"))
 
 
 def test_the_comparison_is_near_what_checkpointing_measures():

@@ -15,10 +15,21 @@ from torch import nn
 from torch.nn import functional as F
 from torch.optim import SGD, Adafactor, AdamW, Optimizer
 
+from passes.actions.states import placement
+from passes.actions.states.buckets import INDEPENDENT
+from passes.actions.states.nodes import Optimizing
 from passes.introspect.tensors import is_away
-from passes.step.pieces import INDEPENDENT
 from planner import BudgetError, Plan, PlannerError, PlanWarning, analyze, measure, optimize
-from tests.meter import Job, allocator_levels, assert_holds, assert_same, seed, state_of, train
+from tests.meter import (
+    Job,
+    allocator_levels,
+    assert_holds,
+    assert_same,
+    seed,
+    state_of,
+    states_in,
+    train,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -122,9 +133,12 @@ def plan_for(folder, budget="25%", make=AdamW, **options):
 
 def fetching(plan):
     """As on a GPU, where states are copied in for their use. Only there is the room planned."""
-    return plan.model_copy(
-        update={"layout": plan.layout.model_copy(update={"fetches_states": True})}
-    )
+    return plan.model_copy(update={"notes": ("fetching",)})
+
+
+@pytest.fixture(autouse=True)
+def _fetching_plans_prefetch(monkeypatch):
+    monkeypatch.setattr(placement, "prefetches", lambda plan: "fetching" in plan.notes)
 
 
 @pytest.fixture(scope="module")
@@ -163,7 +177,7 @@ def test_an_optimizer_whose_source_is_not_known_steps_whole_and_fits(tmp_path, m
     loop = lambda *both: [update(*both) for _ in range(4)]  # noqa: E731
     peak, results, _ = run(make, loop, plan.apply)
     assert_same(results, run(make, loop)[1])
-    assert peak <= plan.budget_bytes and not plan.layout.steps_in_pieces
+    assert peak <= plan.budget_bytes and not Optimizing.of(plan).steps_in_buckets
 
 
 @pytest.mark.parametrize("foreach", [False, True])
@@ -380,7 +394,7 @@ def test_pins_the_summary_and_the_report_cover_states(tmp_path):
     analysis = analyze(Heavy(), IDS, offload_states=True, offload_dir=tmp_path, pin=pins)
     roomy, tight = (analysis.plan(budget) for budget in ("100%", "35%"))
     assert [d.node for d in roomy.decisions if d.action != "keep"] == ["blocks.7:optimizer_state"]
-    assert [d.action for d in tight.states if d.module == "blocks.1"] == ["keep"] * 3
+    assert [d.action for d in states_in(tight) if d.module == "blocks.1"] == ["keep"] * 3
     assert "optimizer_state" in str(tight)
     analysis.report(tmp_path / "page.html", tight)
     assert ":optimizer_state" in (tmp_path / "page.html").read_text()

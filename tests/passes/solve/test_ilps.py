@@ -47,7 +47,7 @@ def every_choice(problem):
 @pytest.mark.parametrize("number", range(12))
 def test_the_node_ilp_finds_the_least_time_for_every_amount_held(number, tmp_path):
     setting = random_step(number, tmp_path).setting
-    problem, turn = setting.lowered().problem, setting.trace.backward_start
+    problem, turn = setting.lowered({}).problem, setting.trace.backward_start
 
     def price(choices):
         outcome = simulate(problem, choices)
@@ -137,7 +137,7 @@ def test_the_selection_ilp_beats_its_hint_where_the_hosts_memory_binds_too():
 @pytest.mark.parametrize("number", range(12))
 def test_the_whole_search_matches_brute_force(number, tmp_path):
     solver = random_step(number, tmp_path)
-    lowered = solver.setting.lowered()
+    lowered = solver.setting.lowered({})
     everything = [evaluate(lowered, choices) for choices in every_choice(lowered.problem)]
     assert solver.lowest.peak <= min(solution.peak for solution in everything)
     for budget in {solution.peak for solution in everything}:
@@ -180,7 +180,7 @@ def test_only_spans_of_one_outline_and_of_near_sizes_share_a_menu():
     def span(width, activation=nn.GELU):
         model = nn.Sequential(nn.Linear(256, width), activation(), nn.Linear(width, 256))
         setting = analyze(model, torch.randn(4096, 256), optimizer="none").search.setting
-        segments = Segments(setting.lowered())
+        segments = Segments(setting.lowered({}))
         return segments.span(segments.place(0, segments.count))
 
     spans = [span(1024), span(1056), span(2048), span(1024, nn.Tanh), span(2080)]

@@ -37,7 +37,7 @@ def test_a_saved_plan_loads_whole(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["plan.yaml"]
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_each_format_still_opens_and_holds(version):
     old, job = Plan.load(SAMPLES / f"plan-format-{version}.yaml"), models.mlp()
     assert old.predicted_peak_bytes <= old.budget_bytes == 3_000_000

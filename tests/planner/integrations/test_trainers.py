@@ -21,7 +21,7 @@ from planner import (
 )
 from planner.integrations.batches import largest_batch
 from tests import models
-from tests.meter import Run, allocator_peak, assert_same, seed, state_of
+from tests.meter import Run, allocator_peak, assert_same, seed, state_of, states_in
 
 hf = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")
@@ -317,7 +317,7 @@ def test_lightning_with_offloaded_states(tmp_path):
     callback = lightning_callback("min", offload_states=True, offload_dir=tmp_path, time_limit=1)
     run = fit([callback], data=examples()[-8:])
     assert_holds(callback.plan, run, fit([], data=examples()[-8:]), 1.2)
-    assert {d.action for d in callback.plan.states} == {"offload"}
+    assert {d.action for d in states_in(callback.plan)} == {"offload"}
 
 
 def test_trainer_with_offloaded_states(tmp_path):
@@ -325,7 +325,10 @@ def test_trainer_with_offloaded_states(tmp_path):
     planner = plan_trainer(trainer, "min", offload_states=True, offload_dir=tmp_path, time_limit=1)
     run = run_trainer(trainer)
     assert_holds(planner.plan, run, plain, 1.2)
-    assert sum(d.action == "offload" for d in planner.plan.states) > len(planner.plan.states) / 2
+    assert (
+        sum(d.action == "offload" for d in states_in(planner.plan))
+        > len(states_in(planner.plan)) / 2
+    )
 
 
 def lightning_under_ddp(rank):

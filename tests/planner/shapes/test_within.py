@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, AdamW
 
 from planner import BudgetError, Plan, PlannerError, PlanWarning, within
-from tests.meter import allocator_peak, assert_same, mean_square, seed, state_of
+from tests.meter import allocator_peak, assert_same, mean_square, seed, state_of, states_in
 
 
 def net(depth=4, width=16):
@@ -239,7 +239,7 @@ def test_two_functions_take_turns_with_offloaded_states(tmp_path):
         return fool, maker, critic
 
     plan = holds(story, 0.5, offload_states=True, offload_dir=tmp_path).plan
-    assert any(state.action == "offload" for state in plan.states)
+    assert any(state.action == "offload" for state in states_in(plan))
 
 
 def test_mistakes_show_where_they_are_made():

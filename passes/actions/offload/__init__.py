@@ -1,0 +1,108 @@
+"""Copy a saved tensor to the host after the forward's last use, and bring it back for backward."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import ClassVar, NamedTuple
+
+from cost_models.roofline import fetch_seconds, offload_seconds
+
+from ...devices.base import Device
+from ...ir.actions import Choices, Packer, Resources, SavedStorage, SavedTensorAction, Variant
+from ...ir.plan import Count, PlanData, Section
+from ...ir.problem import PackedCost
+from ...lower import Setting
+from ...lower.problem import Lowered
+from ...simulate import Solution
+from ...simulate.references import Outcome
+from ..states.nodes import OUTPUT, state_kind
+from .overlap import add_overlap, fetch_order
+from .scheduler import Scheduler
+
+# As a share of the unplanned peak.
+_LARGEST_WINDOW = 0.04
+
+
+class Schedule(Section):
+    key: ClassVar = "offload"
+
+    window_bytes: Count = 0
+    """What may be in flight to or from the host. With 0, copies are synchronous."""
+    drain_at: str | None = None
+    """The module call at which the last copies to the host are waited for."""
+    fetch_order: tuple[str, ...] = ()
+
+
+class _Copies(NamedTuple):
+    are_allowed: bool = True
+    window_bytes: int | None = 0
+    """If None, it suits the nodes, and is at most `largest_window` unless one node is larger."""
+    largest_window: int = 0
+
+
+class Offload(SavedTensorAction):
+    word, reason = "offload", "copying is its cheapest way off the device"
+    feature, how_to_allow = "offloading", "allow it, and give offload_dir on a CPU"
+    uses_host, section_type = True, Schedule
+
+    def price(self, saved: SavedStorage) -> PackedCost:
+        nbytes, hardware = saved.storage.nbytes, saved.hardware
+        return PackedCost(
+            self,
+            host_bytes=hardware.kind.offloaded_bytes(nbytes),
+            seconds=(2 * saved.record_seconds, 0.0),
+            link_seconds=(offload_seconds(nbytes, hardware), fetch_seconds(nbytes, hardware)),
+        )
+
+    def variants(self, setting: Setting, baseline: Solution) -> list[Variant]:
+        """Copies are forbidden, overlapped with compute, or synchronous."""
+        pinned = {state_kind(node) for node, word in setting.pins.items() if word == self.word}
+        found = [] if pinned & {None, OUTPUT} else [Variant(_Copies(are_allowed=False))]
+        if self in setting.allowed:
+            overlapped = _Copies(True, None, int(_LARGEST_WINDOW * baseline.peak))
+            found += [Variant(overlapped, spends_memory=True), Variant(_Copies())]
+        return found
+
+    def variant_in(self, plan: PlanData, setting: Setting) -> _Copies:
+        return _Copies(window_bytes=Schedule.of(plan).window_bytes)
+
+    def change(self, setting: Setting, variant: _Copies) -> Setting:
+        return (
+            setting if variant.are_allowed else replace(setting, allowed=setting.allowed - {self})
+        )
+
+    def lower(self, lowered: Lowered, setting: Setting, variant: _Copies) -> Lowered:
+        if variant.window_bytes is not None:
+            return replace(lowered, window=variant.window_bytes)
+        # Room for several large copies, since they come in bursts.
+        nodes = lowered.problem.nodes
+        sizes = sorted(node.nbytes for node in nodes if node.releases and self in node.allowed)
+        large = sizes[len(sizes) * 9 // 10] if sizes else 0
+        return replace(lowered, window=min(6 * large, max(large, variant.largest_window)))
+
+    def simulate(self, lowered: Lowered, choices: Choices, outcome: Outcome) -> None:
+        if lowered.window:
+            add_overlap(self, lowered, choices, outcome)
+
+    def section(self, solution: Solution) -> Schedule:
+        lowered, outcome = solution.lowered, solution.outcome
+        order = fetch_order(lowered.problem, outcome) if lowered.window else []
+        return Schedule(
+            window_bytes=lowered.window,
+            drain_at=outcome.watched.get(self),
+            fetch_order=tuple(lowered.storages[node].name for node in order),
+        )
+
+    def scopes(self, plan: PlanData) -> list[str]:
+        return [] if (scope := Schedule.of(plan).drain_at) is None else [scope]
+
+    def packers(self, plan: PlanData, device: Device, resources: Resources) -> Callable[[], Packer]:
+        schedule = Schedule.of(plan)
+        key = self, device, (overlaps := bool(schedule.window_bytes))
+        if key not in resources.shared:
+            resources.shared[key] = device.new_store(resources.offload_dir, overlaps)
+        order = {node: rank for rank, node in enumerate(schedule.fetch_order)}
+        return partial(Scheduler, resources.shared[key], schedule.window_bytes, order)
+
+
+OFFLOAD = Offload()

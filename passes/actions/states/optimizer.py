@@ -1,0 +1,93 @@
+"""What a plan that offloads states has to find out about the optimizers, before the search."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from torch import Tensor
+from torch.optim import Adafactor, Optimizer
+
+from cost_models.hardware import Hardware
+from cost_models.optimizer import STATE_TENSORS, OptimizerMemory, optimizer_memory, with_clipping
+
+from ...devices.host_memory import why_no_host_memory
+from ...introspect.modules import blocks_of
+from ...ir import PathLike
+from ...ir.errors import PlannerError
+from ...ir.graph import ops_of
+from ...lower import Setting
+from ...step.optimizers import Optimizers
+from ...step.workload import Workload
+from ...trace.optimizer import in_turn, trace_optimizer
+from . import STATES, StateOptions
+from .buckets import InPieces, cut, updates_are_independent
+from .cost import Update
+from .host_storage import on_several_streams, refuse_shared_memory
+from .runtime import refuse_parallelism
+
+
+def offloading_states(setting: Setting, workload: Workload, optimizers: Optimizers) -> Setting:
+    """The same step, whose weights, gradients and optimizer state may now leave the device."""
+    for op in (op for op in ops_of(setting.trace.graph) if op.side_stream):
+        raise on_several_streams(op.scope)
+    update = _describe_update(optimizers, setting.optimizer, workload, setting.hardware)
+    own = StateOptions(update, workload.grad_accumulation)
+    return replace(setting, options={**setting.options, STATES: own})
+
+
+def check_states_can_leave(
+    workload: Workload, hardware: Hardware, offload_dir: PathLike | None
+) -> None:
+    refuse_parallelism(workload.parallelism)
+    for name, parameter in workload.model.named_parameters():
+        refuse_shared_memory(name, parameter)
+    if hardware.kind.is_host and offload_dir is None:
+        raise PlannerError("On the CPU, offload_states needs offload_dir, a folder on a disk.")
+    if hardware.kind is workload.device.kind and (refusal := why_no_host_memory()):
+        raise PlannerError(f"offload_states cannot be used, since {refusal}.")
+
+
+def _describe_update(
+    optimizers: Optimizers, whole: OptimizerMemory, workload: Workload, hardware: Hardware
+) -> Update:
+    updates = [_update_of_one(each, whole, workload, hardware) for each in optimizers]
+    split = [update.in_pieces for update in updates if update.in_pieces]
+    return Update(
+        state={b: [n for update in updates for n in update.state[b]] for b in updates[0].state},
+        in_pieces=in_turn(split) if len(split) == len(updates) else None,
+        piece_bytes=max(update.piece_bytes for update in updates),
+        piece_state_bytes=max(update.piece_state_bytes for update in updates),
+    )
+
+
+def _update_of_one(
+    optimizer: str | Optimizer, whole: OptimizerMemory, workload: Workload, hardware: Hardware
+) -> Update:
+    kind, blocks = hardware.kind, blocks_of(workload.model)
+    trained: list[Tensor] = [p for p in workload.model.parameters() if p.requires_grad]
+    if optimizer == "adafactor" and trained:
+        optimizer = Adafactor(trained)
+    if isinstance(optimizer, str):
+        pieces, can_split = cut([trained])[0], True
+        sizes = {p: [p.nbytes] * STATE_TENSORS.get(optimizer, 0) for p in trained}
+        steps = (optimizer_memory(optimizer, [p.nbytes for p in piece], kind) for piece in pieces)
+        split = whole._replace(temporary_bytes=max(step.temporary_bytes for step in steps))
+    else:
+        pieces = [p for group in cut([g["params"] for g in optimizer.param_groups]) for p in group]
+        can_split = updates_are_independent(optimizer)
+        place = workload.device, hardware, workload.parallelism
+        split, sizes = trace_optimizer(optimizer, *place, _split if can_split else lambda _: None)
+
+    def largest(of: Callable[[Tensor], Iterable[int]]) -> int:
+        own = ([n for p in piece if p.requires_grad for n in of(p)] for piece in pieces)
+        return max(sum(map(kind.allocated_bytes, each)) for each in own)
+
+    return Update(
+        state={b: [n for p in members for n in sizes.get(p, ())] for b, members in blocks.items()},
+        in_pieces=with_clipping(split, len(trained), kind) if can_split else None,
+        piece_bytes=largest(lambda p: [p.nbytes]),
+        piece_state_bytes=largest(lambda p: sizes.get(p, ())),
+    )
+
+
+def _split(optimizer: Optimizer) -> None:
+    optimizer.param_groups = InPieces(optimizer)
