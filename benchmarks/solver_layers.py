@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from passes.solve import Work, greedy, likeness, nesting, selection, solver
+from passes.solve import Work, greedy, nesting, selection, similar_spans, solver
 from passes.solve.search import Search
 from planner import analyze
 
@@ -19,20 +19,26 @@ from .planning import unequal
 LAYERS = {
     "The ILP over nodes (greedy instead)": (
         solver,
-        "menu",
-        lambda s, *_: greedy.greedy_menu(s.problem),
+        "pareto_front",
+        lambda s, *_: greedy.greedy_front(s.problem),
     ),
-    "Menus for spans of 2 to 4 segments": (solver, "_MENU_POINTS", solver._MENU_POINTS[:1]),
+    "Pareto fronts for spans of 2 to 4 segments": (
+        solver,
+        "_FRONT_POINTS",
+        solver._FRONT_POINTS[:1],
+    ),
     "Local search": (solver, "local_search", lambda *_: []),
-    "A menu that prices host memory": (solver, "_HOST_PRICE", 0.0),
+    "A front that prices host memory": (solver, "_HOST_PRICE", 0.0),
     "Rebuilding nodes twice": (nesting, "_descend", lambda *_: []),
     "Spans of over 4 segments": (solver, "_long_lengths", lambda _: []),
-    "CP-SAT over the menus (its hint alone)": (
+    "CP-SAT over the fronts (its hint alone)": (
         solver,
         "select",
-        lambda menus, turn, budget, _, *rest: selection.select(menus, turn, budget, Work(0), *rest),
+        lambda fronts, turn, budget, _, *rest: selection.select(
+            fronts, turn, budget, Work(0), *rest
+        ),
     ),
-    "Sharing a menu among similar spans": (likeness, "_MOST_RATIO", 1),
+    "Sharing a front among similar spans": (similar_spans, "_MOST_RATIO", 1),
     "Steering by the simulator": (solver, "_ATTEMPTS", 1),
 }
 
@@ -50,23 +56,23 @@ def analyses():
     yield analyze(*unequal(12), optimizer="none")
 
 
-def figures(setting, floor=None):
+def figures(space, floor=None):
     """The least peak, and the extra time at four budgets above the least of the whole solver."""
-    search = Search(setting, 30, lambda *_: None)
+    search = Search(space, 30, lambda *_: None)
     floor, top = floor or search.lowest.peak, search.baseline.peak
     budgets = (int(floor + (top - floor) * share) for share in (0.75, 0.5, 0.25, 0.1))
     return search.lowest.peak, [search.fastest(budget).seconds for budget in budgets]
 
 
 if __name__ == "__main__":
-    settings = [analysis.search.setting for analysis in analyses()]
+    settings = [analysis.search.space for analysis in analyses()]
     whole = list(map(figures, settings))
     print("| Without | Extra time, median | Worst | Least peak, worst |\n| --- | --- | --- | --- |")
     for name, patch in LAYERS.items():
         times, peaks = [], []
-        for setting, (floor, seconds) in zip(settings, whole, strict=True):
+        for space, (floor, seconds) in zip(settings, whole, strict=True):
             with mock.patch.object(*patch):
-                least, slower = figures(setting, floor)
+                least, slower = figures(space, floor)
             times += [a / b - 1 for a, b in zip(slower, seconds, strict=True)]
             peaks.append(least / floor - 1)
         cells = (f"{n:+.1%}" for n in (statistics.median(times), max(times), max(peaks)))

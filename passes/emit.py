@@ -14,11 +14,11 @@ from .ir.graph import NEVER, Storage, Trace, op_nodes, ops_of, storages_in
 from .ir.names import module_in, op_of
 from .ir.plan import Decision, Layout, PlanData
 from .ir.registry import Registry
-from .lower import Setting
+from .lower import SearchSpace
 from .lower.fixed import freed_without_our_saves
 from .lower.problem import why_immovable
 from .simulate import Solution, evaluate
-from .simulate.room import writing_scopes
+from .simulate.drop_on_return import writing_scopes
 from .step.distributed import describe_units
 from .step.workload import Workload
 
@@ -81,7 +81,7 @@ def describe_layout(
     decisions: Sequence[Decision],
     solution: Solution,
     registry: Registry,
-    roomy: Sequence[str],
+    drop_on_return: Sequence[str],
 ) -> Layout:
     trace = solution.lowered.trace
     sections = filter(None, (technique.section(solution) for technique in registry.techniques))
@@ -94,7 +94,7 @@ def describe_layout(
         writers=tuple(writing_scopes(ops_of(trace.graph)[: trace.forward_end])),
         unhooked=tuple(trace.unhooked),
         intercepted=tuple(trace.intercepted),
-        drop_on_return=tuple(roomy),
+        drop_on_return=tuple(drop_on_return),
         compiled=tuple(trace.compiled),
         compiled_calls=trace.compiled_calls,
         sections={key: own for key, own in stored.items() if own},
@@ -102,8 +102,8 @@ def describe_layout(
         replaces_checkpointing=trace.replaces_checkpointing,
         buffer_bytes=buffer_bytes(workload.model),
         varying_bytes=int(np.max(sum(p for k, p in solution.by_kind().items() if k in _VARYING))),
-        widths=trace.extent.widths,
-        unfolded_bytes=trace.extent.unfolded_bytes,
+        widths=trace.graph_size.widths,
+        unfolded_bytes=trace.graph_size.unfolded_bytes,
         held_bytes=_held_after_forward(trace, solution),
         input_elements=count_elements((workload.args, workload.kwargs)),
     )
@@ -111,25 +111,29 @@ def describe_layout(
 
 def _held_after_forward(trace: Trace, solution: Solution) -> int:
     """All that the runtime could find once the model has returned, which leaves out parameters."""
-    tick = trace.forward_end
-    planned = sum(stay.nbytes for stay in solution.outcome.stays if stay.start <= tick < stay.end)
+    op_index = trace.forward_end
+    planned = sum(
+        lifetime.nbytes
+        for lifetime in solution.outcome.lifetimes
+        if lifetime.start <= op_index < lifetime.end
+    )
     return planned + sum(
         storage.nbytes
         for storage in storages_in(trace.graph)
         if storage.kind not in ("parameters", "gradients", "communication")
-        and (storage.born < tick or not storage.made_by_step)
-        and tick <= freed_without_our_saves(storage)
+        and (storage.born < op_index or not storage.made_by_step)
+        and op_index <= freed_without_our_saves(storage)
     )
 
 
-def solution_of(plan: PlanData, setting: Setting) -> Solution:
+def solution_of(plan: PlanData, space: SearchSpace) -> Solution:
     """Simulate a saved plan, as it stands after any edits."""
-    registry = setting.registry
+    registry = space.registry
     # A transform lists what it had to leave alone, but does not claim it.
-    others = {node.name for each in registry.transforms for node in each.pinnable(setting)}
+    others = {node.name for each in registry.transforms for node in each.pinnable(space)}
     decisions = {d.node: d for d in registry.choices_in(plan) if d.node not in others}
     known = {op_of(name) for name in (*decisions, *plan.layout.unneeded)}
-    lowered = setting.lowered({t: t.variant_in(plan, setting) for t in registry.techniques})
+    lowered = space.lowered({t: t.variant_in(plan, space) for t in registry.techniques})
 
     choices = []
     for node, storage, why in zip(

@@ -21,7 +21,7 @@ from .introspect.ops import OPS
 from .introspect.tensors import storages_of, tensors_in
 from .ir.graph import calls_in
 from .sandbox import without_effects
-from .sandbox.rng import draws_aside, run_aside
+from .sandbox.rng import private_rng, run_with_private_rng
 from .sandbox.threads import on_a_new_thread
 from .torch_compat.modes import run_as_inside_a_mode
 
@@ -96,7 +96,7 @@ def probe(calls: Iterable[Call], device: Device) -> dict[Call, Footprint]:
     found = ((call, footprint) for call in calls if (footprint := _footprint(call, device)))
 
     def run() -> dict[Call, Footprint]:
-        with draws_aside(device):
+        with private_rng(device):
             return dict(found)
 
     with warnings.catch_warnings(action="ignore"):
@@ -144,7 +144,9 @@ def _footprint(call: Call, device: Device) -> Footprint | None:
 
 
 def _attempt(call: Call, args: list[Any], kwargs: dict[str, Any]) -> list[torch.Tensor] | None:
-    work = partial(run_as_inside_a_mode, run_aside, call.op, info := OPS[call.op], args, kwargs)
+    work = partial(
+        run_as_inside_a_mode, run_with_private_rng, call.op, info := OPS[call.op], args, kwargs
+    )
     try:
         return tensors_in([without_effects(call.op, work) if info.is_foreign else work()])
     except Exception:  # A custom op may raise anything.

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .plan import Plan
 
 # Loaded on first use, so that the command line can answer `--help` without importing torch.
-_HOMES = {
+_DEFINED_IN = {
     **dict.fromkeys(["BudgetError", "PlannerError", "PlanWarning"], "passes.ir.errors"),
     **dict.fromkeys(["analyze", "optimize", "sliced_loss", "to_device"], ".api"),
     "Plan": ".plan",
@@ -31,15 +31,15 @@ _HOMES = {
     "plan_trainer": ".integrations.transformers",
     "within": ".integrations.functions",
 }
-__all__ = sorted(_HOMES)
+__all__ = sorted(_DEFINED_IN)
 
 check_not_shadowed()
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _DEFINED_IN:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name], __name__), name)
+    return getattr(importlib.import_module(_DEFINED_IN[name], __name__), name)
 
 
 def __dir__() -> list[str]:

@@ -14,7 +14,7 @@ from passes.introspect.user_code import warn
 from passes.ir import PathLike
 from passes.ir.errors import BudgetError, PlannerError
 from passes.ir.units import format_bytes
-from passes.lower import Setting
+from passes.lower import SearchSpace
 from passes.rewrite import check_match
 from passes.simulate import Solution
 from passes.solve.search import Search
@@ -29,11 +29,11 @@ from .options import Options
 from .pipeline import emit, search_for, solve
 from .plan import Plan, Remembered
 from .ranks import planned_together
-from .refusal import WayOut
+from .refusal import Suggestion
 from .report.charts import Point
 from .report.page import render
 from .report.terminal import ProgressLine
-from .ways_out import ways_out
+from .suggestions import suggestions
 
 _POINTS = 8
 _EXPANDS = (
@@ -49,17 +49,17 @@ class Analysis:
         self.workload, self._options, self._progress = workload, options, ProgressLine()
         with self.working():
             self.search = search_for(workload, options, self._progress)
-        setting = self.search.setting
-        optimizers, hardware = checked_optimizers(options.optimizer), setting.hardware
+        space = self.search.space
+        optimizers, hardware = checked_optimizers(options.optimizer), space.hardware
         self.room = room_for(workload, optimizers, hardware)
-        self._assumptions = assumptions_of(workload, optimizers, hardware, setting.host_budget)
+        self._assumptions = assumptions_of(workload, optimizers, hardware, space.host_budget)
         if is_guessed(hardware, workload.device):
-            setting.trace.notes.append(
+            space.trace.notes.append(
                 f"There is no preset for the {hardware.name}, so its rates are a guess: those of "
                 f"the {hardware.cards[0]}. The plan fits, but may not be the fastest. Measure the "
                 "rates with `python -m planner calibrate`, and pass that file as hardware."
             )
-            warn(setting.trace.notes[-1])
+            warn(space.trace.notes[-1])
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -76,7 +76,7 @@ class Analysis:
     @property
     def graph(self) -> fx.Graph:
         """The step's ops, forward and backward. Each has a `cost` and an `op` in its `meta`."""
-        return self.search.setting.trace.graph
+        return self.search.space.trace.graph
 
     def plan(self, budget: float | str) -> Plan:
         """The fastest plan. Under DDP or FSDP, call it on every rank.
@@ -120,23 +120,25 @@ class Analysis:
         nbytes = room if budget.kind == "auto" else math.floor(budget.amount * scale)
         self._asked_bytes = nbytes
         with self.working():
-            solution = solve(self.search, None if budget.kind == "min" else nbytes, self._ways_out)
+            solution = solve(
+                self.search, None if budget.kind == "min" else nbytes, self._suggestions
+            )
         nbytes = nbytes or solution.peak
-        if nbytes > room and not self.search.setting.hardware.kind.is_host:
+        if nbytes > room and not self.search.space.hardware.kind.is_host:
             warn(
                 f"A budget of {format_bytes(nbytes)} leaves the device less than its headroom for "
                 f"the context and fragmentation. Use at most {format_bytes(room)}, or 'auto'."
             )
         return self.plan_of(solution, nbytes)
 
-    def _ways_out(self, is_hopeless: bool) -> list[WayOut]:
+    def _suggestions(self, is_hopeless: bool) -> list[Suggestion]:
         return list(
-            ways_out(self.search, self.workload, self._options, self._progress, is_hopeless)
+            suggestions(self.search, self.workload, self._options, self._progress, is_hopeless)
         )
 
     def _solution_of(self, plan: Plan) -> Solution:
         check_match(plan, self.workload.model)
-        return solution_of(plan, self.search.setting_for(plan))
+        return solution_of(plan, self.search.space_for(plan))
 
     def repriced(self, plan: Plan) -> Plan:
         """The same actions and budget, with predictions that may be over that budget."""
@@ -178,7 +180,7 @@ def _write_report(path: PathLike, plan: Plan, solution: Solution, search: Search
 
 
 def write_report(
-    path: PathLike, plan: Plan, own: Setting, plain: Setting, time_limit: float
+    path: PathLike, plan: Plan, own: SearchSpace, plain: SearchSpace, time_limit: float
 ) -> None:
     """For a step whose search was not kept. `own` has the plan's module regions."""
     with ProgressLine() as progress:

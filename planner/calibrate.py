@@ -24,7 +24,7 @@ from passes.ir import PathLike, Progress, no_progress
 from passes.ir.graph import calls_in
 from passes.probe import can_time, runnable
 from passes.rewrite import plans_lifted
-from passes.sandbox.rng import draws_aside
+from passes.sandbox.rng import private_rng
 from passes.step.workload import Workload, describe_step
 from passes.trace import trace_step
 
@@ -74,7 +74,7 @@ def calibrate_here(
     """With a workload, each of its distinct ops gets a time of its own."""
     clock = partial(_seconds, device=device)
     scale = 1 if device.kind.is_host else 8
-    with draws_aside(device, is_alone=True), device.place, _float32_as("ieee"):
+    with private_rng(device, is_alone=True), device.place, _float32_as("ieee"):
         batch = torch.randn(6 * scale, 192, 192 * scale), torch.randn(8 * scale**2, 32, 48, 48)
         reference = _time_calls(describe_step(_Reference(192 * scale), batch), progress)
         tiny = torch.ones(1)
@@ -171,10 +171,10 @@ def _matmul_seconds(clock: Clock, side: int) -> dict[str, float]:
 def _link_rates(store: Store, clock: Clock) -> dict[str, float]:
     storage = torch.ones(4 << 20).untyped_storage()
     scheduler = Scheduler(store, window=0, order={})
-    parked = scheduler.pack("", storage)
+    packed = scheduler.pack("", storage)
     return {
         "offload_bandwidth": storage.nbytes() / clock(partial(scheduler.pack, "", storage)),
-        "fetch_bandwidth": storage.nbytes() / clock(parked.unpack),
+        "fetch_bandwidth": storage.nbytes() / clock(packed.unpack),
     }
 
 

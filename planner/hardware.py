@@ -15,7 +15,7 @@ from torch import Tensor, UntypedStorage
 
 from cost_models.hardware import Hardware
 from passes.devices.base import Device
-from passes.introspect.tensors import is_away, storages_of, tensors_of_batch
+from passes.introspect.tensors import is_offloaded, storages_of, tensors_of_batch
 from passes.ir import PathLike
 from passes.ir.errors import PlannerError
 from passes.ir.graph import Trace, costs_of, storages_in
@@ -170,4 +170,4 @@ def resident_bytes(workload: Workload, optimizers: Optimizers) -> int:
 
 
 def _bytes_on(device: Device, storages: Iterable[UntypedStorage]) -> int:
-    return sum(s.nbytes() for s in set(storages) if device.holds(s) and not is_away(s))
+    return sum(s.nbytes() for s in set(storages) if device.holds(s) and not is_offloaded(s))

@@ -16,7 +16,7 @@ from passes.ir.errors import PlannerError
 from passes.patches import Slot, replaced
 from passes.sandbox import state_restored
 from passes.sandbox.journal import unwatched
-from passes.sandbox.rng import draws_aside
+from passes.sandbox.rng import private_rng
 from passes.sandbox.stand_ins import StandIns
 from passes.step.autocast import CachedCasts, outside_autocast
 from passes.step.optimizers import Optimizers, build_optimizer, checked_optimizers
@@ -144,7 +144,7 @@ def training(original: Workload, optimizers: Optimizers) -> Iterator[Loop]:
             executor.back_up(storage)
         own = {id(tensor): stand_ins.of(tensor) for tensor in parameters}
         args, kwargs, target = map_tensors(stand_ins.of, batch)
-        draws = draws_aside(original.device, is_alone=True)
+        rng = private_rng(original.device, is_alone=True)
         root = original.model, original.loss_fn, args, kwargs, target
         with (
             torch.enable_grad(),
@@ -152,7 +152,7 @@ def training(original: Workload, optimizers: Optimizers) -> Iterator[Loop]:
             CachedCasts() as casts,
             # cuDNN draws their dropout from a state of its own, which could not be put back.
             replaced((Slot(vars(rnn), "dropout", rnn.dropout), 0.0) for rnn in rnns),  # type: ignore[arg-type, misc]
-            state_restored(root, draws, in_its_place),
+            state_restored(root, rng, in_its_place),
         ):
             workload = replace(original, args=args, kwargs=kwargs, target=target)
             built = (build_optimizer(each, own) for each in optimizers)

@@ -9,7 +9,7 @@ from cost_models.hardware import Hardware
 from passes.actions import REGISTRY
 from passes.actions.module_checkpoint import MODULE_CHECKPOINT
 from passes.actions.module_checkpoint.nodes import Regions
-from passes.actions.module_checkpoint.search import RegionSearch, Retracer
+from passes.actions.module_checkpoint.search import ModuleSearch, Retracer
 from passes.actions.states import STATES
 from passes.actions.states.optimizer import check_states_can_leave, offloading_states
 from passes.annotate import annotate
@@ -19,13 +19,13 @@ from passes.ir import Progress
 from passes.ir.errors import IllegalTransform, PlannerError
 from passes.ir.graph import Trace
 from passes.ir.transforms import Transform
-from passes.lower import Setting
+from passes.lower import SearchSpace
 from passes.lower.pins import resolve_pins
 from passes.probe import cost_model_for
 from passes.rewrite import plans_lifted
 from passes.runtime.coverage import covered
 from passes.simulate import Solution
-from passes.simulate.room import roomy_modules
+from passes.simulate.drop_on_return import modules_that_drop_on_return
 from passes.step.optimizers import checked_optimizers
 from passes.step.workload import Workload
 from passes.trace import trace_step
@@ -35,11 +35,11 @@ from .assumptions import permissions
 from .hardware import check_is_plausible, load_hardware
 from .options import Options
 from .plan import Plan
-from .refusal import WayOut, refusal
+from .refusal import Suggestion, refusal
 from .report.advice import advice, breakdown
 
 
-def capture(workload: Workload, options: Options, progress: Progress) -> Setting:
+def capture(workload: Workload, options: Options, progress: Progress) -> SearchSpace:
     """Trace the step into a graph, and annotate that with costs."""
     device, optimizers = workload.device, checked_optimizers(options.optimizer)
     hardware = load_hardware(options.hardware, device)
@@ -49,10 +49,10 @@ def capture(workload: Workload, options: Options, progress: Progress) -> Setting
     trace = annotated_trace(workload, hardware, progress, {})
     check_is_plausible(hardware, trace)
     update = memory_of_update(optimizers, trace, workload, hardware)
-    setting = Setting(trace, hardware, update, REGISTRY, allowed, host_budget)
+    space = SearchSpace(trace, hardware, update, REGISTRY, allowed, host_budget)
     if options.offload_states:
-        setting = offloading_states(setting, workload, optimizers)
-    return replace(setting, pins=resolve_pins(options.pin or {}, setting))
+        space = offloading_states(space, workload, optimizers)
+    return replace(space, pins=resolve_pins(options.pin or {}, space))
 
 
 def annotated_trace(
@@ -71,34 +71,32 @@ def annotated_trace(
     return trace
 
 
-def search_for(workload: Workload, options: Options, progress: Progress) -> RegionSearch:
+def search_for(workload: Workload, options: Options, progress: Progress) -> ModuleSearch:
     """It traces again if it needs module regions, in the modes that hold now."""
-    setting, as_before = capture(workload, options, progress), present_modes(workload.model)
+    space, as_before = capture(workload, options, progress), present_modes(workload.model)
     workload = replace(
-        workload, replaces_checkpointing=setting.trace.replaces_checkpointing, is_apart=True
+        workload, replaces_checkpointing=space.trace.replaces_checkpointing, is_apart=True
     )
 
     def retrace(regions: Regions) -> Trace:
         try:
             with as_before():
                 in_place: dict[Transform, Any] = {MODULE_CHECKPOINT: regions}
-                return annotated_trace(workload, setting.hardware, progress, in_place)
+                return annotated_trace(workload, space.hardware, progress, in_place)
         except PlannerError as error:
             why = f"the step then fails: {error.__cause__ or error}".partition("\n")[0]
             raise IllegalTransform(dict.fromkeys(regions, why)) from error
 
-    retracer = Retracer(setting.trace, retrace)
-    return RegionSearch(
-        setting, options.time_limit, progress, retracer, options.regions == "modules"
-    )
+    retracer = Retracer(space.trace, retrace)
+    return ModuleSearch(space, options.time_limit, progress, retracer, options.regions == "modules")
 
 
 def solve(
-    search: RegionSearch, budget_bytes: int | None, ways_out: Callable[[bool], list[WayOut]]
+    search: ModuleSearch, budget_bytes: int | None, suggestions: Callable[[bool], list[Suggestion]]
 ) -> Solution:
     """Lower the graph, solve, and simulate the answer. With no budget, for the least peak.
 
-    `ways_out` is for a refusal. It is told whether the states alone are over the budget.
+    `suggestions` is for a refusal. It is told whether the states alone are over the budget.
     """
     is_hopeless = budget_bytes is not None and budget_bytes < _resident_bytes(search)
     if budget_bytes is None:
@@ -106,31 +104,31 @@ def solve(
     else:
         solution = search.quick if is_hopeless else search.fastest(budget_bytes)
     if budget_bytes is not None and solution.peak > budget_bytes:
-        setting = search.setting_of(solution)
-        notes = [*search.notes, *advice(search.setting, solution, search.baseline)]
-        raise refusal(budget_bytes, solution, setting, notes, ways_out(is_hopeless), is_hopeless)
-    if solution.host_bytes > (search.setting.host_budget or math.inf):
+        space = search.space_of(solution)
+        notes = [*search.notes, *advice(search.space, solution, search.baseline)]
+        raise refusal(budget_bytes, solution, space, notes, suggestions(is_hopeless), is_hopeless)
+    if solution.host_bytes > (search.space.host_budget or math.inf):
         raise PlannerError("What is pinned to offload exceeds host_budget. Pin less.")
     return solution
 
 
-def _resident_bytes(search: RegionSearch) -> int:
+def _resident_bytes(search: ModuleSearch) -> int:
     """What outlives a step, and may not leave the device."""
-    may_leave = STATES.options_in(search.setting).update
+    may_leave = STATES.options_in(search.space).update
     kinds = () if may_leave else ("parameters", "optimizer state")
     return sum(int(search.baseline.lowered.fixed.get(kind, [0])[-1]) for kind in kinds)
 
 
-def emit(workload: Workload, search: RegionSearch, solution: Solution, **fields: Any) -> Plan:
+def emit(workload: Workload, search: ModuleSearch, solution: Solution, **fields: Any) -> Plan:
     """Name the solver's choices."""
-    setting, baseline = search.setting_of(solution), search.baseline
-    registry, modules_only = setting.registry, bool(fields["assumptions"].regions)
-    roomy, grad_fns = roomy_modules(solution)
+    space, baseline = search.space_of(solution), search.baseline
+    registry, modules_only = space.registry, bool(fields["assumptions"].regions)
+    drop_on_return, grad_fns = modules_that_drop_on_return(solution)
     decisions = [] if modules_only else name_choices(solution, registry, grad_fns)
-    decisions += [d for each in registry.transforms for d in each.decisions(solution, setting)]
-    notes = [*setting.trace.notes, *fields.pop("notes")]
-    notes += search.notes if modules_only else advice(search.setting, solution, baseline)
-    layout = describe_layout(workload, decisions, solution, registry, roomy)
+    decisions += [d for each in registry.transforms for d in each.decisions(solution, space)]
+    notes = [*space.trace.notes, *fields.pop("notes")]
+    notes += search.notes if modules_only else advice(search.space, solution, baseline)
+    layout = describe_layout(workload, decisions, solution, registry, drop_on_return)
     every_block = search.every_block
     return Plan(
         predicted_peak_bytes=solution.peak,

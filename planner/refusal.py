@@ -6,7 +6,7 @@ from typing import NamedTuple
 from passes.actions.states import STATES
 from passes.ir.errors import BudgetError
 from passes.ir.units import format_bytes, format_rounded_up
-from passes.lower import Setting
+from passes.lower import SearchSpace
 from passes.simulate import Solution
 
 from .report.advice import breakdown
@@ -15,7 +15,7 @@ from .report.summary import describe_breakdown
 _WORTH_A_NOTE = 0.03
 
 
-class WayOut(NamedTuple):
+class Suggestion(NamedTuple):
     change: str
     least_bytes: int
 
@@ -23,19 +23,19 @@ class WayOut(NamedTuple):
 def refusal(
     budget: int,
     lowest: Solution,
-    setting: Setting,
+    space: SearchSpace,
     notes: list[str],
-    ways_out: list[WayOut],
+    suggestions: list[Suggestion],
     is_quick: bool,
 ) -> BudgetError:
     fixed = lowest.by_kind()
     kinds = ("parameters", "gradients", "optimizer state")
     state = sum(int(fixed[kind][-1]) for kind in kinds if kind in fixed)
-    may_leave = STATES.options_in(setting).update
-    if may_leave and lowest.host_bytes + state > (setting.host_budget or math.inf):
+    may_leave = STATES.options_in(space).update
+    if may_leave and lowest.host_bytes + state > (space.host_budget or math.inf):
         advice = (
             f"More states could leave the device, but host_budget allows only "
-            f"{format_bytes(setting.host_budget or 0)}. Raise it if the host has the memory."
+            f"{format_bytes(space.host_budget or 0)}. Raise it if the host has the memory."
         )
     elif state > budget:
         advice = (
@@ -54,7 +54,7 @@ def refusal(
     listed = [
         f"\n- With {way.change}, {format_rounded_up(way.least_bytes)} works"
         + (", which is enough." if way.least_bytes <= budget else ".")
-        for way in sorted(ways_out, key=lambda way: way.least_bytes)
+        for way in sorted(suggestions, key=lambda way: way.least_bytes)
         if way.least_bytes <= max(budget, (1 - _WORTH_A_NOTE) * lowest.peak)
     ]
     return BudgetError(" ".join([least, advice, *notes]) + "".join(listed), lowest.peak)

@@ -13,7 +13,7 @@ import torch
 
 from planner import Plan, analyze
 from tests import models
-from tests.passes.runtime.test_regions import raw, stack
+from tests.passes.actions.test_module_checkpoint import raw, stack
 
 GOLDEN = Path(__file__).with_name("golden")
 ON_DISK = {"offload_dir": tempfile.gettempdir()}

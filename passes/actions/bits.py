@@ -18,7 +18,7 @@ from ..introspect.tensors import covers, memory_of
 from ..ir.actions import Choices, Packed, SavedStorage, SavedTensorAction
 from ..ir.problem import PackedCost
 from ..lower.problem import Lowered
-from ..simulate.references import Outcome, Stay
+from ..simulate.references import Lifetime, Outcome
 from ..torch_compat.modes import Unobserved
 
 # Multiplying eight bytes of zero or one by this gathers them as bits in the top byte.
@@ -50,7 +50,7 @@ class Bits(SavedTensorAction):
         )
 
     def simulate(self, lowered: Lowered, choices: Choices, outcome: Outcome) -> None:
-        outcome.stays.append(Stay(_BIT_TABLE_BYTES, 0, lowered.problem.ticks))
+        outcome.lifetimes.append(Lifetime(_BIT_TABLE_BYTES, 0, lowered.problem.op_count))
 
     def pack_result(self, tensor: Tensor) -> PackedMask | None:
         if tensor.dtype is not torch.bool or not covers(tensor):
@@ -75,7 +75,7 @@ BITS = Bits()
 
 
 def _masks_among(saved: SavedStorage) -> list[tuple[int, int, TensorSpec]]:
-    """Each of its values that is a mask, with the tick at which that is made."""
+    """Each of its values that is a mask, with the op index at which that is made."""
     storage, allocated_bytes = saved.storage, saved.hardware.kind.allocated_bytes
     masks: list[tuple[int, int, TensorSpec]] = []
     for value, op in saved.writes:
@@ -85,11 +85,11 @@ def _masks_among(saved: SavedStorage) -> list[tuple[int, int, TensorSpec]]:
         spec = call.outputs[results.index(storage)] if storage in results else None
         if not spec or storage.nbytes != allocated_bytes(spec.dense_bytes):
             continue
-        follows_a_mask = masks and masks[-1][1] == op.tick - 1
+        follows_a_mask = masks and masks[-1][1] == op.op_index - 1
         if call.name in MASK_DRAWS or spec.dtype is torch.bool:
-            masks.append((value, op.tick, spec))
+            masks.append((value, op.op_index, spec))
         elif follows_a_mask and _is_scaling(call.name, call.args, call.kwargs):
-            masks[-1] = value, op.tick, spec  # Scaling it changes only the lookup table.
+            masks[-1] = value, op.op_index, spec  # Scaling it changes only the lookup table.
     return masks
 
 

@@ -39,7 +39,7 @@ class HostMemory(Protocol):
     def reserve(self, nbytes: int) -> Bytes:
         """It starts at a page, and is given back when no view of it is left."""
 
-    def mapped(self, home: Bytes) -> UntypedStorage:
+    def mapped(self, host_array: Bytes) -> UntypedStorage:
         """The same bytes as a storage of the device."""
 
     def copy_out(self, target: Tensor, source: Tensor) -> Wait: ...
@@ -47,7 +47,7 @@ class HostMemory(Protocol):
     def copy_in(self, target: Tensor, source: Tensor) -> Wait: ...
 
     def beside(self, work: Callable[[], Any]) -> tuple[Any, Wait]:
-        """Queue work that reads a home, without holding up the training thread's own."""
+        """Queue work that reads this memory, without holding up the training thread's own."""
 
 
 class Device(ABC):

@@ -9,7 +9,7 @@ from torch import UntypedStorage
 
 from cost_models.devices import CPU
 
-from ..introspect.tensors import is_away
+from ..introspect.tensors import is_offloaded
 from ..ir import PathLike
 from ..ir.errors import PlannerError
 from ..torch_compat.backends import allocator_changes, profiler_is_running
@@ -29,7 +29,7 @@ class Cpu(Device):
             raise PlannerError(
                 "measure reads the allocator through the profiler. Stop yours first."
             )
-        return sum(s.nbytes() for s in resident if not is_away(s)) + self.taken_bytes(work)
+        return sum(s.nbytes() for s in resident if not is_offloaded(s)) + self.taken_bytes(work)
 
     def taken_bytes(self, work: Callable[[], object]) -> int:
         return max(accumulate(allocator_changes(work), initial=0))

@@ -64,8 +64,8 @@ class MappedFile:
         region, self._rest = self._rest[:size], self._rest[size:]
         return region
 
-    def mapped(self, home: Bytes) -> UntypedStorage:
-        return torch.from_numpy(home).untyped_storage()
+    def mapped(self, host_array: Bytes) -> UntypedStorage:
+        return torch.from_numpy(host_array).untyped_storage()
 
     def copy_out(self, target: Tensor, source: Tensor) -> Wait:
         target.copy_(source)
@@ -106,21 +106,21 @@ class PinnedMemory(SideStreams):
             self._is_tried = True
         return region
 
-    def _try_copies(self, home: Bytes) -> None:
+    def _try_copies(self, host_array: Bytes) -> None:
         """`.cpu()` names the direction of its copy, and for mapped memory CUDA leaves that open."""
         with Unobserved():
-            pattern = torch.arange(len(home), device="cpu").to(torch.uint8)
+            pattern = torch.arange(len(host_array), device="cpu").to(torch.uint8)
 
             def survives(tensor: Tensor) -> bool:
                 return torch.equal(tensor.copy_(pattern).copy_(tensor.clone()).cpu(), pattern)
 
-            ordinary, mapped = pattern.to(self.place), as_bytes(self.mapped(home))
+            ordinary, mapped = pattern.to(self.place), as_bytes(self.mapped(host_array))
             if survives(ordinary) and not survives(mapped):
                 raise _cannot_map("its copies to and from registered memory give other bytes")
             torch.cuda.current_stream(self.place).synchronize()
 
-    def mapped(self, home: Bytes) -> UntypedStorage:
-        return torch.as_tensor(_OnDevice(home), device=self.place).untyped_storage()
+    def mapped(self, host_array: Bytes) -> UntypedStorage:
+        return torch.as_tensor(_OnDevice(host_array), device=self.place).untyped_storage()
 
 
 def _device_pointer(address: int) -> int | None:
@@ -140,9 +140,9 @@ def _cannot_map(why: str) -> PlannerError:
 class _OnDevice:
     """The storage that torch makes of it keeps it alive."""
 
-    def __init__(self, home: Bytes) -> None:
-        self._home = home
-        self.__cuda_array_interface__ = home.__array_interface__ | {"version": 2}
+    def __init__(self, host_array: Bytes) -> None:
+        self._home = host_array
+        self.__cuda_array_interface__ = host_array.__array_interface__ | {"version": 2}
 
 
 def _unpin(place: torch.device, address: int, mapping: mmap.mmap, process: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..ir.graph import Extent
+from ..ir.graph import GraphSize
 from ..torch_compat.autograd import results_metadata, save_named, saved_scalar, sequence_number
 from ..torch_compat.backends import convolution_backend
 
@@ -21,7 +21,7 @@ _VIEWS = (
 _SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 
 
-def extent_of(nodes: list[Any], on_host: bool, shape_of: Callable[[Any], Any]) -> Extent:
+def graph_size_of(nodes: list[Any], on_host: bool, shape_of: Callable[[Any], Any]) -> GraphSize:
     """`shape_of` takes what a pack hook returned."""
     sizes, unfolded = [0], 0
     for node in sorted(nodes, key=sequence_number):
@@ -40,7 +40,7 @@ def extent_of(nodes: list[Any], on_host: bool, shape_of: Callable[[Any], Any]) -
     totals = np.cumsum(sizes)
     runs = (min(run, len(totals) - 1) for run in _RUNS)
     widths = (int((totals[run:] - totals[: len(totals) - run]).max()) for run in runs)
-    return Extent(tuple(widths), unfolded)
+    return GraphSize(tuple(widths), unfolded)
 
 
 def _nbytes(made: Any) -> int:

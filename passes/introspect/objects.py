@@ -65,15 +65,15 @@ def is_framework(namespace: Mapping[str, Any]) -> bool:
 
 @_per_class
 def is_framework_class(kind: type) -> bool:
-    home = sys.modules.get(str(vars(kind).get("__module__", "builtins")))
-    return is_framework(attributes_of(home) or {})
+    namespace = sys.modules.get(str(vars(kind).get("__module__", "builtins")))
+    return is_framework(attributes_of(namespace) or {})
 
 
 @_per_class
 def is_plumbing(kind: type) -> bool:
-    homes = (f"{base.__module__}." for base in kind.__mro__ if is_framework_class(base))
+    namespaces = (f"{base.__module__}." for base in kind.__mro__ if is_framework_class(base))
     is_state = issubclass(kind, torch.nn.Module) or "_local" in (b.__name__ for b in kind.__mro__)
-    return not is_state and any(home.startswith(_PLUMBING) for home in homes)
+    return not is_state and any(namespace.startswith(_PLUMBING) for namespace in namespaces)
 
 
 def attributes_of(thing: Any) -> dict[str, Any] | None:

@@ -111,12 +111,14 @@ def _places_in(thing: Any) -> Iterator[tuple[Place, Any]]:
 
 
 def _variables_of(function: types.FunctionType) -> Iterator[tuple[Place, Any]]:
-    home, code = function.__globals__, function.__code__
-    names = () if is_framework(home) else {n for c in codes_in(code) for n in names_in(c).globals}
-    for name in sorted(name for name in names if name in home):
-        value = home[name]
-        if type(value) is not types.FunctionType or value.__globals__ is home:
-            yield Place(home, name, name), value
+    namespace, code = function.__globals__, function.__code__
+    names = (
+        () if is_framework(namespace) else {n for c in codes_in(code) for n in names_in(c).globals}
+    )
+    for name in sorted(name for name in names if name in namespace):
+        value = namespace[name]
+        if type(value) is not types.FunctionType or value.__globals__ is namespace:
+            yield Place(namespace, name, name), value
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         place = Place(cell, "cell_contents", name)
         yield place, place.get()

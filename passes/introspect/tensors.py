@@ -56,12 +56,12 @@ def memory_of(storage: UntypedStorage) -> memoryview:
     return _HOST_BYTES[start : start + storage.nbytes()]
 
 
-HOMES: weakref.WeakKeyDictionary[UntypedStorage, Any] = weakref.WeakKeyDictionary()
-"""The host memory of each offloaded state, as an array. See `homes.py`."""
+HOST_STORAGE: weakref.WeakKeyDictionary[UntypedStorage, Any] = weakref.WeakKeyDictionary()
+"""The host memory of each offloaded state, as an array."""
 
 
-def is_away(storage: UntypedStorage) -> bool:
-    return storage in HOMES and HOMES[storage].ctypes.data == storage.data_ptr()
+def is_offloaded(storage: UntypedStorage) -> bool:
+    return storage in HOST_STORAGE and HOST_STORAGE[storage].ctypes.data == storage.data_ptr()
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
@@ -158,7 +158,7 @@ def is_copied(tensor: Tensor) -> bool:
     if tensor.requires_grad:
         return False
     storage = tensor.untyped_storage()
-    limit = _SMALL_BYTES if storage.resizable() or storage in HOMES else _SMALL_NUMPY_BYTES
+    limit = _SMALL_BYTES if storage.resizable() or storage in HOST_STORAGE else _SMALL_NUMPY_BYTES
     return storage.nbytes() <= limit
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from cost_models.hardware import Hardware
 
     from ..devices.base import Device
-    from ..lower import Setting
+    from ..lower import SearchSpace
     from ..lower.problem import Lowered
     from ..simulate import Solution
     from ..simulate.references import Outcome
@@ -60,18 +60,18 @@ class Technique:
     is_graded = False
     """Each of its variants is slower and smaller than the last, so the first that fits is taken."""
 
-    def variants(self, setting: Setting, baseline: Solution) -> Sequence[Variant]:
+    def variants(self, space: SearchSpace, baseline: Solution) -> Sequence[Variant]:
         return [Variant(None)]
 
-    def variant_in(self, plan: PlanData, setting: Setting) -> Any:
+    def variant_in(self, plan: PlanData, space: SearchSpace) -> Any:
         """The value of the variant that a saved plan has."""
         return None
 
-    def change(self, setting: Setting, variant: Any) -> Setting:
+    def change(self, space: SearchSpace, variant: Any) -> SearchSpace:
         """The graph, and what is allowed, as they would be in this variant."""
-        return setting
+        return space
 
-    def lower(self, lowered: Lowered, setting: Setting, variant: Any) -> Lowered:
+    def lower(self, lowered: Lowered, space: SearchSpace, variant: Any) -> Lowered:
         """Add to the solver's problem what is no node of the graph."""
         return lowered
 

@@ -40,7 +40,7 @@ class Save:
     released: int = NEVER
     unpacked: list[int] = field(default_factory=list)
     order: int = 0
-    """Among the saves of one tick."""
+    """Among the saves of one op."""
 
 
 @dataclass(slots=True, eq=False)
@@ -62,7 +62,7 @@ class Storage:
     group: str = ""
     """Set by a transform that decides on it together with others, which all outlive the step."""
     settled: int = 0
-    """The tick from which that transform could move it."""
+    """The op index from which that transform could move it."""
     node: fx.Node = field(init=False, repr=False)
     """The op that makes it, or its placeholder."""
 
@@ -88,7 +88,7 @@ class Op:
     """It ran on another stream than the step's."""
     sequence_number: int = -1
     """That of autograd's newest node when it ran, which is its own if it has one."""
-    tick: int = 0
+    op_index: int = 0
     node: fx.Node = field(init=False, repr=False)
 
     @property
@@ -111,7 +111,7 @@ class ModuleCall(NamedTuple):
     path: str
     kind: str
     """Its class."""
-    ticks: range
+    op_indices: range
     parent: int
     """The position of the call around it, or -1."""
     movable: tuple[Storage, ...]
@@ -121,7 +121,7 @@ class ModuleCall(NamedTuple):
     outputs do not lead to all that it saves."""
 
 
-class Extent(NamedTuple):
+class GraphSize(NamedTuple):
     """How large a forward is, as far as its autograd graph shows."""
 
     widths: tuple[int, ...]
@@ -134,7 +134,7 @@ class Extent(NamedTuple):
 class Trace:
     graph: fx.Graph
     forward_end: int
-    """The first tick after the model has returned."""
+    """The first op after the model has returned."""
     backward_start: int
     trained: list[TensorSpec]
     """Each parameter that got a gradient, or this rank's shard of it."""
@@ -147,7 +147,7 @@ class Trace:
     compiled_calls: int
     """Of those, and of compiled functions."""
     notes: list[str]
-    extent: Extent
+    graph_size: GraphSize
     sparse_rows: dict[int, int]
     """By the id of each parameter whose gradient is sparse, how many entries that has."""
     calls: list[ModuleCall]
@@ -172,7 +172,7 @@ class Trace:
 
 
 def op_nodes(graph: fx.Graph) -> list[fx.Node]:
-    """By tick."""
+    """In the order in which they ran."""
     return [node for node in graph.nodes if node.op == "call_function"]
 
 
@@ -214,7 +214,7 @@ def add_placeholder(graph: fx.Graph, storage: Storage) -> Edge:
 
 def add_op(graph: fx.Graph, target: Any, op: Op, edges: Sequence[Edge]) -> None:
     sources = tuple([source for source, _ in edges])
-    op.node = graph.create_node("call_function", target, sources, name=f"op_{op.tick}")
+    op.node = graph.create_node("call_function", target, sources, name=f"op_{op.op_index}")
     op.node.meta.update(op=op, positions=tuple([position for _, position in edges]))
     for storage in op.makes:
         storage.node = op.node
@@ -232,8 +232,8 @@ def readers_of(storage: Storage) -> list[Op]:
 
 
 def is_written(storage: Storage, since: int = 0) -> bool:
-    """In place, by an op from that tick on."""
-    return any(op.tick >= since and storage in op.writes for op in readers_of(storage))
+    """In place, by an op from that op index on."""
+    return any(op.op_index >= since and storage in op.writes for op in readers_of(storage))
 
 
 def copy_of(graph: fx.Graph) -> tuple[fx.Graph, dict[Storage, Storage]]:

@@ -44,7 +44,7 @@ class Decision(Frozen):
     stage: Count = 0
     """Above 0, it is rebuilt again instead of staying while nodes of other stages are rebuilt."""
     grad_fn: str | None = None
-    """Which autograd node of its roomy module can make it again, such as `MulBackward0 2/3`."""
+    """Which autograd node in its module can make it again, such as `MulBackward0 2/3`."""
     max_size_bytes: Count | Literal["unbounded"] | None = None
     """Set if its size depends on the data."""
     only: tuple[Word, ...] | None = None
@@ -129,7 +129,7 @@ class Layout(Frozen):
     """The most of the peak that grows with the batch."""
     widths: tuple[Count, ...] = ()
     unfolded_bytes: Count = 0
-    """These two are the sample's `Extent`."""
+    """These two are the sample's `GraphSize`."""
     held_bytes: Count
     input_elements: Count
 

@@ -1,7 +1,7 @@
 """A trace, reduced to what a decision can change. Plain, hashable data.
 
 A node is a storage. A value is a node's content between two writes. Recomputing a node means
-replaying the ops that made its values, from values that are held, parked or themselves replayed.
+replaying the ops that made its values, from values that are held, packed or themselves replayed.
 """
 
 from collections.abc import Iterable
@@ -35,14 +35,14 @@ class Node(NamedTuple):
     """When each of autograd's saves lets go of it."""
     unpacks: tuple[int, ...]
     allowed: tuple[SavedTensorAction, ...]
-    parkings: tuple[PackedCost, ...] = ()
+    packed_costs: tuple[PackedCost, ...] = ()
     watch_seconds: float = 0.0
     """Unless it is kept, its saves need handles, and the hooks stay on while Python holds it."""
 
-    def parking(self, action: SavedTensorAction, value: int) -> PackedCost | None:
-        for parking in self.parkings:
-            if parking.action is action and parking.value in (-1, value):
-                return parking
+    def packed_cost(self, action: SavedTensorAction, value: int) -> PackedCost | None:
+        for packed_cost in self.packed_costs:
+            if packed_cost.action is action and packed_cost.value in (-1, value):
+                return packed_cost
         return None
 
     @property
@@ -52,7 +52,7 @@ class Node(NamedTuple):
     @property
     def host_bytes(self) -> int:
         """The most that it may take there."""
-        return max((p.host_bytes for p in self.parkings if p.action in self.allowed), default=0)
+        return max((p.host_bytes for p in self.packed_costs if p.action in self.allowed), default=0)
 
 
 class Value(NamedTuple):
@@ -65,7 +65,7 @@ class Value(NamedTuple):
 
 
 class Replayable(NamedTuple):
-    tick: int
+    op_index: int
     reads: tuple[int, ...]
     """Parameters are left out: they are always there."""
     makes: tuple[int, ...]
@@ -85,7 +85,7 @@ class Problem(NamedTuple):
     nodes: tuple[Node, ...]
     values: tuple[Value, ...]
     ops: tuple[Replayable, ...]
-    ticks: int
+    op_count: int
     record_seconds: float
     region_seconds: float
     hidden_seconds: tuple[float, float] = (0.0, 0.0)
@@ -128,7 +128,7 @@ class Lasting(Protocol):
     def selections(self) -> Iterable[Moved]:
         """The ones that the solver chooses from."""
 
-    def relief(self, moved: Iterable[int], ticks: int) -> dict[str, Profile]:
+    def saving(self, moved: Iterable[int], op_count: int) -> dict[str, Profile]:
         """By kind, what these take off the memory of a step that keeps them."""
 
     def cost(self, moved: Moved, fetch_seconds: float = 0.0) -> LastingCost:

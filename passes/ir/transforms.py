@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
     from ..devices.base import Device
-    from ..lower import Setting
+    from ..lower import SearchSpace
     from ..patches import Slot
     from ..runtime.recorder import Recorder
     from ..simulate import Solution
@@ -128,11 +128,11 @@ class Transform(Technique):
         """`variant` is None, unless the step is traced again with the transform in place."""
         return Matcher()
 
-    def pinnable(self, setting: Setting) -> Iterable[Pinnable]:
+    def pinnable(self, space: SearchSpace) -> Iterable[Pinnable]:
         return ()
 
-    def decisions(self, solution: Solution, setting: Setting) -> list[Decision]:
-        """`setting` is as it was before any `change`."""
+    def decisions(self, solution: Solution, space: SearchSpace) -> list[Decision]:
+        """`space` is as it was before any `change`."""
         raise NotImplementedError
 
     def decisions_in(self, plan: PlanData) -> list[Decision]:
@@ -147,7 +147,7 @@ class Transform(Technique):
         """For a summary."""
         return []
 
-    def advice(self, setting: Setting, solution: Solution, baseline: Solution) -> list[str]:
+    def advice(self, space: SearchSpace, solution: Solution, baseline: Solution) -> list[str]:
         """What the user could change so that it saves more."""
         return []
 

@@ -15,7 +15,7 @@ from .problem import Lowered, lower
 
 
 @dataclass(frozen=True)
-class Setting:
+class SearchSpace:
     """A traced step, and all that limits its plans."""
 
     trace: Trace
@@ -36,11 +36,11 @@ class Setting:
 
     def lowered(self, variants: Mapping[Technique, Any]) -> Lowered:
         """A technique that is not given a variant leaves the problem as it is."""
-        setting = self
+        space = self
         for technique, variant in variants.items():
-            setting = technique.change(setting, variant)
-        step = setting.trace, setting.hardware, setting.optimizer
-        lowered = with_pins(lower(*step, self.registry.actions, setting.allowed), self.pins)
+            space = technique.change(space, variant)
+        step = space.trace, space.hardware, space.optimizer
+        lowered = with_pins(lower(*step, self.registry.actions, space.allowed), self.pins)
         for technique, variant in variants.items():
-            lowered = technique.lower(lowered, setting, variant)
+            lowered = technique.lower(lowered, space, variant)
         return replace(lowered, variants=variants)

@@ -25,14 +25,14 @@ def freed_without_our_saves(storage: Storage) -> int:
 def fixed_memory(
     trace: Trace, hardware: Hardware, optimizer: OptimizerMemory
 ) -> dict[str, Profile]:
-    """Bytes at each tick, by kind. The last tick is the optimizer's step."""
+    """Bytes at each op, by kind. The last entry is for the optimizer's step."""
     storages, costs = storages_in(trace.graph), costs_of(trace.graph)
-    ticks = len(costs) + 1
-    changes: dict[str, Profile] = defaultdict(lambda: np.zeros(ticks + 1, np.int64))
+    op_count = len(costs) + 1
+    changes: dict[str, Profile] = defaultdict(lambda: np.zeros(op_count + 1, np.int64))
 
     def hold(kind: str, nbytes: int, start: int, end: int) -> None:
-        changes[kind][min(start, ticks)] += nbytes
-        changes[kind][min(end, ticks)] -= nbytes
+        changes[kind][min(start, op_count)] += nbytes
+        changes[kind][min(end, op_count)] -= nbytes
 
     for storage in storages:
         end = freed_without_our_saves(storage)
@@ -51,9 +51,9 @@ def fixed_memory(
     spare = trace.streams * hardware.workspace_bytes + hardware.kind.scalar_bytes
     if not hardware.kind.is_host:
         spare += checksum_scratch(max((s.nbytes for s in storages), default=0))
-    hold("temporaries", spare + hardware.kind.margin_bytes(lasting), 0, ticks)
-    hold("optimizer state", optimizer.state_bytes, 0, ticks)
-    hold("temporaries", optimizer.temporary_bytes, ticks - 1, ticks)
+    hold("temporaries", spare + hardware.kind.margin_bytes(lasting), 0, op_count)
+    hold("optimizer state", optimizer.state_bytes, 0, op_count)
+    hold("temporaries", optimizer.temporary_bytes, op_count - 1, op_count)
     fixed = {kind: np.cumsum(change[:-1]) for kind, change in changes.items()}
     fixed["temporaries"][:-1] += np.array([cost.scratch_bytes for cost in costs], np.int64)
     return fixed

@@ -14,19 +14,19 @@ from ..ir.transforms import Pinnable
 from .problem import Lowered
 
 if TYPE_CHECKING:
-    from . import Setting
+    from . import SearchSpace
 
 
-def resolve_pins(pins: Mapping[str, str], setting: "Setting") -> dict[str, str]:
+def resolve_pins(pins: Mapping[str, str], space: "SearchSpace") -> dict[str, str]:
     """The action for each matching node. A module covers its children, and later patterns win."""
     if not isinstance(pins, Mapping):
         raise PlannerError(f"pin must map patterns to actions, not {pins!r}.")
     if not pins:
         return {}
-    registry, words = setting.registry, setting.allowed_words
-    made = (s.name for s in storages_in(setting.trace.graph) if s.made_by_step and s.name)
+    registry, words = space.registry, space.allowed_words
+    made = (s.name for s in storages_in(space.trace.graph) if s.made_by_step and s.name)
     nodes = [Pinnable(name, words) for name in made]
-    nodes += [node for transform in registry.transforms for node in transform.pinnable(setting)]
+    nodes += [node for transform in registry.transforms for node in transform.pinnable(space)]
     modules = [module_in(node.name) for node in nodes]
     actions: dict[str, str] = {}
     for given, wanted in pins.items():

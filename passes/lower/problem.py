@@ -49,9 +49,9 @@ class Lowered:
     """For each node, why it cannot be recomputed."""
     fixed: dict[str, Profile]
     clock: Profile
-    """Unplanned nanoseconds at the start of each tick."""
+    """Unplanned nanoseconds at the start of each op."""
     changes_of_scope: dict[int, str]
-    """By the tick of the forward at which each begins."""
+    """By the op index of the forward at which each begins."""
     window: int = 0
     """The bytes that may be in flight to or from the host. With 0, copies are synchronous."""
     lasting: Lasting | None = None
@@ -69,8 +69,8 @@ class Lowered:
     def floor(self) -> Profile:
         """`fixed_total` without all that is `lasting`."""
         total, lasting = self.fixed_total, self.lasting
-        reliefs = lasting.relief(range(len(lasting.names)), len(total)) if lasting else {}
-        return total - sum(reliefs.values())
+        savings = lasting.saving(range(len(lasting.names)), len(total)) if lasting else {}
+        return total - sum(savings.values())
 
 
 def lower(
@@ -81,7 +81,7 @@ def lower(
     allowed: Collection[SavedTensorAction],
 ) -> Lowered:
     costs, forward = costs_of(trace.graph), ops_of(trace.graph)[: trace.forward_end]
-    ticks, host_share = len(costs) + 1, _host_share(costs, hardware)
+    op_count, host_share = len(costs) + 1, _host_share(costs, hardware)
     record_seconds = host_share * hardware.record_seconds
     written = {storage for op in forward for storage in op.writes}
     touched = {storage for op in forward for storage in (*op.reads, *op.makes)}
@@ -95,22 +95,22 @@ def lower(
     writes: dict[Storage, list[tuple[int, Op]]] = defaultdict(list)
     replayables: list[Replayable] = []
 
-    def new_value(edge: Edge, storage: Storage, maker: int, tick: int) -> int:
+    def new_value(edge: Edge, storage: Storage, maker: int, op_index: int) -> int:
         if storage in final:
-            values[final[storage]] = values[final[storage]]._replace(until=tick)
+            values[final[storage]] = values[final[storage]]._replace(until=op_index)
         value_of[edge] = final[storage] = len(values)
-        values.append(Value(node_of[storage], maker, tick, min(freed[storage], ticks)))
+        values.append(Value(node_of[storage], maker, op_index, min(freed[storage], op_count)))
         return final[storage]
 
     for storage in storages:
         if not storage.made_by_step:
             new_value((storage.node, 0), storage, -1, 0)
-    for tick, (op, cost) in enumerate(zip(forward, costs, strict=False)):
+    for op_index, (op, cost) in enumerate(zip(forward, costs, strict=False)):
         number = len(replayables) if op.call and not op.refusal else -1
         needs_data = op.call and op.call.name not in ALLOCATIONS
         reads = tuple(value_of[e] for e in edges_into(op.node) if e in value_of and needs_data)
         old, results = [final[storage] for storage in op.writes], results_of(op.node)
-        new = [new_value((op.node, at), s, number, tick) for at, s in enumerate(results)]
+        new = [new_value((op.node, at), s, number, op_index) for at, s in enumerate(results)]
         makes = tuple(new[: len(op.makes)])
         overwrites = tuple(zip(old, new[len(op.makes) :], strict=True))
         for storage in results:
@@ -122,25 +122,25 @@ def lower(
         if number >= 0:
             held = op.tape_bytes + cost.replay_bytes + _checksum_bytes(op, hardware.kind)
             price = cost.replay_seconds, cost.scratch_bytes, held
-            replayables.append(Replayable(tick, reads, makes, overwrites, *price))
+            replayables.append(Replayable(op_index, reads, makes, overwrites, *price))
 
     nodes = []
     for storage, refusal in zip(storages, why_kept, strict=True):
         saves = [save for save in storage.saves if is_ours(storage, save)]
         possible = [action for action in actions if not (action.replays and refusal)]
         saved = SavedStorage(storage, writes[storage], hardware, record_seconds)
-        parkings = [_with_checksum(c, hardware.kind) for a in possible if (c := a.price(saved))]
-        legal = {cost.action for cost in parkings} | {a for a in possible if not a.packs}
+        packed_costs = [_with_checksum(c, hardware.kind) for a in possible if (c := a.price(saved))]
+        legal = {cost.action for cost in packed_costs} | {a for a in possible if not a.packs}
         legal = set() if why_immovable(storage, trace) else legal.intersection(allowed)
         watched = max(0, min(freed[storage], trace.forward_end) - storage.born - _NEARBY_OPS)
         nodes.append(
             Node(
                 nbytes=storage.nbytes,
                 final=final[storage],
-                releases=tuple(sorted({min(save.released, ticks) for save in saves})),
-                unpacks=tuple(sorted(tick for save in saves for tick in save.unpacked)),
+                releases=tuple(sorted({min(save.released, op_count) for save in saves})),
+                unpacks=tuple(sorted(op_index for save in saves for op_index in save.unpacked)),
                 allowed=tuple(action for action in actions if action is KEEP or action in legal),
-                parkings=tuple(parkings),
+                packed_costs=tuple(packed_costs),
                 watch_seconds=record_seconds * (len(saves) + _WATCH_SHARE * watched)
                 + bool(saves) * 2 * checksum_seconds(storage.nbytes, hardware),
             )
@@ -148,7 +148,7 @@ def lower(
     prices = record_seconds, host_share * hardware.region_seconds
     return Lowered(
         trace,
-        Problem(tuple(nodes), tuple(values), tuple(replayables), ticks, *prices),
+        Problem(tuple(nodes), tuple(values), tuple(replayables), op_count, *prices),
         storages,
         why_kept,
         fixed_memory(trace, hardware, optimizer),
@@ -163,7 +163,7 @@ def why_immovable(storage: Storage, trace: Trace) -> str | None:
         return "it was not made by an op of this step"
     if freed_without_our_saves(storage) > trace.backward_start:
         return "the output, the loss or a Python object holds it anyway"
-    if any(tick < trace.backward_start for save in storage.saves for tick in save.unpacked):
+    if any(op_index < trace.backward_start for save in storage.saves for op_index in save.unpacked):
         return "the forward itself differentiates through it"
     if not storage.name:
         return "a checkpointed module makes it, or it is part of a sparse or subclassed tensor"

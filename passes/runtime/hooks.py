@@ -50,7 +50,7 @@ class Dropped:
         if not value.unpacks or self.node() is not None:
             _check(self.node, tensor.untyped_storage())
         value.unpacks += 1
-        if value.unpacks >= value.saves and (value.entry or value.parked):
+        if value.unpacks >= value.saves and (value.entry or value.packed):
             value.data, value.unpacks = None, 0  # The graph is retained, but this pass is done.
         return tensor
 

@@ -33,8 +33,8 @@ class _Replay:
         """Rebuilt on the way, and freed at their last use in this replay."""
 
     def run(self) -> None:
-        if self._target.parked:
-            self._place(self._target, self._target.parked.unpack())
+        if self._target.packed:
+            self._place(self._target, self._target.packed.unpack())
             return
         entries = self._entries_last_first()
         while entries:
@@ -78,8 +78,8 @@ class _Replay:
         inputs: list[Data] = []
         for value in entry.reads:
             data, is_mine = value.data, False
-            if data is None and value.parked and value not in self._on_the_way:
-                self._place(value, value.parked.unpack())
+            if data is None and value.packed and value not in self._on_the_way:
+                self._place(value, value.packed.unpack())
                 data = value.data
             if data is None:
                 uses[value] -= 1
@@ -99,7 +99,7 @@ class _Replay:
         if value is self._target or (value.is_final and value.stage in (0, self._target.stage)):
             if not self._graph_is_kept:
                 self._uses.pop(value, None)
-                value.data, value.entry, value.parked = data, None, None
+                value.data, value.entry, value.packed = data, None, None
                 return
             if value.saves:  # The recipe stays too, and its last save lets go of the data.
                 value.data = data

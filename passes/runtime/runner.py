@@ -26,9 +26,9 @@ from ..torch_compat.autograd import active_pack_hook, in_functorch_transform, ne
 from ..torch_compat.compiler import modes_off_while_compiling
 from ..torch_compat.fsdp import fsdp_syncs
 from ..torch_compat.modes import Unobserved
+from .budget_monitor import BudgetMonitor
 from .coverage import CoverageWatch, covered
 from .diagnostics import LeakWatch, explaining_out_of_memory
-from .excess import ExcessWatch
 from .from_graph import around_modules
 from .originals import watching_assignments
 from .policy import Policy
@@ -55,7 +55,7 @@ class Runner:
         self._is_idle = all(decision.action == KEEP.word for decision in plan.decisions)
         self._wrapping: Wrapping | None = None
         sizes_vary = any(decision.max_size_bytes for decision in plan.decisions)
-        self.excess = ExcessWatch(plan, sizes_vary)
+        self.monitor = BudgetMonitor(plan, sizes_vary)
         self.coverage = CoverageWatch(plan)
         self._leaks = LeakWatch(plan)
         self._warner = Warner()
@@ -177,7 +177,7 @@ class Runner:
     ) -> Any:
         wrapping, tape = self._wrapping_of(model), None
         with Unobserved():
-            device = device_of(wrapping.witnesses() or find_tensors((args, kwargs)))
+            device = device_of(wrapping.sample_parameters() or find_tensors((args, kwargs)))
         self._prepare(device)
         if not (self._has_run or self.plan.assumptions.fsdp):  # It may have been cast since apply.
             with Unobserved():
@@ -204,7 +204,7 @@ class Runner:
         if is_compiled:
             said = LEFT_TO_THE_COMPILER if self.is_exact else self._compiled.describe()
             self._warner.warn("compiled", said)
-        self.excess.check(model, device, (args, kwargs), output, first_node, tape, is_compiled)
+        self.monitor.check(model, device, (args, kwargs), output, first_node, tape, is_compiled)
         self._leaks.after_forward(output)
         return output
 
@@ -240,7 +240,7 @@ class Runner:
                 (slot, partial(unrecorded, slot._replace(function=slot.holder[slot.key])))
             )
         if not (wrapping.compiled or policy.layout.compiled or policy.layout.compiled_calls):
-            changes += around_modules(wrapping.roomy, policy, recorder)
+            changes += around_modules(wrapping.drop_on_return, policy, recorder)
         with replaced(changes), recorder.recording(model):
             return call()
 

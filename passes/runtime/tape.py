@@ -22,7 +22,7 @@ from ..sandbox import without_effects
 from ..torch_compat.compiler import never_a_compiled_frame
 from ..torch_compat.ops import kernel_of
 from ..torch_compat.tensors import address_of, version_of, versioned_alias
-from .draws import Draw
+from .random_ops import RandomOp
 from .values import Argument, Entry, Tracked, Value, View, storage_of, view_of
 
 
@@ -96,7 +96,7 @@ class Tape:
             self._protect(storage, info.is_custom)
 
         if entry and (info.is_foreign or (info.is_random and info.draws(args))):
-            draw = Draw(info, args, kwargs)
+            draw = RandomOp(info, args, kwargs)
             entry.draw = draw if draw.ran(result := op(*args, **kwargs)) else None
         else:
             result = op(*args, **kwargs)
@@ -156,9 +156,9 @@ class Tape:
         if not (node and node.choice.action.packs):
             return False
         packer = self.packers[node.choice.action]
-        if packed := packer.write(node.value.parked, op, info.name, args, kwargs):
+        if packed := packer.write(node.value.packed, op, info.name, args, kwargs):
             node.value, node.version = node.value.successor(), node.version + 1
-            node.value.parked = packed
+            node.value.packed = packed
         return bool(packed)
 
     def _record(
@@ -234,8 +234,8 @@ class Tape:
     def pack(self, node: Tracked, storage: UntypedStorage) -> None:
         """Its present value is needed in backward."""
         action, value = node.choice.action, node.value
-        if not (action.replays or value.parked):
-            value.parked = self.packers[action].pack(value.name, storage)
+        if not (action.replays or value.packed):
+            value.packed = self.packers[action].pack(value.name, storage)
 
     def _protect(self, storage: UntypedStorage, is_marked: bool) -> None:
         """Give replays a private copy of a held storage that is about to be overwritten.
@@ -288,8 +288,8 @@ class Tape:
         if not action.replays:
             return not info.is_collective
         if action.packs and entry and not info.only_allocates:
-            value.parked = self.packers[action].pack_result(tensor)
-        value.entry = None if value.parked else entry
+            value.packed = self.packers[action].pack_result(tensor)
+        value.entry = None if value.packed else entry
         return entry is not None
 
     def _track_result(

@@ -22,7 +22,7 @@ from ..torch_compat.tensors import version_of
 from .originals import Original
 
 if TYPE_CHECKING:
-    from .draws import Draw
+    from .random_ops import RandomOp
     from .tape import Tape
 
 
@@ -33,10 +33,10 @@ Data = Tensor | UntypedStorage
 
 
 class Value:
-    """A storage's content between two writes. It is at hand, parked, or made by a tape entry."""
+    """A storage's content between two writes. It is at hand, packed, or made by a tape entry."""
 
     data: Data | None = None
-    parked: Packed | None = None
+    packed: Packed | None = None
     entry: Entry | None = None
     borrowed: UntypedStorage | None = None
     """A storage that is held but not owned. `data` is then an alias that must keep `version`."""
@@ -141,7 +141,7 @@ class Entry:
     results: tuple[weakref.ref[Value], ...] = ()
     checksum: Checksum | None = None
     """Of its first result's elements, which vouch for results that may be partly unwritten."""
-    draw: Draw | None = None
+    draw: RandomOp | None = None
 
     def __init__(
         self,

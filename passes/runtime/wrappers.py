@@ -59,11 +59,13 @@ class Wrapping:
         ]
         """Modules that were compiled after they were traced."""
         named = named_modules(model)
-        self.roomy = {path: named[path] for path in plan.layout.drop_on_return if path in named}
+        self.drop_on_return = {
+            path: named[path] for path in plan.layout.drop_on_return if path in named
+        }
         outermost = next(filter(is_sharded, modules), None)
         self.sharded_root = (lambda: None) if outermost is None else weakref.ref(outermost)
 
-    def witnesses(self) -> list[nn.Parameter]:
+    def sample_parameters(self) -> list[nn.Parameter]:
         """A few parameters from all over the model, which show where it is now."""
         return [p for table in self._tables for p in table.values() if p is not None]
 

@@ -20,7 +20,7 @@ from ..torch_compat.modules import global_module_hooks
 from ..torch_compat.tensors import map_tensors
 from .iterators import is_opaque_iterator
 from .journal import Journal
-from .rng import Draws, draws_aside, has_other_threads, python_draws_aside
+from .rng import RngState, has_other_threads, private_python_rng, private_rng
 from .stand_ins import StandIns
 
 _LARGEST_COPY = 64 << 20
@@ -29,12 +29,12 @@ _LARGEST_COPY = 64 << 20
 @contextmanager
 def state_restored(
     root: Any,
-    draws: AbstractContextManager[dict[int, Any]],
+    rng: AbstractContextManager[dict[int, Any]],
     on_tensor: Callable[[Tensor], Tensor | None] = lambda tensor: None,
 ) -> Iterator[Journal]:
     """Put back all that `root`, and the code that runs meanwhile, lead to.
 
-    `draws` looks after the global generators, as `draws_aside` does. `on_tensor` is shown each
+    `rng` looks after the global generators, as `private_rng` does. `on_tensor` is shown each
     tensor that is found, and may give another to put in its places.
     """
 
@@ -45,7 +45,7 @@ def state_restored(
             return thing if (other := on_tensor(thing)) is None else other
 
     with (
-        draws as redirected,
+        rng as redirected,
         # On a GPU, backward would run hooks on a thread of its own, out of the journal's sight.
         torch.autograd.set_multithreading_enabled(False),
         Journal(swap).watching(root, global_module_hooks()) as journal,
@@ -63,10 +63,10 @@ def without_effects(op: Any, call: Callable[..., Result], /, *args: Any, **kwarg
     """
     if not _HAS_EFFECTS.get(op, True):
         return call(*args, **kwargs)
-    is_alone, draws = not has_other_threads(), Draws.now()
-    with state_restored(None, python_draws_aside(draws, is_alone)) as journal:
+    is_alone, rng = not has_other_threads(), RngState.now()
+    with state_restored(None, private_python_rng(rng, is_alone)) as journal:
         result = call(*args, **kwargs)
-        has_drawn = is_alone and Draws.now().digest() != draws.digest()
+        has_drawn = is_alone and RngState.now().digest() != rng.digest()
     _HAS_EFFECTS[op] = _HAS_EFFECTS.get(op, False) or journal.has_changed or has_drawn
     return result
 
@@ -80,9 +80,9 @@ class Sandbox(NamedTuple):
 
 @contextmanager
 def sandbox(
-    workload: Workload, stand_in: Callable[[Tensor], Tensor], start: Draws | None = None
+    workload: Workload, stand_in: Callable[[Tensor], Tensor], start: RngState | None = None
 ) -> Iterator[Sandbox]:
-    """`start` is for `draws_aside`."""
+    """`start` is for `private_rng`."""
     model, batch = workload.model, (workload.args, workload.kwargs, workload.target)
     copies: dict[UntypedStorage, UntypedStorage] = {}
 
@@ -95,8 +95,8 @@ def sandbox(
             return tensor.data
         return viewing(copies.get(storage) or copies.setdefault(storage, storage.clone()), tensor)
 
-    stand_ins, draws = StandIns(make), draws_aside(workload.device, start)
-    with state_restored((model, workload.loss_fn, batch), draws, stand_ins.note) as journal:
+    stand_ins, rng = StandIns(make), private_rng(workload.device, start)
+    with state_restored((model, workload.loss_fn, batch), rng, stand_ins.note) as journal:
         for tensor in (*model.parameters(), *model.buffers(), *tensors_of_batch(batch)):
             stand_ins.of(tensor)
         args, kwargs, target = map_tensors(stand_ins.of, batch)

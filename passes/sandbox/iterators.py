@@ -15,7 +15,7 @@ from ..introspect.objects import ATOMS
 from ..introspect.user_code import users_line
 from ..ir.errors import PlannerError, StateLeak
 
-_HOMES = ("builtins", "itertools", "_collections", "torch.utils.data.dataloader", __name__)
+_MODULES = ("builtins", "itertools", "_collections", "torch.utils.data.dataloader", __name__)
 _WAY_OUT = "Take the item in the loop, and pass it to the step."
 
 Take = Callable[[Iterator[Any]], tuple[Any, bool]]
@@ -24,7 +24,7 @@ Take = Callable[[Iterator[Any]], tuple[Any, bool]]
 
 def is_opaque_iterator(kind: type) -> bool:
     """One whose position is in no attribute that could be put back."""
-    return kind.__module__ in _HOMES and issubclass(kind, Iterator)
+    return kind.__module__ in _MODULES and issubclass(kind, Iterator)
 
 
 class ReadAhead:

@@ -28,7 +28,7 @@ from ..torch_compat.modes import Unobserved
 from ..torch_compat.tensors import FakeTensor
 from .iterators import ReadAhead, is_opaque_iterator, position_of
 from .records import CachedResults, Entries, Record, Unrestorable, record_of
-from .rng import Draws, has_other_threads
+from .rng import RngState, has_other_threads
 from .threads import ADDS, CHANGES, OtherThreads, restore_own, shared_write, undo_call
 from .walk import Walk
 
@@ -171,9 +171,9 @@ class Journal(Walk):
 
     def _take(self, iterator: Iterator[Any]) -> tuple[Any, bool]:
         with unwatched(), Unobserved():
-            draws, changed = Draws.now(host := device_at("cpu")).digest(), self._changed()
+            rng, changed = RngState.now(host := device_at("cpu")).digest(), self._changed()
             item = next(iterator)
-            return item, self._keep_changes_since(changed) or draws != Draws.now(host).digest()
+            return item, self._keep_changes_since(changed) or rng != RngState.now(host).digest()
 
     def cached_results(self) -> list[Any]:
         caches = (record for record in self._records.values() if isinstance(record, CachedResults))
@@ -196,19 +196,19 @@ class Journal(Walk):
         self.is_waiting = bool(self._for_good or self._call)
 
     def _on_call(self, frame: types.FrameType) -> None:
-        code, home = frame.f_code, frame.f_globals
-        if (home.get("__name__"), code.co_name) in _FOR_GOOD:
+        code, namespace = frame.f_code, frame.f_globals
+        if (namespace.get("__name__"), code.co_name) in _FOR_GOOD:
             self._for_good = frame, self._changed()
-        elif (home.get("__name__"), code.co_name) in _HANDS_OVER and frame.f_back:
+        elif (namespace.get("__name__"), code.co_name) in _HANDS_OVER and frame.f_back:
             self._expect_elsewhere(frame.f_back)
-        elif self.codes.get(id(code)) is not home:
-            self.codes[id(code)], self.seen[id(code)] = home, code
+        elif self.codes.get(id(code)) is not namespace:
+            self.codes[id(code)], self.seen[id(code)] = namespace, code
             if not is_ours(code):
                 owner = code.co_qualname.split(".")[-2:][0]
-                self.add_code(code, home)
+                self.add_code(code, namespace)
                 self.add_names(owner)
                 self._stored |= names_in(code).stored
-                if not is_framework(home):
+                if not is_framework(namespace):
                     self._assigned |= names_in(code).assigned
                     self._add_if_called_from_c(frame)
                     self._check_secrecy(code, owner)
@@ -223,8 +223,8 @@ class Journal(Walk):
         if is_unknown and code.co_freevars:
             self.add(*(t for t in gc.get_referrers(code) if type(t) is types.FunctionType))
         if caller and code.co_varnames[:1] == ("self",):
-            home = caller.f_globals.get("__name__", "")
-            if home == __package__ or home.startswith(("torch._ops", "torch._library")):
+            namespace = caller.f_globals.get("__name__", "")
+            if namespace == __package__ or namespace.startswith(("torch._ops", "torch._library")):
                 self.add(frame.f_locals.get("self"))
 
     def _expect_elsewhere(self, caller: types.FrameType) -> None:
@@ -232,8 +232,10 @@ class Journal(Walk):
         used, things = names_in(caller.f_code).used, list(self.seen.values())
         named = (t for t in things if type(t) is types.FunctionType and t.__name__ in used)
         jobs = [(caller.f_code, caller.f_globals), *((f.__code__, f.__globals__) for f in named)]
-        for code, home in ((inner, home) for outer, home in jobs for inner in codes_in(outer)):
-            self.add_code(code, home)
+        for code, namespace in (
+            (inner, namespace) for outer, namespace in jobs for inner in codes_in(outer)
+        ):
+            self.add_code(code, namespace)
             self._stored |= names_in(code).stored
 
     def _on_builtin(self, function: Any) -> None:

@@ -35,7 +35,7 @@ def has_other_threads() -> bool:
     return threading.active_count() > 1
 
 
-class Draws(NamedTuple):
+class RngState(NamedTuple):
     """The states of the global generators."""
 
     python: Any
@@ -43,12 +43,12 @@ class Draws(NamedTuple):
     torch: dict[torch.device, Tensor]
 
     @staticmethod
-    def now(device: Device | None = None) -> "Draws":
+    def now(device: Device | None = None) -> "RngState":
         """Without a device, only Python's and NumPy's."""
         generators = {torch.default_generator, device.generator()} if device else ()
         with Unobserved():
             states = {generator.device: generator.get_state() for generator in generators}
-        return Draws(random.getstate(), np.random.get_state(legacy=False), states)
+        return RngState(random.getstate(), np.random.get_state(legacy=False), states)
 
     def digest(self) -> object:
         states = [checksum(state.untyped_storage()) for state in self.torch.values()]
@@ -56,7 +56,7 @@ class Draws(NamedTuple):
 
 
 @contextmanager
-def drawing_from(generator: torch.Generator, start: Tensor) -> Iterator[None]:
+def rng_state_set(generator: torch.Generator, start: Tensor) -> Iterator[None]:
     """Afterwards the generator is where it is now."""
     if generator.device.type == "cpu":
         before = generator.get_state()
@@ -96,8 +96,8 @@ def run_with(
     return info.seeded(*args, **kwargs | {"generator": generator})
 
 
-def run_aside(op: Any, info: OpInfo, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Run an op within `draws_aside`."""
+def run_with_private_rng(op: Any, info: OpInfo, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run an op within `private_rng`."""
     copies = _COPIES.get(None)
     may_draw = info.draws(args) or getattr(op, "namespace", "") != "aten"
     is_fake = may_draw and any(isinstance(t, FakeTensor) for t in tensors_in(args))
@@ -110,44 +110,45 @@ def run_aside(op: Any, info: OpInfo, args: Sequence[Any], kwargs: dict[str, Any]
     with ExitStack() as undo:
         for generator, start in shared:
             if generator.device.type != "cpu" or _is_at(generator, start):
-                undo.enter_context(drawing_from(generator, start))
+                undo.enter_context(rng_state_set(generator, start))
         return op(*args, **kwargs)
 
 
-class OpsAside(DispatchMode):
+class PrivateRngMode(DispatchMode):
     """For code that runs under no other mode of ours."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(map(handles_dispatch, types)):
             return NotImplemented
-        return run_aside(op, OPS[op], args, kwargs or {})
+        return run_with_private_rng(op, OPS[op], args, kwargs or {})
 
 
 @contextmanager
-def draws_aside(
-    device: Device, start: Draws | None = None, is_alone: bool = False
+def private_rng(
+    device: Device, start: RngState | None = None, is_alone: bool = False
 ) -> Iterator[dict[int, Any]]:
-    """Leave no trace of this thread's draws. Ops must go through `run_aside`, unless `is_alone`.
+    """Leave no trace of the random numbers that this thread draws, which go on from `start`.
 
-    They go on from `start`. It yields what `python_draws_aside` does.
+    Ops must go through `run_with_private_rng`, unless `is_alone`.
+    It yields what `private_python_rng` does.
     """
-    now = Draws.now(device)
+    now = RngState.now(device)
     start, is_alone = start or now, is_alone or not has_other_threads()
     with ExitStack() as undo:
         copies = {}
         for generator in {torch.default_generator, device.generator()}:
             place = generator.device
             if is_alone:
-                undo.enter_context(drawing_from(generator, start.torch[place]))
+                undo.enter_context(rng_state_set(generator, start.torch[place]))
             else:
                 copies[place] = generator_at(start.torch[place], place), now.torch[place]
                 undo.callback(_undo_seeding, generator, now.torch[place])
         undo.callback(_COPIES.reset, _COPIES.set(copies))
-        yield undo.enter_context(python_draws_aside(start, is_alone))
+        yield undo.enter_context(private_python_rng(start, is_alone))
 
 
 @contextmanager
-def python_draws_aside(start: Draws, is_alone: bool) -> Iterator[dict[int, Any]]:
+def private_python_rng(start: RngState, is_alone: bool) -> Iterator[dict[int, Any]]:
     """It yields, by the id of each of Python's and NumPy's functions, the one in its place."""
     with ExitStack() as undo:
         if is_alone:
@@ -160,7 +161,7 @@ def python_draws_aside(start: Draws, is_alone: bool) -> Iterator[dict[int, Any]]
         yield {id(slot.function): function for slot, function in changes}
 
 
-def _redirections(start: Draws) -> Iterator[tuple[Slot, Callable[..., Any]]]:
+def _redirections(start: RngState) -> Iterator[tuple[Slot, Callable[..., Any]]]:
     thread = threading.get_ident()
 
     def either(shared: Any, private: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -170,10 +171,13 @@ def _redirections(start: Draws) -> Iterator[tuple[Slot, Callable[..., Any]]]:
     pythons.setstate(start.python)
     numpys = np.random.RandomState(copy.deepcopy(np.random.get_bit_generator()))  # type: ignore[attr-defined]
     numpys.set_state(start.numpy)
-    for home, private in ((random, pythons), (np.random, numpys)):
-        for name in (name for name in home.__all__ if hasattr(private, name)):
-            shared = getattr(home, name)
-            yield Slot(vars(home), name, shared), partial(either, shared, getattr(private, name))
+    for namespace, private in ((random, pythons), (np.random, numpys)):
+        for name in (name for name in namespace.__all__ if hasattr(private, name)):
+            shared = getattr(namespace, name)
+            yield (
+                Slot(vars(namespace), name, shared),
+                partial(either, shared, getattr(private, name)),
+            )
 
 
 def _undo_seeding(generator: torch.Generator, start: Tensor) -> None:

@@ -38,24 +38,29 @@ class OtherThreads(Walk):
         self.stored: set[str] = set()
         """What their own code may assign to."""
         self.read: set[str] = set()
-        self._homes: dict[int, object] = {}
+        self._namespaces: dict[int, object] = {}
         self._functions: list[tuple[types.CodeType, dict[str, Any]]] = []
         for frame in _frames_of_others():
             self._functions.append((frame.f_code, frame.f_globals))
             self.add(*list(frame.f_locals.values()) if frame.f_code.co_name != "<module>" else ())
         for _ in range(1 + _MOST_CALLS):
             functions, self._functions = self._functions, []
-            for code, home in ((c, home) for outer, home in functions for c in codes_in(outer)):
+            for code, namespace in (
+                (c, namespace) for outer, namespace in functions for c in codes_in(outer)
+            ):
                 names = names_in(code)
                 self.add_names(*names.used)
-                if not is_framework(home):
+                if not is_framework(namespace):
                     self.read |= names.used | set(code.co_freevars)
                     self.stored |= names.stored | ({ANY_KEY} if CHANGES & names.used else set())
-                    self.add(*(home.get(name) for name in names.globals), *imported_by(code, home))
-                    self._homes[id(home)] = home
+                    self.add(
+                        *(namespace.get(name) for name in names.globals),
+                        *imported_by(code, namespace),
+                    )
+                    self._namespaces[id(namespace)] = namespace
 
     def reaches(self, thing: Any) -> bool:
-        return id(thing) in self.seen or id(thing) in self._homes
+        return id(thing) in self.seen or id(thing) in self._namespaces
 
     def reached(self, holder: Any, key: Any, thing: Any) -> Any:
         is_a_namespace = type(thing) is types.ModuleType or (

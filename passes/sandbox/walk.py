@@ -30,9 +30,9 @@ _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rand
 _CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
 
 
-def imported_by(code: types.CodeType, home: dict[str, Any]) -> list[Any]:
+def imported_by(code: types.CodeType, namespace: dict[str, Any]) -> list[Any]:
     """The modules in its `import` statements that are loaded already."""
-    package, names = home.get("__package__"), names_in(code).imports
+    package, names = namespace.get("__package__"), names_in(code).imports
     forms = (f for n in names for f in (n, n.partition(".")[0], f"{package}.{n}".rstrip(".")))
     return list(map(sys.modules.get, forms))
 
@@ -57,12 +57,14 @@ class Walk:
         self._waiting += ((None, None, thing) for thing in things)
         self._run()
 
-    def add_code(self, code: types.CodeType, home: dict[str, Any]) -> None:
-        """`home` are its globals."""
+    def add_code(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        """`namespace` are its globals."""
         names = names_in(code)
         self._name(names.used)
-        if not is_framework(home):
-            self._waiting += ((None, None, each) for each in (home, *imported_by(code, home)))
+        if not is_framework(namespace):
+            self._waiting += (
+                (None, None, each) for each in (namespace, *imported_by(code, namespace))
+            )
         self._run()
 
     def add_names(self, *names: object) -> None:

@@ -20,7 +20,7 @@ class Solution:
     outcome: Outcome
     profile: Profile
     gap: float = 0.0
-    """The share of the added time by which a better pick from the menus might be faster."""
+    """The share of the added time by which a better pick from the Pareto fronts might be faster."""
     moved: Moved = ()
     lasting: LastingCost = _NO_COST
 
@@ -72,6 +72,6 @@ def evaluate(lowered: Lowered, choices: Choices, moved: Moved = ()) -> Solution:
 def _after_moving(lowered: Lowered, moved: Moved, cost: LastingCost) -> dict[str, Profile]:
     if not (lowered.lasting and moved):
         return lowered.fixed
-    ticks = lowered.problem.ticks
-    left = {k: lowered.fixed[k] - n for k, n in lowered.lasting.relief(moved, ticks).items()}
-    return lowered.fixed | left | {"states in transit": np.repeat(cost.transit, (ticks - 1, 1))}
+    op_count = lowered.problem.op_count
+    left = {k: lowered.fixed[k] - n for k, n in lowered.lasting.saving(moved, op_count).items()}
+    return lowered.fixed | left | {"states in transit": np.repeat(cost.transit, (op_count - 1, 1))}

@@ -14,7 +14,7 @@ from ..ir.actions import KEEP, Choices, SavedTensorAction
 from ..ir.problem import PackedCost, Problem
 
 
-class Stay(NamedTuple):
+class Lifetime(NamedTuple):
     """Bytes that the plan holds on the device from `start` to just before `end`."""
 
     nbytes: int
@@ -25,16 +25,16 @@ class Stay(NamedTuple):
 
 @dataclass
 class Outcome:
-    stays: list[Stay]
+    lifetimes: list[Lifetime]
     seconds: float
     """Added to the step."""
     runs: Counter[int]
     """How often each op is replayed."""
     needed: set[int]
     """The nodes that backward reads, itself or through a replay."""
-    ticks: int
+    op_count: int
     fetches: list[tuple[int, int]] = field(default_factory=list)
-    """Tick and value of each copy back from the host."""
+    """Op index and value of each copy back from the host."""
     fetch_seconds: float = 0.0
     """For how long those copies take the link."""
     host_bytes: int = 0
@@ -43,13 +43,13 @@ class Outcome:
     """A module call whose start the action's packer has to see."""
 
     def profile(self) -> NDArray[np.int64]:
-        """Bytes at each tick, on top of what no decision changes."""
-        changes = np.zeros(self.ticks + 2, np.int64)
-        if self.stays:
-            nbytes, starts, ends, _ = np.array(self.stays, np.int64).T
+        """Bytes at each op, on top of what no decision changes."""
+        changes = np.zeros(self.op_count + 2, np.int64)
+        if self.lifetimes:
+            nbytes, starts, ends, _ = np.array(self.lifetimes, np.int64).T
             np.add.at(changes, starts, nbytes)
             np.subtract.at(changes, ends, nbytes)
-        return np.cumsum(changes[: self.ticks])
+        return np.cumsum(changes[: self.op_count])
 
 
 def simulate(problem: Problem, choices: Choices) -> Outcome:
@@ -59,20 +59,20 @@ def simulate(problem: Problem, choices: Choices) -> Outcome:
 class _Simulation:
     def __init__(self, problem: Problem, choices: Choices) -> None:
         self.problem, self.choices = problem, choices
-        self.outcome = Outcome([], 0.0, Counter(), set(), problem.ticks)
+        self.outcome = Outcome([], 0.0, Counter(), set(), problem.op_count)
         self.value_refs = [1] * len(problem.values)  # Python's own, until `Value.until`.
         self.op_refs: Counter[int] = Counter()
         self.on_tape: set[int] = set()
-        self.parked: dict[int, PackedCost] = {}
+        self.packed: dict[int, PackedCost] = {}
         self.fetched: list[tuple[int, PackedCost]] = []
-        self.resident: dict[int, int] = {}  # Value -> the tick from which it costs memory.
+        self.resident: dict[int, int] = {}  # Value -> the op index from which it costs memory.
 
         for number, value in enumerate(problem.values):
             action = choices[value.node].action
             if action is KEEP:
                 self.resident[number] = value.until
-            elif parking := problem.nodes[value.node].parking(action, number):
-                self.parked[number] = parking
+            elif packed_cost := problem.nodes[value.node].packed_cost(action, number):
+                self.packed[number] = packed_cost
             else:
                 self.on_tape.add(number)
                 self.op_refs[value.op] += 1
@@ -86,17 +86,17 @@ class _Simulation:
         events = [(value.until, False, number) for number, value in enumerate(problem.values)]
         for number, node in enumerate(problem.nodes):
             self.value_refs[node.final] += len(node.releases)
-            events += [(tick, False, node.final) for tick in node.releases]
-            events += [(tick, True, node.final) for tick in node.unpacks]
+            events += [(op_index, False, node.final) for op_index in node.releases]
+            events += [(op_index, True, node.final) for op_index in node.unpacks]
             if node.releases:
                 self.outcome.needed.add(number)
-        for tick, is_unpack, value in sorted(events):
+        for op_index, is_unpack, value in sorted(events):
             if not is_unpack:
-                self._release(value, tick)
+                self._release(value, op_index)
             elif value not in self.resident:
-                self._rebuild(value, tick)
+                self._rebuild(value, op_index)
         self._price_the_forward()
-        self._price_the_parking()
+        self._price_the_packing()
         return self.outcome
 
     def _price_the_forward(self) -> None:
@@ -109,23 +109,23 @@ class _Simulation:
             if choice.action.replays and ends_a_region:
                 outcome.seconds += problem.region_seconds
 
-    def _price_the_parking(self) -> None:
-        problem, outcome, parked = self.problem, self.outcome, dict(self.fetched)
-        for value, parking in parked.items():
+    def _price_the_packing(self) -> None:
+        problem, outcome, packed = self.problem, self.outcome, dict(self.fetched)
+        for value, packed_cost in packed.items():
             born = problem.values[value].born
-            outcome.host_bytes += parking.host_bytes
-            if parking.scratch_bytes[0]:
-                outcome.stays.append(Stay(parking.scratch_bytes[0], born, born + 1))
-        for way, parkings in enumerate((parked.values(), [each for _, each in self.fetched])):
-            busy = sum(parking.link_seconds[way] for parking in parkings)
-            outcome.seconds += sum(parking.seconds[way] for parking in parkings)
+            outcome.host_bytes += packed_cost.host_bytes
+            if packed_cost.scratch_bytes[0]:
+                outcome.lifetimes.append(Lifetime(packed_cost.scratch_bytes[0], born, born + 1))
+        for way, packed_costs in enumerate((packed.values(), [each for _, each in self.fetched])):
+            busy = sum(packed_cost.link_seconds[way] for packed_cost in packed_costs)
+            outcome.seconds += sum(packed_cost.seconds[way] for packed_cost in packed_costs)
             outcome.seconds += max(0.0, busy - problem.hidden_seconds[way])
 
-    def _stay(self, nbytes: int, start: int, end: int, node: int = -1) -> None:
+    def _hold(self, nbytes: int, start: int, end: int, node: int = -1) -> None:
         if start < end:
-            self.outcome.stays.append(Stay(nbytes, start, end, node))
+            self.outcome.lifetimes.append(Lifetime(nbytes, start, end, node))
 
-    def _release(self, value: int, tick: int) -> int:
+    def _release(self, value: int, op_index: int) -> int:
         """Drop one reference, and return the bytes that this frees."""
         freed, waiting = 0, [value]
         while waiting:
@@ -136,27 +136,27 @@ class _Simulation:
             if value in self.resident:
                 node = self.problem.values[value].node
                 start, nbytes = self.resident.pop(value), self.problem.nodes[node].nbytes
-                self._stay(nbytes, start, tick, node)
-                freed += nbytes if start <= tick else 0
-            freed += self._forget_recipe(value, tick, waiting)
+                self._hold(nbytes, start, op_index, node)
+                freed += nbytes if start <= op_index else 0
+            freed += self._forget_recipe(value, op_index, waiting)
         return freed
 
-    def _forget_recipe(self, number: int, tick: int, released: list[int]) -> int:
+    def _forget_recipe(self, number: int, op_index: int, released: list[int]) -> int:
         value = self.problem.values[number]
-        if (parking := self.parked.pop(number, None)) and parking.device_bytes:
-            self._stay(parking.device_bytes, value.born, tick, value.node)
-            return parking.device_bytes
+        if (packed_cost := self.packed.pop(number, None)) and packed_cost.device_bytes:
+            self._hold(packed_cost.device_bytes, value.born, op_index, value.node)
+            return packed_cost.device_bytes
         if number in self.on_tape:
             self.on_tape.remove(number)
             self.op_refs[value.op] -= 1
             if not self.op_refs[value.op]:
                 op = self.problem.ops[value.op]
-                self._stay(op.tape_bytes, op.tick, tick)
+                self._hold(op.tape_bytes, op.op_index, op_index)
                 released += op.reads
         return 0
 
-    def _rebuild(self, target: int, tick: int) -> None:
-        """One replay. What it leaves behind counts from the next tick; its own peak is a spike."""
+    def _rebuild(self, target: int, op_index: int) -> None:
+        """One replay. What it leaves behind counts from the next op. Its own peak is a spike."""
         problem, outcome = self.problem, self.outcome
         ops, uses = self._ops_leading_to(target)
         stage = self.choices[problem.values[target].node].stage
@@ -169,13 +169,13 @@ class _Simulation:
         def place(value: int) -> int:
             """Let a fresh value stay, pass or go, and return the bytes that this frees."""
             node = problem.values[value].node
-            wanted = value in self.on_tape or value in self.parked
-            stays = problem.nodes[node].final == value and self.choices[node].stage in (0, stage)
-            if wanted and stays:
-                self.resident[value] = tick + 1
+            wanted = value in self.on_tape or value in self.packed
+            may_stay = problem.nodes[node].final == value and self.choices[node].stage in (0, stage)
+            if wanted and may_stay:
+                self.resident[value] = op_index + 1
                 released: list[int] = []
-                freed = self._forget_recipe(value, tick + 1, released)
-                return freed + sum(self._release(read, tick + 1) for read in released)
+                freed = self._forget_recipe(value, op_index + 1, released)
+                return freed + sum(self._release(read, op_index + 1) for read in released)
             if wanted and uses[value]:
                 in_passing.add(value)
                 return 0
@@ -183,15 +183,15 @@ class _Simulation:
 
         def fetch(value: int) -> None:
             nonlocal level, spike
-            parking = self.parked[value]
-            self.fetched.append((value, parking))
-            if parking.host_bytes:
-                outcome.fetches.append((tick, value))
-                outcome.fetch_seconds += parking.link_seconds[1]
-            spike = max(spike, level + size(value) + parking.scratch_bytes[1])
+            packed_cost = self.packed[value]
+            self.fetched.append((value, packed_cost))
+            if packed_cost.host_bytes:
+                outcome.fetches.append((op_index, value))
+                outcome.fetch_seconds += packed_cost.link_seconds[1]
+            spike = max(spike, level + size(value) + packed_cost.scratch_bytes[1])
             level += size(value) - place(value)
 
-        if target in self.parked:
+        if target in self.packed:
             fetch(target)
         for number in ops:
             op = problem.ops[number]
@@ -210,7 +210,7 @@ class _Simulation:
             level -= sum(place(result) for result in op.results)
             outcome.seconds += op.seconds + problem.record_seconds
             outcome.runs[number] += 1
-        self._stay(spike, tick, tick + 1)
+        self._hold(spike, op_index, op_index + 1)
 
     def _ops_leading_to(self, target: int) -> tuple[list[int], Counter[int]]:
         ops: set[int] = set()

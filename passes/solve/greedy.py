@@ -8,13 +8,13 @@ from ..ir.actions import KEEP, Choice, Choices
 from ..ir.problem import Problem
 
 
-def least_seconds(problem: Problem, tick: int, excess: int) -> float:
-    """To take `excess` bytes off `tick`, if nodes could be split and needed no inputs."""
+def least_seconds(problem: Problem, op_index: int, excess: int) -> float:
+    """To take `excess` bytes off `op_index`, if nodes could be split and needed no inputs."""
     offers = []
     for node in problem.nodes:
         value = problem.values[node.final]
-        if len(node.allowed) > 1 and value.until <= tick < max(node.releases, default=0):
-            seconds = [p.seconds[1] for p in node.parkings if p.action in node.allowed]
+        if len(node.allowed) > 1 and value.until <= op_index < max(node.releases, default=0):
+            seconds = [p.seconds[1] for p in node.packed_costs if p.action in node.allowed]
             if node.can_replay:
                 op = problem.ops[value.op]
                 seconds.append(op.seconds / len(op.results))
@@ -26,7 +26,7 @@ def least_seconds(problem: Problem, tick: int, excess: int) -> float:
     return total
 
 
-def greedy_menu(problem: Problem) -> list[Choices]:
+def greedy_front(problem: Problem) -> list[Choices]:
     """For when time has run out: recompute what is cheaper per byte than each of a few prices."""
     prices = sorted(set(_seconds_per_byte(problem).values()))
     return [drop_everything(problem, True, price) for price in prices[:: 1 + len(prices) // 5]]

@@ -51,9 +51,9 @@ def _descend(span: Span, choices: Choices, work: Work) -> list[Choices]:
         backward = (span.fixed + outcome.profile())[span.turn + 1 :]
         if not len(backward) or outcome.seconds > most_seconds:
             return (np.iinfo(np.int64).max, 0, 0.0), []
-        peak, tick = int(backward.max()), span.turn + 1 + int(backward.argmax())
-        # A replay's own results count from the next tick.
-        there = sorted(s for s in outcome.stays if s.start <= tick + 1 and tick < s.end)
+        peak, op_index = int(backward.max()), span.turn + 1 + int(backward.argmax())
+        # A replay's own results count from the next op.
+        there = sorted(s for s in outcome.lifetimes if s.start <= op_index + 1 and op_index < s.end)
         idle = [s.node for s in reversed(there) if s.node >= 0 and choices[s.node].action.replays]
         return (peak, int((backward >= 0.999 * peak).sum()), outcome.seconds), idle
 

@@ -5,10 +5,10 @@ from functools import cached_property
 
 from ..ir import Progress
 from ..ir.actions import KEEP, Technique, Variant
-from ..lower import Setting
+from ..lower import SearchSpace
 from ..lower.problem import Lowered
 from ..simulate import Solution, evaluate
-from .solver import MenuCache, Solver
+from .solver import ParetoCache, Solver
 
 _LONG_STEP = 5000
 
@@ -16,20 +16,20 @@ Combination = tuple[tuple[Technique, Variant], ...]
 
 
 class Search:
-    def __init__(self, setting: Setting, time_limit: float, progress: Progress) -> None:
-        self.setting, self._progress, self._menus = setting, progress, MenuCache(time_limit)
+    def __init__(self, space: SearchSpace, time_limit: float, progress: Progress) -> None:
+        self.space, self._progress, self._fronts = space, progress, ParetoCache(time_limit)
         self._solvers: dict[Combination, Solver] = {}
 
-    def varied(self, setting: Setting) -> "Search":
-        """For the same step under other options. It reuses the menus."""
-        search = Search(setting, 0, self._progress)
-        search._menus = self._menus
+    def varied(self, space: SearchSpace) -> "Search":
+        """For the same step under other options. It reuses the Pareto fronts."""
+        search = Search(space, 0, self._progress)
+        search._fronts = self._fronts
         return search
 
     @cached_property
     def baseline(self) -> Solution:
         """The step without a plan."""
-        lowered = self.setting.lowered({})
+        lowered = self.space.lowered({})
         return evaluate(lowered, lowered.problem.keep_all())
 
     @cached_property
@@ -37,20 +37,20 @@ class Search:
         """A low peak that takes no search. `lowest` is at most that."""
         way = [way for way in self._ways if all(v.is_worth_a_quick_look for _, v in way)][-1]
         lowered = self._lowered(self._grades[-1] + way)
-        solver = Solver(lowered, MenuCache(0), self.setting.host_budget, self._progress, True)
+        solver = Solver(lowered, ParetoCache(0), self.space.host_budget, self._progress, True)
         return min(solver.lowest, self.baseline, key=lambda found: found.peak)
 
     def fastest(self, budget: int) -> Solution:
         """The best within the budget, or else the lowest: check its peak."""
-        if self.baseline.peak <= budget and set(self.setting.pins.values()) <= {KEEP.word}:
+        if self.baseline.peak <= budget and set(self.space.pins.values()) <= {KEEP.word}:
             return self.baseline
-        self._menus.start_picking()
+        self._fronts.start_picking()
         found: list[Solution] = []
-        is_long = len(self.setting.trace.graph.nodes) > _LONG_STEP
+        is_long = len(self.space.trace.graph.nodes) > _LONG_STEP
         for way in sorted(self._ways, key=_is_lean) if is_long else self._ways:
             # Where a variant that spends memory fits, the others could gain only that memory.
             is_settled = is_long and found and _is_lean(way)
-            if not found or (self._menus.picking.remaining > 0 and not is_settled):
+            if not found or (self._fronts.picking.remaining > 0 and not is_settled):
                 found += filter(None, [self._fastest_with(way, budget)])
         return min(found, key=lambda each: each.seconds, default=None) or self.lowest
 
@@ -91,18 +91,18 @@ class Search:
         return self._combinations(is_graded=False)
 
     def _combinations(self, is_graded: bool) -> list[Combination]:
-        techniques = (t for t in self.setting.registry.techniques if t.is_graded == is_graded)
-        offered = ([(t, v) for v in t.variants(self.setting, self.baseline)] for t in techniques)
+        techniques = (t for t in self.space.registry.techniques if t.is_graded == is_graded)
+        offered = ([(t, v) for v in t.variants(self.space, self.baseline)] for t in techniques)
         return list(itertools.product(*offered))
 
     def _solver(self, combination: Combination) -> Solver:
         if combination not in self._solvers:
-            lowered, host_budget = self._lowered(combination), self.setting.host_budget
-            self._solvers[combination] = Solver(lowered, self._menus, host_budget, self._progress)
+            lowered, host_budget = self._lowered(combination), self.space.host_budget
+            self._solvers[combination] = Solver(lowered, self._fronts, host_budget, self._progress)
         return self._solvers[combination]
 
     def _lowered(self, combination: Combination) -> Lowered:
-        return self.setting.lowered({technique: v.value for technique, v in combination})
+        return self.space.lowered({technique: v.value for technique, v in combination})
 
 
 def _is_lean(combination: Combination) -> bool:

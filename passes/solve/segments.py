@@ -48,10 +48,10 @@ class Place(NamedTuple):
 class Span:
     problem: Problem
     turn: int
-    """Its own ticks are the forward window, this one for all the time between, then backward."""
+    """The one op index that stands for all the time between its forward and its backward."""
     segments: tuple[int, ...]
-    """Where each of its segments starts, in its own ticks."""
-    homes: tuple[int, ...]
+    """Where each of its segments starts, in its own op indices."""
+    owners: tuple[int, ...]
     """For each node, the segment that it belongs to, counted from `first`."""
     fixed: Profile
 
@@ -63,7 +63,7 @@ class Span:
         for number, node in enumerate(problem.nodes):
             if node.can_replay:
                 made = bisect_right(self.segments, born[number])
-                for border in crossing[made - 1 : self.homes[number]]:
+                for border in crossing[made - 1 : self.owners[number]]:
                     border.add(number)
         return crossing
 
@@ -76,13 +76,13 @@ class Segments:
         self.forward = [0, *_cuts(made, trace.forward_end), trace.forward_end]
         self.count = len(self.forward) - 1
         self._born = [self._segment_at(use[0]) for use in uses]
-        self._home = [self._segment_at(use[-1]) for use in uses]
+        self._owner = [self._segment_at(use[-1]) for use in uses]
 
         # A save belongs to the op before or after it: take whichever uses the node.
-        opens = [problem.ticks] * (self.count + 1)
+        opens = [problem.op_count] * (self.count + 1)
         for storage, use in zip(storages, uses, strict=True):
             for save in storage.saves if storage.made_by_step else ():
-                later = [tick for tick in save.unpacked if tick >= trace.backward_start]
+                later = [op_index for op_index in save.unpacked if op_index >= trace.backward_start]
                 if save.in_forward and later:
                     before = use[max(0, bisect_right(use, save.packed - 1) - 1)]
                     end = 1 + self._segment_at(save.packed if save.packed in use else before)
@@ -104,26 +104,26 @@ class Segments:
         self._saved_in: list[list[int]] = [[] for _ in range(self.count)]
         for number, node in enumerate(problem.nodes):
             if node.releases:
-                self._saved_in[self._home[number]].append(number)
+                self._saved_in[self._owner[number]].append(number)
         self._crossing = self._saves_of_later_segments()
         self._replays = [node.can_replay for node in self.problem.nodes]
         self._forms: dict[Hashable, int] = {}
         self._traits = [self._traits_of(number) for number in range(len(problem.nodes))]
-        self._ends = np.array([self._born, self._home], np.int64)
+        self._ends = np.array([self._born, self._owner], np.int64)
 
     @property
     def turn_bytes(self) -> int:
         """The peak between the last segment's forward and backward, besides what the spans hold."""
         return int(self._fixed[self.forward[-1] : self.backward[-1]].max(initial=0))
 
-    def _segment_at(self, tick: int) -> int:
-        return min(bisect_right(self.forward, tick) - 1, self.count - 1)
+    def _segment_at(self, op_index: int) -> int:
+        return min(bisect_right(self.forward, op_index) - 1, self.count - 1)
 
     def _with_shared_sources_held(self, problem: Problem, uses: list[list[int]]) -> Problem:
         """Count a mask that every layer reads once, instead of once in each span."""
         nodes, values = list(problem.nodes), list(problem.values)
         for number, node in enumerate(problem.nodes):
-            readers = sorted({self._segment_at(tick) for tick in uses[number][1:]})
+            readers = sorted({self._segment_at(op_index) for op_index in uses[number][1:]})
             if len(readers) >= 3 and not node.releases:
                 value, end = values[node.final], self.backward[readers[0]]
                 self._fixed[value.until : end] += node.nbytes
@@ -135,24 +135,24 @@ class Segments:
         """For each border, the saved nodes that were made before it and belong after it."""
         crossing: list[list[int]] = [[] for _ in range(self.count + 1)]
         for number, node in enumerate(self.problem.nodes):
-            for border in range(self._born[number], self._home[number]) if node.releases else ():
+            for border in range(self._born[number], self._owner[number]) if node.releases else ():
                 crossing[border + 1].append(number)
         return crossing
 
     def _traits_of(self, number: int) -> tuple[int, list[int], list[int]]:
-        """A number for all about a node that is the same anywhere, its ticks, and its values."""
+        """A number for what is the same about a node anywhere, its op indices, and its values."""
         problem, own = self.problem, self._values_of[number]
         node, values = problem.nodes[number], [problem.values[value] for value in own]
         ops = [problem.ops[value.op] for value in values if value.op >= 0]
         form = (
             node.nbytes, node.allowed, node.watch_seconds, len(node.releases), len(node.unpacks),
-            tuple(p._replace(value=[*own, -1].index(p.value)) for p in node.parkings),
+            tuple(p._replace(value=[*own, -1].index(p.value)) for p in node.packed_costs),
             tuple(value.op >= 0 for value in values),
             tuple((len(op.reads), len(op.makes), len(op.overwrites), *op[4:]) for op in ops),
         )  # fmt: skip
-        ticks = [*node.releases, *node.unpacks, *(t for v in values for t in (v.born, v.until))]
+        times = [*node.releases, *node.unpacks, *(t for v in values for t in (v.born, v.until))]
         linked = [v for op in ops for v in (*op.reads, *op.makes, *chain(*op.overwrites))]
-        return self._forms.setdefault(form, len(self._forms)), ticks, own + linked
+        return self._forms.setdefault(form, len(self._forms)), times, own + linked
 
     def place(self, first: int, end: int) -> Place:
         whole, nodes = self.problem, sorted(self._reach(first, end))
@@ -167,18 +167,18 @@ class Segments:
             )
 
         traits = [self._traits[number] for number in nodes]
-        ticks = np.array([tick for _, own, _ in traits for tick in own], np.int64)
-        later = np.where(ticks < opens, -1, turn + 1 + np.minimum(ticks, closes) - opens)
+        times = np.array([op_index for _, own, _ in traits for op_index in own], np.int64)
+        later = np.where(times < opens, -1, turn + 1 + np.minimum(times, closes) - opens)
         own = {
             v: at for at, v in enumerate(sorted(chain(*map(self._values_of.__getitem__, nodes))))
         }
         form = (
             tuple([form for form, _, _ in traits]),
-            np.where(ticks < stop, np.maximum(0, ticks - start), later).tobytes(),
+            np.where(times < stop, np.maximum(0, times - start), later).tobytes(),
             tuple([own.get(value) for _, _, values in traits for value in values]),
             np.clip(self._ends[:, nodes] - first, -1, end - first).tobytes(),
             (self._ends[0, nodes] == self._ends[1, nodes]).tobytes(),
-            tuple(tick - start for tick in self.forward[first : end + 1]),
+            tuple(op_index - start for op_index in self.forward[first : end + 1]),
             len(fixed),
             self._hidden_seconds(first, end),
         )
@@ -195,19 +195,21 @@ class Segments:
         whole, first, end = self.problem, place.first, place.end
         start, stop = self.forward[first], self.forward[end]
         opens, closes = self.backward[end], self.backward[first]
-        turn, ticks = stop - start, stop - start + 1 + closes - opens
+        turn, op_count = stop - start, stop - start + 1 + closes - opens
 
-        def local(tick: int, round_up: bool = False) -> int:
-            if tick < stop:
-                return max(0, tick - start)
-            return turn + round_up if tick < opens else min(turn + 1 + tick - opens, ticks)
+        def local(op_index: int, round_up: bool = False) -> int:
+            if op_index < stop:
+                return max(0, op_index - start)
+            return (
+                turn + round_up if op_index < opens else min(turn + 1 + op_index - opens, op_count)
+            )
 
         @cache
         def allowed(number: int) -> tuple[SavedTensorAction, ...]:
-            if self._home[number] >= end:
+            if self._owner[number] >= end:
                 return (KEEP,)
             legal = whole.nodes[number].allowed
-            if legal[0].replays and self._born[number] != self._home[number]:
+            if legal[0].replays and self._born[number] != self._owner[number]:
                 legal = (KEEP, *legal)  # Even in a pinned module, replays must start somewhere.
             return (
                 legal
@@ -223,15 +225,17 @@ class Segments:
         op_at = {number: at for at, number in enumerate(sorted(op_numbers))}
         nodes, values, ops = [], [], []
         for number in node_at:
-            node, own = whole.nodes[number], self._home[number] < end
+            node, own = whole.nodes[number], self._owner[number] < end
             nodes.append(
                 node._replace(
                     final=value_at[node.final],
-                    releases=tuple(local(tick, True) for tick in node.releases) if own else (),
+                    releases=tuple(local(op_index, True) for op_index in node.releases)
+                    if own
+                    else (),
                     unpacks=tuple(local(t) for t in node.unpacks if own and t >= opens),
                     allowed=allowed(number),
-                    parkings=tuple(
-                        p._replace(value=value_at.get(p.value, -1)) for p in node.parkings
+                    packed_costs=tuple(
+                        p._replace(value=value_at.get(p.value, -1)) for p in node.packed_costs
                     ),
                 )
             )
@@ -249,7 +253,7 @@ class Segments:
         for op in map(whole.ops.__getitem__, op_at):
             ops.append(
                 op._replace(
-                    tick=local(op.tick),
+                    op_index=local(op.op_index),
                     reads=tuple(value_at[value] for value in op.reads),
                     makes=tuple(value_at[value] for value in op.makes),
                     overwrites=tuple((value_at[old], value_at[new]) for old, new in op.overwrites),
@@ -260,28 +264,28 @@ class Segments:
             nodes=tuple(nodes),
             values=tuple(values),
             ops=tuple(ops),
-            ticks=ticks,
+            op_count=op_count,
             hidden_seconds=self._hidden_seconds(first, end),
         )
-        segments = tuple(tick - start for tick in self.forward[first:end])
-        homes = tuple(min(self._home[number], end) - first for number in node_at)
-        return Span(problem, turn, segments, homes, place.fixed)
+        segments = tuple(op_index - start for op_index in self.forward[first:end])
+        owners = tuple(min(self._owner[number], end) - first for number in node_at)
+        return Span(problem, turn, segments, owners, place.fixed)
 
     def _reach(self, first: int, end: int) -> set[int]:
         """The span's saved nodes, and those that could take part in rebuilding them."""
         found = set(chain(*self._saved_in[first:end]))
         waiting = list(found)  # This runs for every span, for which networkx is too slow.
         for number in waiting:
-            if self._replays[number] and self._born[number] >= first and self._home[number] < end:
+            if self._replays[number] and self._born[number] >= first and self._owner[number] < end:
                 waiting += (new := self._needs[number] - found)
                 found |= new
         return found
 
 
 def _forward_uses(storage: Storage, forward_end: int) -> list[int]:
-    """The ticks of the ops that make or read it."""
+    """The op indices of the ops that make or read it."""
     maker = [storage.node.meta["op"]] if "op" in storage.node.meta else []
-    return [op.tick for op in (*maker, *readers_of(storage)) if op.tick < forward_end]
+    return [op.op_index for op in (*maker, *readers_of(storage)) if op.op_index < forward_end]
 
 
 def _rebuilding_graph(problem: Problem) -> nx.DiGraph[int]:
@@ -297,32 +301,36 @@ def _seconds(clock: Profile, start: int, end: int) -> float:
     return _LINK_LOAD * int(clock[end] - clock[start]) / 1e9
 
 
-def _cuts(made: list[tuple[list[int], int]], ticks: int) -> list[int]:
-    """Ticks before which few tensors, and then few bytes, are in flight.
+def _cuts(made: list[tuple[list[int], int]], op_count: int) -> list[int]:
+    """Op indices before which few tensors, and then few bytes, are in flight.
 
     The rule looks at nearby ops alone, so equal layers are cut alike whatever modules they use.
     """
-    changes = np.zeros((2, ticks + 1), np.int64)
+    changes = np.zeros((2, op_count + 1), np.int64)
     for use, nbytes in made:
         changes[:, use[0] + 1] += 1, nbytes
         changes[:, use[-1] + 1] -= 1, nbytes
     count, width = np.cumsum(changes, axis=1)
     count[0] = count[-1] = len(made) + 1  # The ends are cuts already, and must not outshine others.
 
-    def around(tick: int, reach: int) -> slice:
-        return slice(max(0, tick - reach), tick + reach + 1)
+    def around(op_index: int, reach: int) -> slice:
+        return slice(max(0, op_index - reach), op_index + reach + 1)
 
-    def is_narrow(tick: int) -> bool:
-        near = around(tick, _REACH)
-        before, after = count[near.start : tick + 1].min(), count[tick : near.stop].min()
-        return bool(count[tick] <= max(before, after) and count[tick] <= min(before, after) + 1)
+    def is_narrow(op_index: int) -> bool:
+        near = around(op_index, _REACH)
+        before, after = count[near.start : op_index + 1].min(), count[op_index : near.stop].min()
+        return bool(
+            count[op_index] <= max(before, after) and count[op_index] <= min(before, after) + 1
+        )
 
-    narrow = np.array([is_narrow(tick) for tick in range(ticks + 1)])
+    narrow = np.array([is_narrow(op_index) for op_index in range(op_count + 1)])
     width = np.where(narrow, width, np.iinfo(np.int64).max)
     cuts = [0]
-    for tick in range(1, ticks - _SHORTEST + 1):
-        thinnest = narrow[tick] and width[tick] <= width[around(tick, _SHORTEST - 2)].min()
-        since = tick - cuts[-1]
+    for op_index in range(1, op_count - _SHORTEST + 1):
+        thinnest = (
+            narrow[op_index] and width[op_index] <= width[around(op_index, _SHORTEST - 2)].min()
+        )
+        since = op_index - cuts[-1]
         if (thinnest and since >= _SHORTEST) or since >= _LONGEST:
-            cuts.append(tick)
+            cuts.append(op_index)
     return cuts[1:]

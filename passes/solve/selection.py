@@ -1,4 +1,4 @@
-"""The ILP over the menus: spans that cover the forward, and one candidate for each."""
+"""The ILP over the Pareto fronts: spans that cover the forward, and one candidate for each."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ class Candidate(NamedTuple):
 class Selection(NamedTuple):
     candidates: list[Candidate]
     least_seconds: float
-    """No selection from these menus is faster."""
+    """No selection from these candidates is faster."""
 
 
 def least_peak(candidates: Sequence[Candidate], turn_bytes: int) -> list[int]:

@@ -14,23 +14,23 @@ from ..lower.problem import Lowered
 from ..simulate import Solution, evaluate
 from ..simulate.references import simulate
 from . import Work
-from .greedy import drop_everything, greedy_menu, least_seconds
-from .likeness import exemplars
+from .greedy import drop_everything, greedy_front, least_seconds
 from .local_search import local_search
-from .menus import menu
 from .nesting import nested_choices
+from .pareto import pareto_front
 from .segments import Place, Segments, Span
 from .selection import Candidate, least_budget, least_peak, select, unbeaten
+from .similar_spans import exemplars
 
-# Steps in the menu of a span of one, two, ... segments. Longer ones serve only near the floor.
-_MENU_POINTS = (16, 6, 4, 3)
-_MOST_NODES_IN_A_MENU = 250
-# A hidden copy is free, so where the host's memory is short, a second menu charges this share of
+# Points on the front of a span of one, two, ... segments. Longer ones serve only near the floor.
+_FRONT_POINTS = (16, 6, 4, 3)
+_MOST_NODES_IN_AN_ILP = 250
+# A hidden copy is free, so where the host's memory is short, a second front charges this share of
 # its time. That is above recomputing an elementwise op.
 _HOST_PRICE = 0.15
-# The shares of `time_limit`: for the menus' ILPs, for simulated trials, for all picks, and for the
+# The shares of `time_limit`: for the spans' ILPs, for simulated trials, for all picks, and for the
 # ILP of one pick. Once a share is spent, only what any plan needs is still done.
-_MENU_SHARE, _TRIAL_SHARE, _PICKING_SHARE, _PICK_SHARE = 0.5, 0.25, 0.25, 0.01
+_FRONT_SHARE, _TRIAL_SHARE, _PICKING_SHARE, _PICK_SHARE = 0.5, 0.25, 0.25, 0.01
 # What a candidate adds to a pick, and how many more sweeps a host budget takes.
 _SECONDS_PER_CANDIDATE, _HOST_SWEEPS = 3e-5, 8
 _NODE_TRIALS_PER_SECOND = 2000
@@ -45,11 +45,11 @@ Priced = list[tuple[Choices, Profile, float, int]]
 """Each choice for a span, with its memory, its seconds and its bytes on the host."""
 
 
-class MenuCache:
+class ParetoCache:
     """Shared by the variants of one step, most of whose spans are the same."""
 
     def __init__(self, time_limit: float) -> None:
-        self.time_limit, self.work = time_limit, Work(_MENU_SHARE * time_limit)
+        self.time_limit, self.work = time_limit, Work(_FRONT_SHARE * time_limit)
         self.trials = Work(_TRIAL_SHARE * time_limit)
         self.start_picking()
         self.priced: dict[Hashable, Priced] = {}
@@ -60,12 +60,12 @@ class MenuCache:
 
 
 class Solver:
-    """Keeps its menus, so that several budgets cost little more than one."""
+    """Keeps its Pareto fronts, so that several budgets cost little more than one."""
 
     def __init__(
         self,
         lowered: Lowered,
-        menus: MenuCache,
+        fronts: ParetoCache,
         host_budget: int | None,
         progress: Progress,
         is_quick: bool = False,
@@ -77,7 +77,7 @@ class Solver:
         most += max(candidate.host_bytes for candidate in self._lasting)
         self._host_budget = host_budget if host_budget is not None and host_budget < most else None
         self._prices_the_host &= self._host_budget is not None
-        self._lowered, self._menus, self._progress = lowered, menus, progress
+        self._lowered, self._fronts, self._progress = lowered, fronts, progress
         self._is_pinned = lowered.problem.keep_unless_pinned() != lowered.problem.keep_all()
         pinned = min((candidate.moved for candidate in self._lasting), key=len)
         self._is_pinned |= bool(pinned)
@@ -105,7 +105,7 @@ class Solver:
             error = solution.peak - modelled
             if solution.peak <= budget:
                 fitting.append(solution)
-                if error > -budget // 500 or self._menus.picking.remaining <= 0:
+                if error > -budget // 500 or self._fronts.picking.remaining <= 0:
                     break
                 target = max(floor, budget - error)
             elif fitting:
@@ -132,12 +132,12 @@ class Solver:
 
     def _pick(self, candidates: list[Candidate], target: int) -> tuple[Solution, int]:
         self._progress("Choosing", 0, 1)
-        limit, turn_bytes = _PICK_SHARE * self._menus.time_limit, self._segments.turn_bytes
+        limit, turn_bytes = _PICK_SHARE * self._fronts.time_limit, self._segments.turn_bytes
         picked, bound = select(
             candidates, turn_bytes, target, Work(limit), limit, self._host_budget
         )
         sweeps = 1 if self._host_budget is None else _HOST_SWEEPS
-        self._menus.picking.remaining -= limit + sweeps * _SECONDS_PER_CANDIDATE * len(candidates)
+        self._fronts.picking.remaining -= limit + sweeps * _SECONDS_PER_CANDIDATE * len(candidates)
         choices = list(self._lowered.problem.keep_all())
         for candidate in picked:
             for node, choice in zip(candidate.nodes, candidate.choices, strict=True):
@@ -146,9 +146,9 @@ class Solver:
         moved = next(candidate.moved for candidate in picked if not candidate.first)
         solution = evaluate(self._lowered, tuple(choices), moved)
         seconds = sum(candidate.seconds for candidate in picked)
-        if self._menus.work.remaining <= 0 and not moved:
-            tick, excess = int(self.baseline.profile.argmax()), self.baseline.peak - target
-            bound = least_seconds(self._lowered.problem, tick, excess)
+        if self._fronts.work.remaining <= 0 and not moved:
+            op_index, excess = int(self.baseline.profile.argmax()), self.baseline.peak - target
+            bound = least_seconds(self._lowered.problem, op_index, excess)
         solution.gap = max(0.0, seconds - bound) / max(seconds, solution.seconds, 1e-9)
         return solution, least_peak(picked, turn_bytes)[0]
 
@@ -158,7 +158,7 @@ class Solver:
 
     @cached_property
     def _short_kinds(self) -> list[Kind]:
-        longest = _QUICK_LENGTH if self._is_quick else len(_MENU_POINTS)
+        longest = _QUICK_LENGTH if self._is_quick else len(_FRONT_POINTS)
         return self._kinds(range(1, 1 + min(self._segments.count, longest)))
 
     def _kinds(self, lengths: Iterable[int]) -> list[Kind]:
@@ -166,7 +166,7 @@ class Solver:
         segments = self._segments.count
         forms: dict[Hashable, list[Place]] = {}
         for length in lengths:
-            stride = 1 if length <= len(_MENU_POINTS) else max(1, length // 4)
+            stride = 1 if length <= len(_FRONT_POINTS) else max(1, length // 4)
             for first in sorted({*range(0, segments - length + 1, stride), segments - length}):
                 place = self._segments.place(first, first + length)
                 forms.setdefault(place.form, []).append(place._replace(form=None))
@@ -176,7 +176,7 @@ class Solver:
     @cached_property
     def _plain_candidates(self) -> list[Candidate]:
         singles = sum(len(span.segments) == 1 for span, _ in self._short_kinds)
-        trials = int(min(self._menus.time_limit, 30) * _NODE_TRIALS_PER_SECOND / max(8, singles))
+        trials = int(min(self._fronts.time_limit, 30) * _NODE_TRIALS_PER_SECOND / max(8, singles))
 
         def choices_for(span: Span) -> list[Choices]:
             problem, length = span.problem, len(span.segments)
@@ -184,14 +184,14 @@ class Solver:
             found += [drop_everything(problem, replays) for replays in (True, False)]
             if self._is_quick:
                 return found
-            if len(problem.nodes) > _MOST_NODES_IN_A_MENU:
-                return found + (greedy_menu(problem) if length == 1 else [])
-            found += menu(span, _MENU_POINTS[length - 1], self._menus.work)
+            if len(problem.nodes) > _MOST_NODES_IN_AN_ILP:
+                return found + (greedy_front(problem) if length == 1 else [])
+            found += pareto_front(span, _FRONT_POINTS[length - 1], self._fronts.work)
             if self._prices_the_host:
-                found += menu(span, _MENU_POINTS[-1], self._menus.work, _HOST_PRICE)
+                found += pareto_front(span, _FRONT_POINTS[-1], self._fronts.work, _HOST_PRICE)
             if length == 1 or length == self._segments.count:
                 found += local_search(
-                    span, found, trials // max(8, len(problem.nodes)), self._menus.trials
+                    span, found, trials // max(8, len(problem.nodes)), self._fronts.trials
                 )
             return found
 
@@ -203,23 +203,23 @@ class Solver:
             return []
         kinds = self._short_kinds + self._kinds(_long_lengths(self._segments.count))
         return self._candidates(
-            "Nesting regions", kinds, lambda span: nested_choices(span, self._menus.trials)
+            "Lowering the peak", kinds, lambda span: nested_choices(span, self._fronts.trials)
         )
 
     def _candidates(
         self, task: str, kinds: list[Kind], choices_for: Callable[[Span], list[Choices]]
     ) -> list[Candidate]:
         def price(span: Span, exemplar: Span) -> Priced:
-            forms = ((each.problem, each.segments, each.homes) for each in (span, exemplar))
+            forms = ((each.problem, each.segments, each.owners) for each in (span, exemplar))
             key = task, self._prices_the_host, *forms
-            if (priced := self._menus.priced.get(key)) is None:
+            if (priced := self._fronts.priced.get(key)) is None:
                 if exemplar is span:
                     found = choices_for(span)
                 else:
                     found = [choices for choices, *_ in price(exemplar, exemplar)]
                 outcomes = {c: simulate(span.problem, c) for c in dict.fromkeys(found)}
                 priced = [(c, o.profile(), o.seconds, o.host_bytes) for c, o in outcomes.items()]
-                self._menus.priced[key] = priced
+                self._fronts.priced[key] = priced
             return priced
 
         candidates, alike = [], exemplars(span for span, _ in kinds)
@@ -265,7 +265,7 @@ def _long_lengths(segments: int) -> list[int]:
     """Up to a few times the square root, past which a longer span no longer lowers the peak."""
     longest = min(segments, max(8, 4 * math.isqrt(segments)))
     lengths = {longest} | {k << n for k in (2, 3) for n in range(longest.bit_length())}
-    return sorted(length for length in lengths if len(_MENU_POINTS) < length <= longest)
+    return sorted(length for length in lengths if len(_FRONT_POINTS) < length <= longest)
 
 
 def _undominated(candidates: list[Candidate]) -> list[Candidate]:

@@ -11,7 +11,7 @@ from . import needs
 from .ops import schema_of
 
 
-def without_other_ranks(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def run_mock_collective(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return op(*_with_mock_groups(op, args), **kwargs)
 
 

@@ -26,10 +26,10 @@ def step_without_hooks(optimizer: Optimizer) -> None:
 @contextmanager
 def foreach_by_default(is_on: bool) -> Iterator[None]:
     """Let torch pick each optimizer's path for this thread's fake tensors as it does on a GPU."""
-    home, thread = vars(sys.modules[Optimizer.__module__]), threading.get_ident()
+    namespace, thread = vars(sys.modules[Optimizer.__module__]), threading.get_ident()
     with needs("Planning with an optimizer instance"):
-        slot = Slot(home, name := "_get_foreach_kernels_supported_devices", home[name])
-        supported = home["_foreach_supported_types"]
+        slot = Slot(namespace, name := "_get_foreach_kernels_supported_devices", namespace[name])
+        supported = namespace["_foreach_supported_types"]
 
     def devices() -> list[str]:
         return [*slot.function(), *["cpu"] * (is_on and threading.get_ident() == thread)]

@@ -15,7 +15,7 @@ from ..ir.errors import IllegalTransform, PlannerError
 from ..ir.graph import Trace, ops_of
 from ..ir.transforms import Transform
 from ..sandbox.journal import Exposed
-from ..sandbox.rng import Draws
+from ..sandbox.rng import RngState
 from ..step.workload import Workload, step_failure
 from .executors import FakeExecutor, NeedsRealData, RealExecutor
 from .layer_drop import HIGH, LOW
@@ -55,7 +55,7 @@ def _trace(
 ) -> tuple[Trace, bool]:
     needs_real: str | None = None
     unhooked: list[str] = []
-    start = Draws.now(workload.device)
+    start = RngState.now(workload.device)
 
     @contextmanager
     def new_tracer() -> Iterator[Tracer]:
@@ -85,10 +85,10 @@ def _trace(
                     f"The step cannot be traced without values: {error}. If sample_input is "
                     "right, build the model on a real device instead of on `meta`."
                 ) from error
-    sightings, may_have_skipped = tracer.sightings, tracer.may_have_skipped
+    seen_ops, may_have_skipped = tracer.seen_ops, tracer.may_have_skipped
     del tracer  # It holds the trace's gradients.
     # A step with transforms in place runs the Python that was checked without them.
-    if sightings is not None and not any(transforms.values()):
+    if seen_ops is not None and not any(transforms.values()):
         try:
             with new_tracer() as tracer:
                 tracer.run_forward(unhooked, start)
@@ -96,7 +96,7 @@ def _trace(
             raise
         except (Exception, Exposed) as error:
             raise leak(f"only the second run fails, {failing_line(error)}") from error
-        check_same(sightings, tracer.sightings or [])
+        check_same(seen_ops, tracer.seen_ops or [])
     if needs_real:
         trace.notes.insert(0, f"Traced on real tensors, because {needs_real}.")
     if needs_real and absent:

@@ -16,7 +16,7 @@ from ..step.workload import gradients_restored
 from ..torch_compat.autograd import autograd_nodes, sequence_number
 from ..torch_compat.compiler import never_a_compiled_frame
 from ..torch_compat.modes import Unobserved, without_function_modes
-from .ledger import Ledger
+from .graph_builder import GraphBuilder
 from .observer import Observer
 
 
@@ -25,9 +25,9 @@ class BackwardWatch:
         self._observer, self._start = observer, 0
         self.nodes: list[Any] = []
         self.runs: list[tuple[int, int, int]] = []
-        """Sequence number, first tick and end of each node, in the order in which they ran."""
+        """Sequence number, first op and end of each node, in the order in which they ran."""
         self.accumulated: dict[int, int] = {}
-        """The tick at which each leaf, by its id, got its gradient."""
+        """The op index at which each leaf, by its id, got its gradient."""
         self._outliving: list[Tensor | None] = []
         """Gradients of other leaves. One that the forward made lives as long as its graph."""
 
@@ -51,25 +51,25 @@ class BackwardWatch:
             stack.enter_context(gradients_restored(foreign))
             yield
             for leaf in (leaf for leaf in leaves if leaf.grad is not None):
-                self.accumulated.setdefault(id(leaf), self._observer.ledger.tick - 1)
+                self.accumulated.setdefault(id(leaf), self._observer.builder.op_index - 1)
             self._outliving = [leaf.grad for leaf in foreign]
 
     def _before(self, gradients: Any) -> None:
-        self._observer.between_nodes, self._start = False, self._observer.ledger.tick
+        self._observer.between_nodes, self._start = False, self._observer.builder.op_index
 
     def _after(self, number: int, *gradients: Any) -> None:
         self._observer.between_nodes = True
-        self.runs.append((number, self._start, self._observer.ledger.tick))
+        self.runs.append((number, self._start, self._observer.builder.op_index))
 
     def _accumulated(self, leaf: Tensor) -> None:
-        self.accumulated[id(leaf)] = self._observer.ledger.tick
+        self.accumulated[id(leaf)] = self._observer.builder.op_index
 
 
 def sum_gradients_in_place(observer: Observer) -> None:
     """Autograd adds into the first gradient if nothing else holds it, but never under a mode."""
-    for tick, old in observer.sums:
-        if old.freed == tick + 1 and old.kind == "temporaries":
-            old.freed = tick
+    for op_index, old in observer.sums:
+        if old.freed == op_index + 1 and old.kind == "temporaries":
+            old.freed = op_index
 
 
 _SMALL_BYTES = 4096
@@ -105,17 +105,17 @@ class TracedSaves:
     @never_a_compiled_frame
     def pack(self, tensor: Tensor) -> Any:
         """Let go of the tensor, so that its storage shows how long Python alone would hold it."""
-        observer, ledger = self._observer, self._observer.ledger
+        observer, builder = self._observer, self._observer.builder
         with unwatched(), without_function_modes():
             if not is_plain(tensor) or tensor.is_meta:
                 return tensor.detach()
-            record = ledger.record_of(tensor)
+            record = builder.record_of(tensor)
             observer.legality.look_for_raw_writes([tensor])
-            save = Save(ledger.tick, ledger.phase == "forward", order=observer.save_count)
+            save = Save(builder.op_index, builder.phase == "forward", order=observer.save_count)
             observer.save_count += 1
             record.saves.append(save)
             if not record.made_by_step:
-                return Packed(ledger, record, save, tensor, tensor.detach())
+                return Packed(builder, record, save, tensor, tensor.detach())
             # Backward may index with integers, or read a scalar.
             needs_values = not tensor.is_floating_point() or tensor.nbytes <= _SMALL_BYTES
             needs_values |= self._keeps_values
@@ -123,21 +123,21 @@ class TracedSaves:
             if needs_values and observer.executor.has_values(tensor.data):
                 with Unobserved():
                     copy = tensor.data.new_empty(0).set_(tensor.untyped_storage().clone())
-            return Packed(ledger, record, save, tensor, copy)
+            return Packed(builder, record, save, tensor, copy)
 
     @unwatched()
     def unpack(self, packed: Any) -> Tensor:
         if isinstance(packed, Tensor):
             return packed
-        observer, ledger = self._observer, packed.ledger
+        observer, builder = self._observer, packed.builder
         record, save, spec, values = packed.record, packed.save, packed.spec, packed.values
         if not record.made_by_step:
             return values
         if packed.is_on_host:
-            (record,) = ledger.take("temporaries", [spec.dense_bytes])
+            (record,) = builder.take("temporaries", [spec.dense_bytes])
         else:
-            save.unpacked.append(ledger.tick)
-            ledger.append(unpack, Op(None, observer.scopes.current), [record])
+            save.unpacked.append(builder.op_index)
+            builder.append(unpack, Op(None, observer.scopes.current), [record])
         with without_function_modes():
             if values is None:
                 tensor = observer.executor.blank(spec, packed.offset, packed.device)
@@ -145,23 +145,28 @@ class TracedSaves:
                 with Unobserved():
                     tensor = values.clone().as_strided(spec.shape, spec.stride, packed.offset).data
             if packed.is_on_host:
-                ledger.watch(tensor.untyped_storage(), record, record, "freed")
+                builder.watch(tensor.untyped_storage(), record, record, "freed")
                 return tensor
             # Autograd's copy may outlive the save itself.
             alias = Save(save.packed, save.in_forward, order=save.order)
             record.saves.append(alias)
-            ledger.watch(tensor.untyped_storage(), record, alias, "released")
+            builder.watch(tensor.untyped_storage(), record, alias, "released")
         return tensor
 
 
 class Packed:
     def __init__(
-        self, ledger: Ledger, record: Storage, save: Save, tensor: Tensor, values: Tensor | None
+        self,
+        builder: GraphBuilder,
+        record: Storage,
+        save: Save,
+        tensor: Tensor,
+        values: Tensor | None,
     ) -> None:
-        self.ledger, self.record, self.save, self.values = ledger, record, save, values
+        self.builder, self.record, self.save, self.values = builder, record, save, values
         self.spec, self.offset = TensorSpec.of(tensor), tensor.storage_offset()
         self.device, self.is_on_host = tensor.device, False
 
     def __del__(self) -> None:
-        if not self.ledger.stopped:
-            self.save.released = self.ledger.tick
+        if not self.builder.stopped:
+            self.save.released = self.builder.op_index

@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from ..introspect.ops import changes_under_a_mode
 from ..introspect.tensors import DATA
 from ..ir.transforms import CallHandler, call_through
-from .layer_drop import RiggedDraws
+from .layer_drop import CoinFlips
 from .observer import Observer
 
 # Triton, ctypes and NumPy take a tensor's memory through these.
@@ -16,9 +16,11 @@ _HANDS_OUT_MEMORY = {"data_ptr", "numpy", "__array__", "__dlpack__"}
 
 
 class CallWatcher(TorchFunctionMode):
-    def __init__(self, observer: Observer, handlers: list[CallHandler], draws: RiggedDraws) -> None:
+    def __init__(
+        self, observer: Observer, handlers: list[CallHandler], coin_flips: CoinFlips
+    ) -> None:
         super().__init__()
-        self._observer, self._handlers, self._draws = observer, handlers, draws
+        self._observer, self._handlers, self._coin_flips = observer, handlers, coin_flips
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -28,13 +30,13 @@ class CallWatcher(TorchFunctionMode):
         observer, name, kwargs = self._observer, getattr(func, "__name__", ""), kwargs or {}
         if name in _HANDS_OUT_MEMORY:
             observer.on_exposed(args[0], name)
-        elif name == "__set__" and func == DATA.__set__ and observer.ledger.phase == "forward":
+        elif name == "__set__" and func == DATA.__set__ and observer.builder.phase == "forward":
             observer.legality.rebound(args[0])
         elif name == "tolist":
             observer.on_read(args[0], name)
-        elif observer.ledger.phase == "forward" and changes_under_a_mode(func, args, kwargs):
+        elif observer.builder.phase == "forward" and changes_under_a_mode(func, args, kwargs):
             with observer.unrecorded(f"recording {name} would change its bits"):
                 return func(*args, **kwargs)
         result = call_through(self._handlers, func, args, kwargs)
-        self._draws.note(func, args, result)
+        self._coin_flips.note(func, args, result)
         return result

@@ -44,10 +44,10 @@ def replicas_emulated(
             trainable = [stand_ins.of(p) for p in replica.module.parameters() if p.requires_grad]
             full, rest = divmod(sum(p.nbytes for p in trainable), _BUCKET_BYTES)
             bookkeeping = _BOOKKEEPING_BYTES + _BOOKKEEPING_PER_PARAMETER * len(trainable)
-            observer.ledger.hold("communication", [*[_BUCKET_BYTES] * full, rest, bookkeeping])
+            observer.builder.hold("communication", [*[_BUCKET_BYTES] * full, rest, bookkeeping])
             # Buffers are broadcast in one piece before the forward.
             flat = sum(buffer.nbytes for buffer in replica.module.buffers())
-            observer.ledger.hold("communication", [flat])[0].freed = 1
+            observer.builder.hold("communication", [flat])[0].freed = 1
             if replica.clones_outputs:
                 stack.enter_context(replica.module.register_forward_hook(clone_outputs))
             for parameter in trainable if "gradients" not in holds else ():

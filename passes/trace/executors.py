@@ -16,8 +16,8 @@ from ..introspect.ops import OpInfo
 from ..introspect.tensors import as_bytes, is_bare, is_plain, map_items, storages_of, tensors_in
 from ..introspect.user_code import users_line
 from ..ir.errors import StateLeak
-from ..sandbox.rng import run_aside
-from ..torch_compat.mock_collectives import without_other_ranks
+from ..sandbox.rng import run_with_private_rng
+from ..torch_compat.mock_collectives import run_mock_collective
 from ..torch_compat.modes import Unobserved
 from ..torch_compat.tensors import FakeTensor, FakeTensorMode, new_fake_mode, no_torch_function
 
@@ -47,12 +47,12 @@ class RealExecutor:
 
     def run(self, op: Any, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         if info.is_collective and self._is_apart:
-            return without_other_ranks(op, args, kwargs)
+            return run_mock_collective(op, args, kwargs)
         if self._checks_indices and info.takes_indices:
             # On the host a bad index raises. On a card it would end the process's context.
             on_host = map_items(Tensor, _on_host, (*args, *kwargs.values()))
             op(*on_host[: len(args)], **dict(zip(kwargs, on_host[len(args) :], strict=True)))
-        return run_aside(op, info, args, kwargs)
+        return run_with_private_rng(op, info, args, kwargs)
 
     def has_values(self, tensor: Tensor) -> bool:
         return True

@@ -65,7 +65,7 @@ class Shards:
         parallelism, self._observer = workload.parallelism, observer
         # Asked for during the step, an original would answer as its stand-in.
         self._itemsizes = {stand_in: own.element_size() for stand_in, own in originals.items()}
-        self._take = observer.ledger.take
+        self._take = observer.builder.take
         self._accumulates = workload.grad_accumulation
         self._on_gloo = observer.planned.kind.is_host
         self._states = {unit.modules[0]: _State(unit, {}) for unit in parallelism.units}
@@ -80,8 +80,8 @@ class Shards:
             if unit := parallelism.unit_of(original):
                 shard = parallelism.resident(original)
                 self._states[unit.modules[0]].elements[stand_in] = shard.numel * unit.ranks
-                observer.ledger.record_of(stand_in).nbytes = 0
-                observer.ledger.hold("parameters", [shard.dense_bytes])
+                observer.builder.record_of(stand_in).nbytes = 0
+                observer.builder.hold("parameters", [shard.dense_bytes])
 
     @contextmanager
     def emulated(self) -> Iterator[None]:
@@ -114,7 +114,7 @@ class Shards:
         inputs = self._cast((args, kwargs), unit.param_dtype if unit.casts_inputs else None)
         if state.still_to_run:
             return inputs
-        state.still_to_run, state.started = set(unit.modules), self._observer.ledger.tick
+        state.still_to_run, state.started = set(unit.modules), self._observer.builder.op_index
         self._gather(state)
         if state.arriving:
             self._free(self._copied_out)
@@ -137,7 +137,7 @@ class Shards:
             if state is next(iter(self._states.values())):
                 self._free(self._copied_out)
             else:
-                self._calls.append(range(state.started, self._observer.ledger.tick))
+                self._calls.append(range(state.started, self._observer.builder.op_index))
             previous = self._finished[-1] if self._finished else None
             self._finished.append(state)
             for tensor in find_tensors(output):
@@ -180,7 +180,7 @@ class Shards:
                 self._take("communication", [state.elements[p] * p.itemsize for p in padded])
             )
         for parameter in trained:
-            for record in self._observer.ledger.records_of(find_tensors(parameter.grad)):
+            for record in self._observer.builder.records_of(find_tensors(parameter.grad)):
                 record.kind = "gradients"
             parameter.grad = None
         self._communicate(flat)
@@ -190,10 +190,10 @@ class Shards:
         reduced = self._take("gradients", [shard])
         self._free(passing)
         if not unit.syncs:
-            self._whole_gradients += self._observer.ledger.hold("gradients", [flat])
+            self._whole_gradients += self._observer.builder.hold("gradients", [flat])
             self._late_shards.append(shard)
         elif self._accumulates:
-            self._observer.ledger.hold("gradients", [shard])
+            self._observer.builder.hold("gradients", [shard])
         if self._accumulates or not unit.syncs:
             self._free(reduced)
 
@@ -226,16 +226,16 @@ class Shards:
     def _free(self, *groups: list[Storage]) -> None:
         for records in groups:
             while records:
-                records.pop().freed = self._observer.ledger.tick
+                records.pop().freed = self._observer.builder.op_index
 
     def _keep_what_leaves_a_unit(self, forward_end: int) -> None:
         """Then every replay of a unit's ops falls within that unit's backward."""
-        ops = ops_of(self._observer.ledger.graph) if self._calls else []
+        ops = ops_of(self._observer.builder.graph) if self._calls else []
         for call in self._calls:
-            for storage in {s for tick in call for s in results_of(ops[tick].node)}:
+            for storage in {s for op_index in call for s in results_of(ops[op_index].node)}:
                 saved_later = any(save.packed > call.stop for save in storage.saves)
                 later = range(call.stop, forward_end)
-                if saved_later or any(op.tick in later for op in readers_of(storage)):
+                if saved_later or any(op.op_index in later for op in readers_of(storage)):
                     storage.no_recompute = _LEAVES_ITS_UNIT
 
 

@@ -16,7 +16,7 @@ from ..ir.graph import REBOUND, Op, Storage, readers_of
 from ..ir.names import is_passive
 from ..torch_compat.backends import backend_flags
 from ..torch_compat.modes import Unobserved
-from .ledger import Ledger
+from .graph_builder import GraphBuilder
 
 _SMALL_BYTES, _MOST_ROWS = 64 << 10, 64
 _SIDE_STREAM = "another CUDA stream than the step's is involved"
@@ -24,8 +24,8 @@ _RAW_WRITE = "code outside the dispatcher may write to it, through a raw pointer
 
 
 class Legality:
-    def __init__(self, ledger: Ledger, planned: Device) -> None:
-        self._ledger, self._planned, self._raw_writes = ledger, planned, RawWrites()
+    def __init__(self, builder: GraphBuilder, planned: Device) -> None:
+        self._builder, self._planned, self._raw_writes = builder, planned, RawWrites()
         self._unfilled: set[Storage] = set()
         self._flags = backend_flags()
         self._on_side_streams: set[Storage] = set()
@@ -66,7 +66,7 @@ class Legality:
         for storage in op.writes if unrecorded else ():
             self._distrust(storage, op)
         if not op.refusal:
-            own = filter(self._ledger.is_counted, given)
+            own = filter(self._builder.is_counted, given)
             copied = {tensor.untyped_storage() for tensor in own if is_copied(tensor)}
             op.tape_bytes = sum(planned.kind.allocated_bytes(s.nbytes()) for s in copied)
         if info.may_draw(args) and planned.kind.is_host:
@@ -75,7 +75,7 @@ class Legality:
 
     def _follow_empty_tensors(self, op: Op, info: OpInfo, written: list[Tensor]) -> None:
         whole = (t for t in written if is_plain(t) and t.nbytes == t.untyped_storage().nbytes())
-        filled = self._ledger.records_of(whole)
+        filled = self._builder.records_of(whole)
         for storage in self._unfilled.intersection(op.reads):
             self._unfilled.remove(storage)
             if storage not in filled and not info.only_allocates:
@@ -91,19 +91,19 @@ class Legality:
         """Python has its pointer."""
         for storage in storages_of(tensor):
             self._raw_writes.exposed(storage)
-        for record in self._ledger.records_of([tensor]):
+        for record in self._builder.records_of([tensor]):
             self._distrust(record)
 
     def rebound(self, tensor: Tensor) -> None:
         """Its `data` is about to be another's, and a save of it will follow."""
-        for record in self._ledger.records_of([tensor]):
+        for record in self._builder.records_of([tensor]):
             record.must_keep = REBOUND
 
     def look_for_raw_writes(self, tensors: list[Tensor]) -> None:
-        if self._ledger.phase == "forward":
+        if self._builder.phase == "forward":
             due = filter(self._raw_writes.is_due, tensors)
             changed = self._raw_writes.changed(s for t in due for s in storages_of(t))
-            for record in filter(None, map(self._ledger.known, changed)):
+            for record in filter(None, map(self._builder.known, changed)):
                 self._distrust(record)
 
     def _distrust(self, storage: Storage, writer: Op | None = None) -> None:

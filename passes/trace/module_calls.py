@@ -22,7 +22,7 @@ from .observer import Observer
 @contextmanager
 def module_calls(model: nn.Module, observer: Observer) -> Iterator[list[ModuleCall]]:
     """Those that autograd records, in the order of their starts."""
-    paths, ledger = module_paths(model), observer.ledger
+    paths, builder = module_paths(model), observer.builder
     calls: list[ModuleCall] = []
     running: list[tuple[nn.Module, int, int, int]] = []
 
@@ -31,20 +31,23 @@ def module_calls(model: nn.Module, observer: Observer) -> Iterator[list[ModuleCa
             with without_function_modes():
                 given = [arg for arg in args if isinstance(arg, Tensor)]
                 known = survives_the_host(args) and [
-                    ledger.known(t.untyped_storage()) for t in given
+                    builder.known(t.untyped_storage()) for t in given
                 ]
-            parent, ticks = running[-1][1] if running else -1, range(ledger.tick, ledger.tick)
+            parent, op_indices = (
+                running[-1][1] if running else -1,
+                range(builder.op_index, builder.op_index),
+            )
             running.append((module, len(calls), next_sequence_number(), observer.save_count))
             movable = tuple(filter(None, known or ()))
             calls.append(
-                ModuleCall(paths[id(module)], type(module).__name__, ticks, parent, movable)
+                ModuleCall(paths[id(module)], type(module).__name__, op_indices, parent, movable)
             )
 
     def leave(module: nn.Module, output: Any) -> None:
         if running and running[-1][0] is module:
             _, at, first_node, first_save = running.pop()
             calls[at] = calls[at]._replace(
-                ticks=range(calls[at].ticks.start, ledger.tick),
+                op_indices=range(calls[at].op_indices.start, builder.op_index),
                 grad_fns=_grad_fns(output, first_node, observer.save_count - first_save),
             )
 

@@ -21,17 +21,21 @@ _LSTSQ = (
 def notes_on(observer: Observer, workload: Workload, output: Any) -> Iterator[str]:
     if workload.loss_fn is None and own_loss(output) is None:
         yield (
-            "The loss is a stand-in, the mean of each float output. Pass loss_fn to count yours."
+            "The model returns no loss, so the mean of each float output stands in for it. "
+            "Pass loss_fn, so that the plan counts the memory of your own loss."
         )
-    if any(map(_reads_stale_memory, calls_in(observer.ledger.graph))):
+    if any(map(_reads_stale_memory, calls_in(observer.builder.graph))):
         warn(_LSTSQ)
         yield _LSTSQ
     if observer.value_readers:
-        first, *others = (scope or "the root" for scope in observer.value_readers)
+        first, *others = (
+            f"module {scope}" if scope else "the model itself" for scope in observer.value_readers
+        )
         more = f" and {len(others)} more" if others else ""
         yield (
-            f"Values are read in {first}{more}. Other batches may take other branches: "
-            "they stay exact, and warn if they hold more."
+            f"The forward reads the values of tensors in {first}{more}, so another batch may take "
+            "another branch. Training stays exact, and you get a warning if that branch needs "
+            "more memory."
         )
 
 

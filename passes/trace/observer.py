@@ -1,4 +1,4 @@
-"""The dispatch mode that runs each op of a traced step, and enters it in the ledger."""
+"""The dispatch mode that runs each op of a traced step, and adds it to the graph."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -26,9 +26,9 @@ from ..torch_compat.autograd import next_sequence_number
 from ..torch_compat.modes import DispatchMode, without_function_modes
 from ..torch_compat.tensors import FakeTensor, base_of, handles_dispatch
 from .executors import FakeExecutor, NeedsRealData, RealExecutor
-from .ledger import Ledger
+from .graph_builder import GraphBuilder
 from .legality import Legality
-from .verify import Sighting
+from .verify import SeenOp
 
 MAX_OPS = 400_000
 
@@ -45,30 +45,30 @@ class Observer(DispatchMode):
         self.executor, self.scopes, self._progress = executor, scopes, progress
         self.planned = planned or executor.device
         """The step may run on the CPU, and be planned for a GPU."""
-        self.ledger = Ledger(executor.device, scopes)
-        self.legality = Legality(self.ledger, self.planned)
+        self.builder = GraphBuilder(executor.device, scopes)
+        self.legality = Legality(self.builder, self.planned)
         self.save_count = 0
         """How many tensors autograd has saved."""
         self.between_nodes = False
         """Backward is outside any autograd node, so an `add` sums two gradients."""
         self.sums: list[tuple[int, Storage]] = []
-        """Tick and first operand of each such sum that could have been made in place."""
+        """Op index and first operand of each such sum that could have been made in place."""
         self.value_readers: dict[str, None] = {}
         self.intercepted: set[str] = set()
         self.wrapped: set[str] = set()
         self._stream = executor.device.stream()
         self.streams: set[object] = {None}
         self.before_op: Callable[[str], None] = lambda name: None
-        self.sightings: list[Sighting] = []
+        self.seen_ops: list[SeenOp] = []
         """The ops before backward, for as long as a second run must repeat them."""
-        self._sighted: set[Storage] = set()
+        self._checksummed: set[Storage] = set()
         self._may_vary = self._has_diverged = False
         self._unrecorded: str | None = None
 
     @contextmanager
     def unrecorded(self, reason: str, intercepted: bool = True) -> Iterator[None]:
         """The runtime will not see these ops, so they get no names and are never replayed."""
-        if intercepted and self.ledger.phase == "forward":
+        if intercepted and self.builder.phase == "forward":
             self.intercepted.add(module_of(self.scopes.current))
         outer, self._unrecorded = self._unrecorded, reason
         try:
@@ -87,13 +87,13 @@ class Observer(DispatchMode):
                 return self._observe(op, info, args, kwargs)
 
     def _observe(self, op: Any, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
-        ledger = self.ledger
-        self._progress("Tracing", ledger.tick, 0)
+        builder = self.builder
+        self._progress("Tracing", builder.op_index, 0)
         self.before_op(info.name)
         self._refuse_if_too_long()
         given, written = tensors_in((*args, *kwargs.values())), info.written_tensors(args, kwargs)
-        reads = ledger.records_of(given)
-        record = Op(None, self.scopes.current, ledger.records_of(written))
+        reads = builder.records_of(given)
+        record = Op(None, self.scopes.current, builder.records_of(written))
         self.streams.add(stream := self.executor.device.stream())
         record.side_stream = stream != self._stream
         self.legality.look_for_raw_writes(given)
@@ -101,7 +101,7 @@ class Observer(DispatchMode):
         is_set = info.name == "set_" and not isinstance(args[0], FakeTensor)
         if is_set and not any(storage.made_by_step for storage in record.writes):
             self.executor.back_up_view(args[0])
-        sources = () if ledger.phase == "backward" else tuple(self._sources(args))
+        sources = () if builder.phase == "backward" else tuple(self._sources(args))
         described = _describe(args), _describe(tuple(kwargs.items()))
         is_dense = all(tensor.layout is torch.strided and not tensor.is_nested for tensor in given)
         taken = 0
@@ -122,28 +122,28 @@ class Observer(DispatchMode):
         record.scratch_bytes = max(0, taken - sum(storage.nbytes for storage in record.makes))
         if not is_dense:  # Writing to a sparse tensor gives it new storages.
             record.makes += tuple(self._new_storages(info, written))
-        for tensor in filter(ledger.is_counted, written):  # `out=` may have grown it.
+        for tensor in filter(builder.is_counted, written):  # `out=` may have grown it.
             for storage, known in zip(
-                storages_of(tensor), ledger.records_of([tensor]), strict=False
+                storages_of(tensor), builder.records_of([tensor]), strict=False
             ):
                 known.nbytes = max(known.nbytes, storage.nbytes())
-        ledger.append(op, record, reads)
-        if ledger.phase != "backward":
+        builder.append(op, record, reads)
+        if builder.phase != "backward":
             record.line = users_line()
-            self._sight(Sighting(info.name, record.line, record.call, sources), info, args)
-        if ledger.phase == "forward":
+            self._note_op(SeenOp(info.name, record.line, record.call, sources), info, args)
+        if builder.phase == "forward":
             self.legality.judge(record, info, args, (given, results, written), self._unrecorded)
             record.sequence_number = next_sequence_number() - 1
             if info.reads_values and (info.name != "index" or _indexes_by_mask(record)):
                 self.value_readers[record.scope] = None
         elif self.between_nodes and info.name == "add" and _can_take_a_sum(args, results[0]):
-            self.sums.append((record.tick, reads[0]))
+            self.sums.append((record.op_index, reads[0]))
         return result
 
     def _refuse_if_too_long(self) -> None:
         """Backward will unpack each saved tensor and use it, so a long step shows early."""
-        to_come = 0 if self.ledger.phase == "backward" else 2 * self.save_count
-        if self.ledger.tick + to_come >= MAX_OPS:
+        to_come = 0 if self.builder.phase == "backward" else 2 * self.save_count
+        if self.builder.op_index + to_come >= MAX_OPS:
             raise PlannerError(
                 f"The step has more than {MAX_OPS:,} ops, too many to plan. This is usually a "
                 "Python loop over the sequence: use the model's fused kernel, or a shorter sample."
@@ -152,32 +152,34 @@ class Observer(DispatchMode):
     def _sources(self, args: Any) -> Iterator[int]:
         """An `out=` is no source: compiled code allocates it unseen, and leaves it unwritten."""
         for tensor in filter(is_plain, tensors_in(args)):
-            record = self.ledger.record_of(tensor)
-            if not (record.made_by_step or record.kind == "parameters" or record in self._sighted):
-                self._sighted.add(record)
+            record = self.builder.record_of(tensor)
+            if not (
+                record.made_by_step or record.kind == "parameters" or record in self._checksummed
+            ):
+                self._checksummed.add(record)
                 if self.executor.has_values(tensor):
                     yield int(checksum_of_elements(tensor))
 
-    def _sight(self, sighting: Sighting, info: OpInfo, args: Any) -> None:
+    def _note_op(self, seen_op: SeenOp, info: OpInfo, args: Any) -> None:
         """Once Python has read what a kernel may give other bits for, two runs may differ."""
         self._may_vary |= info.varies or info.is_collective
         self._may_vary |= bool(self.executor.device.why_not_replayed(info, args))
         self._has_diverged |= self._may_vary and info.reads_values
         if not self._has_diverged:
-            self.sightings.append(sighting)
+            self.seen_ops.append(seen_op)
 
     def _new_storages(self, info: OpInfo, results: list[Tensor]) -> Iterator[Storage]:
-        ledger = self.ledger
-        is_named = ledger.phase == "forward" and info.allocates and not self._unrecorded
+        builder = self.builder
+        is_named = builder.phase == "forward" and info.allocates and not self._unrecorded
         is_named = is_named and not is_passive(self.scopes.current)
         key = self.scopes.name_op(info.label) if is_named else ""
-        kind: Kind = "temporaries" if ledger.phase == "backward" else "activations"
+        kind: Kind = "temporaries" if builder.phase == "backward" else "activations"
         for position, tensor in enumerate(results):
             name = node_name(self.scopes.current, key, position) if key and is_plain(tensor) else ""
             for storage in storages_of(tensor):
-                if not ledger.known(storage):
-                    record = Storage(0, kind, ledger.tick, name=name, made_by_step=True)
-                    yield ledger.add(storage, tensor, record)
+                if not builder.known(storage):
+                    record = Storage(0, kind, builder.op_index, name=name, made_by_step=True)
+                    yield builder.add(storage, tensor, record)
 
     def on_read(self, tensor: Tensor, how: str) -> None:
         if not self.executor.has_values(tensor):
@@ -190,12 +192,12 @@ class Observer(DispatchMode):
             raise NeedsRealData(f"the step calls {how}(), and may write through it")
         self._has_diverged |= self._may_vary
         self._back_up([tensor])
-        if self.ledger.phase == "forward":
+        if self.builder.phase == "forward":
             self.legality.exposed(tensor)
 
     def _back_up(self, tensors: list[Tensor]) -> None:
         for storage in (storage for tensor in tensors for storage in storages_of(tensor)):
-            if not ((known := self.ledger.known(storage)) and known.made_by_step):
+            if not ((known := self.builder.known(storage)) and known.made_by_step):
                 self.executor.back_up(storage)
 
 

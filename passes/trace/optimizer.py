@@ -23,7 +23,7 @@ from ..ir.graph import NEVER, Trace, ops_of, storages_in
 from ..probe import cost_model_for
 from ..sandbox import state_restored
 from ..sandbox.journal import unwatched
-from ..sandbox.rng import draws_aside
+from ..sandbox.rng import private_rng
 from ..step.distributed import Parallelism
 from ..step.optimizers import Optimizers, fresh_twin
 from ..step.workload import Workload
@@ -52,7 +52,7 @@ def trace_optimizer(
     fakes: dict[Tensor, Tensor] = {}
     executor, planned_for = (RealExecutor if sparse_rows else _SizesOnly)(device), hardware.kind
     observer = Observer(executor, Scopes({}))
-    observer.ledger.phase = "backward"
+    observer.builder.phase = "backward"
 
     def stand_in(parameter: Tensor) -> Tensor:
         own = parameter
@@ -77,14 +77,14 @@ def trace_optimizer(
         }
         replacements = {id(own): fake for own, fake in fakes.items()}
         with (
-            state_restored(twin, draws_aside(device), lambda t: replacements.get(id(t))),
+            state_restored(twin, private_rng(device), lambda t: replacements.get(id(t))),
             foreach_by_default(not planned_for.is_host),
             observer,
             unwatched() if is_framework_class(type(twin)) else nullcontext(),
         ):
             step_without_hooks(twin)
             step_without_hooks(twin)
-            observer.ledger.stopped = True
+            observer.builder.stopped = True
             plain = {p: filter(is_plain, find_tensors(twin.state.get(f))) for p, f in fakes.items()}
             sizes = {p: [t.untyped_storage().nbytes() for t in own] for p, own in plain.items()}
     except Exception as error:
@@ -94,12 +94,12 @@ def trace_optimizer(
             "and temporaries off the budget yourself."
         ) from error
     finally:
-        observer.ledger.stopped = True
+        observer.builder.stopped = True
         executor.restore()
 
-    graph = observer.ledger.graph
+    graph = observer.builder.graph
     state = sum(planned_for.allocated_bytes(table.nbytes()) for table in tables)
-    changes = np.zeros(observer.ledger.tick + 1, np.int64)
+    changes = np.zeros(observer.builder.op_index + 1, np.int64)
     for storage in storages_in(graph):
         nbytes = planned_for.allocated_bytes(storage.nbytes)
         if storage.freed == NEVER:

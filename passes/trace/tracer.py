@@ -14,19 +14,19 @@ from cost_models.hardware import Hardware
 
 from ..devices import device_at, emulating
 from ..introspect.grad_fns import context_of
-from ..introspect.graph_size import extent_of
+from ..introspect.graph_size import graph_size_of
 from ..introspect.modules import compiled_modules, module_paths, named_modules, unwrapped
 from ..introspect.saved_tensor_hooks import HookSwitch, rejects_hooks
 from ..introspect.scopes import Scopes
 from ..introspect.tensors import find_tensors, is_plain, storages_of, tensors_of_batch
 from ..ir import Progress
-from ..ir.graph import Extent, ModuleCall, Trace
+from ..ir.graph import GraphSize, ModuleCall, Trace
 from ..ir.names import module_of
 from ..ir.transforms import Transform
 from ..patches import Slot, replaced
 from ..sandbox import Sandbox, sandbox
 from ..sandbox.journal import unwatched
-from ..sandbox.rng import Draws
+from ..sandbox.rng import RngState
 from ..step.autocast import CachedCasts, outside_autocast
 from ..step.checkpointing import in_eager_code, their_checkpoints
 from ..step.workload import Workload
@@ -41,12 +41,12 @@ from .data_sizes import bound_data_sizes
 from .ddp import replicas_emulated
 from .executors import FakeExecutor, NeedsRealData, RealExecutor
 from .fsdp import Shards, gathered
-from .layer_drop import RiggedDraws
+from .lasting import Gradient, lasting_inputs, note_cached, note_gradients
+from .layer_drop import CoinFlips
 from .module_calls import module_calls
 from .notes import notes_on
 from .observer import Observer
-from .states import Gradient, lasting_inputs, note_cached, note_gradients
-from .verify import Sighting
+from .verify import SeenOp
 
 
 class RejectsHooks(Exception):
@@ -73,7 +73,7 @@ class _Step(NamedTuple):
     """The user's parameter for each stand-in."""
     shards: Shards
     forward_end: int
-    extent: Extent
+    graph_size: GraphSize
     calls: list[ModuleCall]
     compiled: list[str]
     replaces_checkpointing: bool
@@ -97,34 +97,34 @@ class Tracer:
         self._is_real = not isinstance(executor, FakeExecutor)
         self._saves, self._watch = TracedSaves(observer), BackwardWatch(observer)
         self._matchers = {t: t.matcher(observer, self._saves, v) for t, v in transforms.items()}
-        self._draws = RiggedDraws(observer, outcome)
+        self._coin_flips = CoinFlips(observer, outcome)
         self._casts, self._has_read_entropy = CachedCasts(), False
         self.may_have_skipped = False
         """A draw was rigged, and some parameters were not reached."""
 
     @property
-    def sightings(self) -> list[Sighting] | None:
+    def seen_ops(self) -> list[SeenOp] | None:
         """None if the step seeds itself from the system, so that no two runs are the same."""
-        return None if self._has_read_entropy else self._observer.sightings
+        return None if self._has_read_entropy else self._observer.seen_ops
 
-    def run(self, unhooked: list[str], start: Draws) -> Trace:
-        ledger = self._observer.ledger
+    def run(self, unhooked: list[str], start: RngState) -> Trace:
+        builder = self._observer.builder
         with self._in_a_sandbox(start) as box:
             with self._up_to_the_loss(box, unhooked) as step:
-                backward_start, ledger.phase = ledger.tick, "backward"
+                backward_start, builder.phase = builder.op_index, "backward"
                 self._casts.release()
                 with outside_autocast(), self._watch.around(step.loss, step.leaves):
                     step.loss.backward()
                 step.shards.finish(step.forward_end)
             return self._finish(box, step, backward_start, unhooked)
 
-    def run_forward(self, unhooked: list[str], start: Draws) -> None:
-        """With the loss. It leaves just the sightings."""
+    def run_forward(self, unhooked: list[str], start: RngState) -> None:
+        """With the loss. Only `seen_ops` is of use afterwards."""
         with self._in_a_sandbox(start) as box, self._up_to_the_loss(box, unhooked):
             pass
 
     @contextmanager
-    def _in_a_sandbox(self, start: Draws) -> Iterator[Sandbox]:
+    def _in_a_sandbox(self, start: RngState) -> Iterator[Sandbox]:
         users, executor = self._users, self._observer.executor
 
         def stand_in(tensor: Tensor) -> Tensor:
@@ -151,16 +151,16 @@ class Tracer:
         """Returns the inputs."""
         workload, stand_ins, observer = box.workload, box.stand_ins, self._observer
         for name, parameter in workload.model.named_parameters():
-            records = observer.ledger.records_of([stand_ins.of(parameter)], "parameters", name)
+            records = observer.builder.records_of([stand_ins.of(parameter)], "parameters", name)
             if records and is_plain(parameter):  # TorchScript is given the parameter itself.
-                observer.ledger.alias(parameter.untyped_storage(), records[0])
+                observer.builder.alias(parameter.untyped_storage(), records[0])
         for name, buffer in workload.model.named_buffers():
-            observer.ledger.records_of([stand_ins.of(buffer)], "buffers", name)
+            observer.builder.records_of([stand_ins.of(buffer)], "buffers", name)
         given = tensors_of_batch((workload.args, workload.kwargs, workload.target))
         inputs = list(map(stand_ins.swapped, given))
-        batch = [each.nbytes for each in observer.ledger.records_of(inputs, "inputs", "input")]
-        observer.ledger.hold("inputs", batch * workload.waiting_batches)
-        observer.ledger.hold("inputs", filter(None, [workload.beside_bytes]))
+        batch = [each.nbytes for each in observer.builder.records_of(inputs, "inputs", "input")]
+        observer.builder.hold("inputs", batch * workload.waiting_batches)
+        observer.builder.hold("inputs", filter(None, [workload.beside_bytes]))
         return inputs
 
     @contextmanager
@@ -191,28 +191,28 @@ class Tracer:
                         stack.enter_context(matcher.around_forward(model))
                     calls = stack.enter_context(module_calls(model, observer))
                     output = self._forward(workload, hooks, unhooked)
-                forward_end, observer.ledger.phase = observer.ledger.tick, "loss"
-                extent = self._extent(output)
+                forward_end, observer.builder.phase = observer.builder.op_index, "loss"
+                graph_size = self._graph_size(output)
                 with hooks.switched_on():
                     loss = workload.loss(output)
             yield _Step(
-                output, loss, leaves, originals, shards, forward_end, extent, calls, opaque,
+                output, loss, leaves, originals, shards, forward_end, graph_size, calls, opaque,
                 bool(theirs),
             )  # fmt: skip
-        observer.ledger.stopped = True
+        observer.builder.stopped = True
 
     @unwatched()
     def _finish(self, box: Sandbox, step: _Step, backward_start: int, unhooked: list[str]) -> Trace:
         workload, stand_ins, observer = box.workload, box.stand_ins, self._observer
         originals, output, forward_end = step.originals, step.output, step.forward_end
         trainable = [parameter for parameter in originals if parameter.requires_grad]
-        observer.ledger.hold("buffers", stand_ins.rnn_dropout_bytes)
+        observer.builder.hold("buffers", stand_ins.rnn_dropout_bytes)
         accumulated, lasting = self._watch.accumulated, lasting_inputs(self._users, stand_ins)
         accumulates = workload.grad_accumulation
-        gradients = note_gradients(observer.ledger, accumulated, step.leaves, accumulates, lasting)
-        note_cached(observer.ledger, box.journal.cached_results())
+        gradients = note_gradients(observer.builder, accumulated, step.leaves, accumulates, lasting)
+        note_cached(observer.builder, box.journal.cached_results())
         for node in self._watch.nodes:
-            for record in observer.ledger.records_of(find_tensors(context_of(node))):
+            for record in observer.builder.records_of(find_tensors(context_of(node))):
                 record.on_context = True
         sum_gradients_in_place(observer)
         shapes = {
@@ -220,22 +220,22 @@ class Tracer:
             for p in trainable
         }
         unreached = [p for p in trainable if id(p) not in self._watch.accumulated]
-        self.may_have_skipped = bool(unreached and self._draws.tosses)
-        branches = self._draws.tosses or (self._is_real and observer.value_readers)
+        self.may_have_skipped = bool(unreached and self._coin_flips.flips)
+        branches = self._coin_flips.flips or (self._is_real and observer.value_readers)
         if not (branches or workload.parallelism.replicas):  # Another step or rank may reach them.
             absent = {p for p in unreached if id(originals[p]) not in workload.resident_gradients}
             shapes = {p: shape for p, shape in shapes.items() if p not in absent}
             unreached = [p for p in unreached if p not in absent]
-        held = observer.ledger.hold("gradients", (shapes[p].dense_bytes for p in unreached))
+        held = observer.builder.hold("gradients", (shapes[p].dense_bytes for p in unreached))
         for record, parameter in zip(held, unreached, strict=True):
             record.born = 0 if workload.grad_accumulation else backward_start
             record.made_by_step = True
             gradients += [Gradient(parameter, record, 0)] if is_plain(parameter) else []
         finished = FinishedStep(workload.model, stand_ins.of, output, gradients, self._watch)
         matches = {transform: each.finish(finished) for transform, each in self._matchers.items()}
-        self._draws.keep_what_crosses_a_toss(forward_end)
+        self._coin_flips.keep_what_crosses_a_flip(forward_end)
         trace = Trace(
-            graph=observer.ledger.graph,
+            graph=observer.builder.graph,
             matches=matches,
             forward_end=forward_end,
             backward_start=backward_start,
@@ -245,7 +245,7 @@ class Tracer:
             compiled=step.compiled,
             compiled_calls=count_compiled(self._watch.nodes),
             notes=list(notes_on(observer, workload, output)),
-            extent=step.extent,
+            graph_size=step.graph_size,
             calls=step.calls,
             wrapped=sorted(observer.wrapped),
             replaces_checkpointing=step.replaces_checkpointing,
@@ -266,7 +266,9 @@ class Tracer:
         try:
             with (
                 emulating(observer.planned if self._absent else None),
-                CallWatcher(observer, [m.on_call for m in self._matchers.values()], self._draws),
+                CallWatcher(
+                    observer, [m.on_call for m in self._matchers.values()], self._coin_flips
+                ),
             ):
                 yield
         finally:
@@ -279,7 +281,7 @@ class Tracer:
             hooks.set(module_of(scopes.current) not in unhooked)
 
         try:
-            with scopes.following(follow, unwrapped(workload.model)), self._draws.rigged():
+            with scopes.following(follow, unwrapped(workload.model)), self._coin_flips.rigged():
                 follow()
                 output = workload.forward()
         except RuntimeError as error:
@@ -293,17 +295,17 @@ class Tracer:
         stashed = _generator_states() - states_before  # The compiler collects, so it may fall.
         if stashed > 0 and self._observer.planned.kind.is_host:
             # The user's checkpoints each stash one, and make two more while they replay.
-            self._observer.ledger.hold("buffers", [(stashed + 2) * torch.get_rng_state().numel()])
+            self._observer.builder.hold("buffers", [(stashed + 2) * torch.get_rng_state().numel()])
         return output
 
     @unwatched()
-    def _extent(self, output: Any) -> Extent:
+    def _graph_size(self, output: Any) -> GraphSize:
         def shape_of(saved: Any) -> Any:
             return getattr(getattr(saved, "spec", saved), "shape", None)
 
         with without_function_modes():
             nodes = autograd_nodes(tensors_of_batch(output))
-            return extent_of(nodes, self._observer.planned.kind.is_host, shape_of)
+            return graph_size_of(nodes, self._observer.planned.kind.is_host, shape_of)
 
 
 @unwatched()

@@ -9,7 +9,7 @@ from cost_models.call import Call
 from ..ir.errors import StateLeak
 
 
-class Sighting(NamedTuple):
+class SeenOp(NamedTuple):
     """One op of a forward."""
 
     name: str
@@ -20,7 +20,7 @@ class Sighting(NamedTuple):
     """Checksums of the tensors that it is the first to read, if no op of the step made them."""
 
 
-def check_same(first: Sequence[Sighting], second: Sequence[Sighting]) -> None:
+def check_same(first: Sequence[SeenOp], second: Sequence[SeenOp]) -> None:
     for one, other in zip_longest(first, second):
         if one == other or repr(one) == repr(other):  # NaN equals nothing.
             continue

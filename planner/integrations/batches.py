@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from passes.devices import device_at
 from passes.introspect.tensors import count_elements
 from passes.sandbox import state_restored
-from passes.sandbox.rng import OpsAside, draws_aside
+from passes.sandbox.rng import PrivateRngMode, private_rng
 
 # If this many examples from all over a dataset have one size, the rest are not loaded.
 _SPOT_CHECKS = 1024
@@ -27,7 +27,7 @@ def largest_batch(loader: object) -> Any:
     ):
         return None
     # Augmentations and masking draw random numbers, perhaps from generators of their own.
-    with state_restored((collate, dataset), draws_aside(device_at("cpu"))), OpsAside():
+    with state_restored((collate, dataset), private_rng(device_at("cpu"))), PrivateRngMode():
         choices = _fullest_rows(_measure(dataset), min(rows, len(dataset)))
         batches = (collate([dataset[index] for index in choice]) for choice in choices)
         return max(batches, key=count_elements)

@@ -14,9 +14,9 @@ from passes.ir import PathLike
 from passes.ir.errors import PlannerError
 from passes.step.optimizers import checked_optimizers, fresh_twin
 
+from ..adaptive.budgeted import Budgeted, Loop
 from ..options import takes_options
 from ..plan import Plan
-from ..shapes.budgeted import Budgeted, Loop
 
 Given = ParamSpec("Given")
 Returned = TypeVar("Returned", covariant=True)
@@ -82,10 +82,10 @@ class Planned(Generic[Given, Returned]):
     def __reduce__(self) -> str | tuple[Any, ...]:
         """By name if that leads to it. Otherwise unplanned, to load without this package."""
         name = vars(self).get("__qualname__", "")
-        home: object = sys.modules.get(self.__module__)
+        namespace: object = sys.modules.get(self.__module__)
         for part in name.split("."):
-            home = getattr(home, part, None)
-        return name if home is self else (functools.partial, (self.__wrapped__,))
+            namespace = getattr(namespace, part, None)
+        return name if namespace is self else (functools.partial, (self.__wrapped__,))
 
 
 @takes_options

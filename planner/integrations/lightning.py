@@ -11,8 +11,8 @@ from passes.actions.states.placement import before_step
 from passes.ir.errors import PlannerError
 from passes.patches import Slot, replaced
 
+from ..adaptive.budgeted import Loop
 from ..plan import Plan
-from ..shapes.budgeted import Loop
 from .batches import largest_batch
 from .trainers import StepPlanner
 

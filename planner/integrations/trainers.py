@@ -13,11 +13,11 @@ from passes.devices import device_of
 from passes.introspect.tensors import find_tensors
 from passes.ir.errors import StepFailed
 from passes.sandbox import state_restored
-from passes.sandbox.rng import OpsAside, draws_aside
+from passes.sandbox.rng import PrivateRngMode, private_rng
 
+from ..adaptive.budgeted import Budgeted, Loop
 from ..options import Options
 from ..plan import Plan
-from ..shapes.budgeted import Budgeted, Loop
 
 
 class StepPlanner(Budgeted):
@@ -47,8 +47,8 @@ class StepPlanner(Budgeted):
         wants_one = self._sample_input is not None or self.planning.is_relative
         if wants_one and not (self.planning.has_begun or torch.compiler.is_compiling()):
             with (
-                state_restored(function, draws_aside(device_of(find_tensors(batch)))),
-                OpsAside(),
+                state_restored(function, private_rng(device_of(find_tensors(batch)))),
+                PrivateRngMode(),
             ):  # It may draw.
                 sample = largest(self._sample_input)
             if sample is not None:

@@ -9,7 +9,7 @@ from torch import nn
 from passes.ir.errors import PlannerError
 from passes.step.workload import on_device
 
-from ..shapes.budgeted import Loop
+from ..adaptive.budgeted import Loop
 from .batches import largest_batch
 from .trainers import StepPlanner
 

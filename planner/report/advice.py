@@ -2,15 +2,15 @@
 
 from passes.ir.graph import ops_of
 from passes.ir.units import format_bytes
-from passes.lower import Setting
+from passes.lower import SearchSpace
 from passes.simulate import Solution
 
 _MUCH = 0.25
 
 
 def breakdown(solution: Solution) -> dict[str, int]:
-    tick = int(solution.profile.argmax())
-    parts = {kind: int(profile[tick]) for kind, profile in solution.by_kind().items()}
+    op_index = int(solution.profile.argmax())
+    parts = {kind: int(profile[op_index]) for kind, profile in solution.by_kind().items()}
     return {kind: n for kind, n in sorted(parts.items(), key=lambda part: -part[1]) if n}
 
 
@@ -25,8 +25,8 @@ def _held_output_advice(solution: Solution) -> list[str]:
     ]
 
 
-def advice(setting: Setting, solution: Solution, baseline: Solution) -> list[str]:
-    trace, notes = setting.trace, _held_output_advice(solution)
+def advice(space: SearchSpace, solution: Solution, baseline: Solution) -> list[str]:
+    trace, notes = space.trace, _held_output_advice(solution)
     if trace.compiled:
         notes.append(
             f"{trace.compiled[0]} is compiled, so what its kernels save is kept. To recompute "
@@ -37,6 +37,6 @@ def advice(setting: Setting, solution: Solution, baseline: Solution) -> list[str
             f"{forked.scope or 'The root'} runs on a CUDA stream of its own. What such a stream "
             "reads or makes is kept, so a step on one stream can save more."
         )
-    for transform in setting.registry.transforms:
-        notes += transform.advice(setting, solution, baseline)
+    for transform in space.registry.transforms:
+        notes += transform.advice(space, solution, baseline)
     return notes

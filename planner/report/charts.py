@@ -31,13 +31,13 @@ class Point(NamedTuple):
 
 def memory_chart(kinds: Mapping[str, Profile], budget: int, top: int, turn: int) -> dict[str, Any]:
     total = np.sum(list(kinds.values()), axis=0)
-    # Each column shows its fullest tick, so that thinning never hides the peak.
+    # Each column shows its fullest op index, so that thinning never hides the peak.
     edges = np.linspace(0, len(total), min(_COLUMNS, len(total)) + 1).astype(int)
     groups = np.split(np.arange(len(total)), edges[1:-1])
-    ticks = np.array([group[total[group].argmax()] for group in groups])
-    xs, areas, floor = np.linspace(LEFT, RIGHT, len(ticks)), {}, np.zeros(len(ticks))
+    op_indices = np.array([group[total[group].argmax()] for group in groups])
+    xs, areas, floor = np.linspace(LEFT, RIGHT, len(op_indices)), {}, np.zeros(len(op_indices))
     for kind in (kind for kind in COLORS if kind in kinds):
-        roof = floor + kinds[kind][ticks]
+        roof = floor + kinds[kind][op_indices]
         areas[kind] = _points([*xs, *xs[::-1]], [_y(n, top) for n in (*roof, *floor[::-1])])
         floor = roof
     return {

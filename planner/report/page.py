@@ -42,13 +42,17 @@ def render(plan: PlanData, solution: Solution, baseline: Solution, curve: Sequen
 
 
 def _largest(solution: Solution) -> Iterator[list[str]]:
-    lowered, tick = solution.lowered, int(solution.profile.argmax())
+    lowered, op_index = solution.lowered, int(solution.profile.argmax())
     ops, storages = ops_of(lowered.trace.graph), storages_in(lowered.trace.graph)
-    stays = [s for s in solution.outcome.stays if s.node >= 0 and s.start <= tick < s.end]
-    there = [(stay.nbytes, lowered.storages[stay.node]) for stay in stays]
-    away = {lowered.lasting.names[n] for n in solution.moved} if lowered.lasting else set()
-    storages = [s for s in storages if s.group not in away or (s.made_by_step and s.born == tick)]
-    there += [(s.nbytes, s) for s in storages if s.born <= tick < freed_without_our_saves(s)]
+    lifetimes = [
+        s for s in solution.outcome.lifetimes if s.node >= 0 and s.start <= op_index < s.end
+    ]
+    there = [(lifetime.nbytes, lowered.storages[lifetime.node]) for lifetime in lifetimes]
+    offloaded = {lowered.lasting.names[n] for n in solution.moved} if lowered.lasting else set()
+    storages = [
+        s for s in storages if s.group not in offloaded or (s.made_by_step and s.born == op_index)
+    ]
+    there += [(s.nbytes, s) for s in storages if s.born <= op_index < freed_without_our_saves(s)]
     for nbytes, storage in sorted(there, key=lambda pair: -pair[0])[:_LARGEST]:
         op = ops[storage.born] if storage.made_by_step else None
         unnamed = f"{op.call.name}, outside the forward" if op and op.call else "a constant"

@@ -13,6 +13,8 @@ from passes.ir.units import format_bytes
 
 from .terminal import printable, table
 
+_GAP_WORTH_A_NOTE = 0.2
+
 
 def headline(plan: PlanData) -> list[tuple[str, str]]:
     assumed = plan.assumptions
@@ -21,11 +23,10 @@ def headline(plan: PlanData) -> list[tuple[str, str]]:
         rows.append(("Predictions", "none: the plan was edited. Run `python -m planner check`."))
     else:
         peak, baseline = plan.predicted_peak_bytes, plan.baseline_peak_bytes
-        gap = f" (solver gap {plan.solver_gap:.0%})" if (plan.solver_gap or 0) >= 0.01 else ""
         share = f"{peak / baseline:.0%} of {format_bytes(baseline)} unplanned"
         rows += [
             ("Predicted peak", f"{format_bytes(peak)}, {share}"),
-            ("Predicted time", f"{plan.predicted_overhead:+.1%} per step{gap}"),
+            ("Predicted time", f"{plan.predicted_overhead:+.1%} per step"),
             ("At the peak", describe_breakdown(plan.peak_breakdown or {})),
         ]
         if theirs := plan.checkpointing_peak_bytes:
@@ -45,6 +46,10 @@ def headline(plan: PlanData) -> list[tuple[str, str]]:
     step += [f"gathered in {assumed.fsdp_dtype}"] if assumed.fsdp_dtype else []
     rows.append(("Assumes", ", ".join([*assumed.inputs[:6], *step])))
     rows += [("Note", note) for note in plan.notes]
+    if (plan.solver_gap or 0) >= _GAP_WORTH_A_NOTE:
+        rows.append(
+            ("Note", "The search stopped early, so a faster plan may exist: raise time_limit.")
+        )
     return rows
 
 
@@ -67,7 +72,7 @@ def as_html(plan: PlanData) -> str:
 
 
 def _actions(plan: PlanData) -> list[list[str]]:
-    rows = [["Action", "Count", "Bytes", "Mostly"]]
+    rows = [["Action", "Tensors", "Bytes", "Largest tensors"]]
     labels = {d: c.action.flag and c.action.feature for d, c in REGISTRY.choices_in(plan).items()}
     labels |= {d: t.label(d) or "" for t in REGISTRY.transforms for d in t.decisions_in(plan)}
     for action in REGISTRY.words:
@@ -76,8 +81,8 @@ def _actions(plan: PlanData) -> list[list[str]]:
         for decision in chosen:
             op = split_name(decision.node)[1].partition("#")[0]
             by_op[labels[decision] or op] += decision.size_bytes
-        mostly = ", ".join(op for op, _ in by_op.most_common(4))
-        rows.append([action, str(len(chosen)), format_bytes(by_op.total()), mostly])
+        largest = ", ".join(op for op, _ in by_op.most_common(4))
+        rows.append([action, str(len(chosen)), format_bytes(by_op.total()), largest])
     return rows
 
 

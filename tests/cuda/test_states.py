@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from passes.introspect.tensors import is_away
+from passes.introspect.tensors import is_offloaded
 from passes.torch_compat.tensors import CAN_SWAP_MEMORY
 from planner import PlannerError, to_device
 from tests.cuda.rig import counter, decoder, gpu_only, peak_of, stand_in_only
@@ -47,7 +47,7 @@ def test_weights_that_never_pass_through_the_card_train_and_resume():
     optimizer.load_state_dict(torch.load(file, "cpu"))
     assert torch.cuda.max_memory_allocated() <= plan.budget_bytes
     plan.remove(job.model)
-    assert not any(is_away(p.untyped_storage()) for p in job.model.parameters())
+    assert not any(is_offloaded(p.untyped_storage()) for p in job.model.parameters())
 
 
 def test_a_failed_pin_is_named_and_loses_no_weight():

@@ -1,4 +1,4 @@
-format: 3
+format: 4
 budget_bytes: 21500399  # 21.50 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -18,7 +18,7 @@ predicted:
     held output: 512
   checkpointing_peak_bytes: 21292912  # 21.29 MB
   checkpointing_overhead: 1.07191
-  priced_for: sha256-bbdc2183de25bbd4
+  priced_for: sha256-d0cafc8aaffae37a
 assumptions:
   inputs:
   - input float32[8x48x32]
@@ -31,7 +31,7 @@ assumptions:
   host_budget_bytes: 16000000000
 notes: []
 
-# Each action is keep, offload or checkpoint. A layer may be in several groups
+# Each action is one of: keep, offload, checkpoint. A layer may be in several groups
 # such as {0-7}. To change it alone, copy the group and split its numbers.
 decisions:
   .:
@@ -101,13 +101,11 @@ layout:
     layers.{0-2}: ['self_attn:add', 'self_attn:addmm', 'self_attn:mm', 'self_attn:to_copy', 'self_attn:to_copy#3', 'self_attn:to_copy#4']
     layers.0: ['self_attn:to_copy#2']
     layers.{1-2}: ['linear1:addmm', 'linear1:to_copy', 'linear2:addmm', 'linear2:to_copy']
-  roomy:
+  drop_on_return:
     layers.1: [self_attn]
     layers.2: [linear1, linear2]
-  window_bytes: 442368
-  drain_at: layers.2.self_attn
-  fetch_order: ['layers.1.dropout2:dropout.1', 'layers.1.dropout:dropout', 'layers.1.linear2:to_copy#2', 'layers.1.dropout:dropout.1', 'layers.1:relu', 'layers.1.linear1:to_copy#3', 'layers.1.linear1:to_copy#2', 'layers.1:add', 'layers.1.norm1:layer_norm.1', 'layers.1.norm1:layer_norm.2', 'layers.0.self_attn:clone#2', 'layers.0.self_attn:attention.1', 'layers.0.self_attn:attention.2', 'layers.0.self_attn:attention.3', 'layers.0.self_attn:clone']
-  no_grad_apart: true
+  sections:
+    offload: {window_bytes: 442368, drain_at: layers.2.self_attn, fetch_order: ['layers.1.dropout2:dropout.1', 'layers.1.dropout:dropout', 'layers.1.linear2:to_copy#2', 'layers.1.dropout:dropout.1', 'layers.1:relu', 'layers.1.linear1:to_copy#3', 'layers.1.linear1:to_copy#2', 'layers.1:add', 'layers.1.norm1:layer_norm.1', 'layers.1.norm1:layer_norm.2', 'layers.0.self_attn:clone#2', 'layers.0.self_attn:attention.1', 'layers.0.self_attn:attention.2', 'layers.0.self_attn:attention.3', 'layers.0.self_attn:clone']}
   buffer_bytes: 0
   varying_bytes: 21058928
   widths: [73728, 270336, 786432]

@@ -1,4 +1,4 @@
-format: 3
+format: 4
 budget_bytes: 31865171  # 31.87 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -19,7 +19,7 @@ predicted:
     inputs: 520192  # 520.2 kB
   checkpointing_peak_bytes: 23154080  # 23.15 MB
   checkpointing_overhead: 0.38237
-  priced_for: sha256-b985b22a52afb2bb
+  priced_for: sha256-48d0a6020b49892b
 assumptions:
   inputs:
   - input float32[1024x127]
@@ -33,7 +33,7 @@ assumptions:
   - gradients
 notes: []
 
-# Each action is keep, offload or checkpoint. A layer may be in several groups
+# Each action is one of: keep, offload, checkpoint. A layer may be in several groups
 # such as {0-7}. To change it alone, copy the group and split its numbers.
 decisions:
   '{0-4}':
@@ -52,9 +52,8 @@ layout:
     .: {.: Sequential}
   unneeded:
     '{0-4}': ['2:addmm']
-  roomy:
+  drop_on_return:
     '{0-4}': [.]
-  no_grad_apart: true
   buffer_bytes: 0
   varying_bytes: 18494992
   widths: [2084864, 5210112, 20840448]

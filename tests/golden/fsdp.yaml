@@ -1,4 +1,4 @@
-format: 3
+format: 4
 budget_bytes: 17905977  # 17.91 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -19,7 +19,7 @@ predicted:
     gradients: 259080  # 259.1 kB
   checkpointing_peak_bytes: 13298272  # 13.30 MB
   checkpointing_overhead: 0.38237
-  priced_for: sha256-347e1149ce2e84be
+  priced_for: sha256-c8f541eaad7a110e
 assumptions:
   inputs:
   - input float32[1024x127]
@@ -31,7 +31,7 @@ assumptions:
   fsdp: 4
 notes: []
 
-# Each action is keep, offload or checkpoint. A layer may be in several groups
+# Each action is one of: keep, offload, checkpoint. A layer may be in several groups
 # such as {0-7}. To change it alone, copy the group and split its numbers.
 decisions:
   '{0-3}':
@@ -55,7 +55,6 @@ layout:
     .: {.: '4 ranks, stays gathered'}
   unneeded:
     '{0-4}': ['2:addmm']
-  no_grad_apart: true
   buffer_bytes: 0
   varying_bytes: 14066184
   widths: [2084864, 5210112, 19275776]

@@ -1,4 +1,4 @@
-format: 3
+format: 4
 budget_bytes: 3382200  # 3.38 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -18,7 +18,7 @@ predicted:
     held output: 516
   checkpointing_peak_bytes: 5194120  # 5.19 MB
   checkpointing_overhead: 0.1291
-  priced_for: sha256-632a234a77765f91
+  priced_for: sha256-ee296d77c51a746a
 assumptions:
   inputs:
   - input float32[8x3x24x24]
@@ -29,7 +29,7 @@ assumptions:
   device: cpu
 notes: []
 
-# Each action is keep, offload or checkpoint. A layer may be in several groups
+# Each action is one of: keep, offload, checkpoint. A layer may be in several groups
 # such as {0-7}. To change it alone, copy the group and split its numbers.
 decisions:
   .:
@@ -94,10 +94,9 @@ layout:
     after.body.2: [.]
     before.body.2: [.]
     middle.{0-1}: [., body.2]
-  roomy:
+  drop_on_return:
     after.body.{1,4}: [.]
     before.body.4: [.]
-  no_grad_apart: true
   buffer_bytes: 1088
   varying_bytes: 3307848
   widths: [589824, 1474560, 3686400]

@@ -1,4 +1,4 @@
-format: 3
+format: 4
 budget_bytes: 2495064  # 2.50 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -16,7 +16,7 @@ predicted:
     optimizer state: 84560  # 84.56 kB
     parameters: 42240  # 42.24 kB
     gradients: 8448  # 8.45 kB
-  priced_for: sha256-3feb49af3e57a642
+  priced_for: sha256-a825c4133e2f7f83
 assumptions:
   inputs:
   - input float32[2048x32]
@@ -27,7 +27,7 @@ assumptions:
   device: cpu
 notes: []
 
-# Each action is keep, offload or checkpoint. A layer may be in several groups
+# Each action is one of: keep, offload, checkpoint. A layer may be in several groups
 # such as {0-7}. To change it alone, copy the group and split its numbers.
 decisions:
   .:
@@ -74,7 +74,6 @@ layout:
     gates.{0-9}: {.: Linear 32x32 32}
   unneeded:
     .: [':add#10', ':mul#3', ':mul#6', ':mul#9', ':mul#10']
-  no_grad_apart: true
   buffer_bytes: 0
   varying_bytes: 2359816
   widths: [262144, 1048576, 4194304]

@@ -1,4 +1,4 @@
-format: 3
+format: 4
 budget_bytes: 2969236  # 2.97 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -18,7 +18,7 @@ predicted:
     gradients: 9312  # 9.31 kB
   checkpointing_peak_bytes: 2596136  # 2.60 MB
   checkpointing_overhead: 0.81218
-  priced_for: sha256-d3275a0e73ab94b6
+  priced_for: sha256-5c12515fd729f2cf
 assumptions:
   inputs:
   - input float32[1024x24]
@@ -29,7 +29,7 @@ assumptions:
   device: cpu
 notes: []
 
-# Each action is keep, offload or checkpoint. A layer may be in several groups
+# Each action is one of: keep, offload, checkpoint. A layer may be in several groups
 # such as {0-7}. To change it alone, copy the group and split its numbers.
 decisions:
   '{0-2}':
@@ -54,10 +54,9 @@ layout:
   unneeded:
     '{2-3}': ['1:gelu']
     '3': ['3:addmm']
-  roomy:
+  drop_on_return:
     '2': [.]
     '3': ['2']
-  no_grad_apart: true
   buffer_bytes: 0
   varying_bytes: 2583048
   widths: [393216, 1277952, 5111808]

@@ -1,4 +1,4 @@
-format: 3
+format: 4
 budget_bytes: 3340460  # 3.34 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -15,7 +15,7 @@ predicted:
     optimizer state: 84560  # 84.56 kB
     parameters: 42240  # 42.24 kB
     held output: 4
-  priced_for: sha256-cf107d57622a6557
+  priced_for: sha256-31907a79421e97ee
 assumptions:
   inputs:
   - input float32[2048x32]
@@ -26,7 +26,7 @@ assumptions:
   device: cpu
 notes: []
 
-# Each action is keep, offload or checkpoint. A layer may be in several groups
+# Each action is one of: keep, offload, checkpoint. A layer may be in several groups
 # such as {0-7}. To change it alone, copy the group and split its numbers.
 decisions:
   .:
@@ -59,10 +59,8 @@ layout:
   unneeded:
     .: [':add#10', ':mul', ':mul#2', ':mul#3', ':mul#4', ':mul#5', ':mul#6', ':mul#7', ':mul#8', ':mul#9', ':mul#10']
     gates.{0-9}: [':addmm']
-  window_bytes: 267236
-  drain_at: gates.7
-  fetch_order: [':add#6', ':sigmoid#6', ':add#5', ':sigmoid#5', ':add#4', ':sigmoid#4', ':add#3', ':sigmoid#3', ':add#2', ':sigmoid#2', ':add', ':sigmoid']
-  no_grad_apart: true
+  sections:
+    offload: {window_bytes: 267236, drain_at: gates.7, fetch_order: [':add#6', ':sigmoid#6', ':add#5', ':sigmoid#5', ':add#4', ':sigmoid#4', ':add#3', ':sigmoid#3', ':add#2', ':sigmoid#2', ':add', ':sigmoid']}
   buffer_bytes: 0
   varying_bytes: 3146248
   widths: [262144, 1048576, 4194304]

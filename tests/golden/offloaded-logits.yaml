@@ -1,4 +1,4 @@
-format: 3
+format: 4
 budget_bytes: 15423508  # 15.42 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -19,7 +19,7 @@ predicted:
     held output: 4
   checkpointing_peak_bytes: 71488276  # 71.49 MB
   checkpointing_overhead: 0.06303
-  priced_for: sha256-5595fa882d24e8b1
+  priced_for: sha256-b7db2d9fcbda54bb
 assumptions:
   inputs:
   - input_ids int64[6x96]
@@ -31,9 +31,9 @@ assumptions:
   hardware: cpu
   device: cpu
 notes:
-- 'Values are read in model. Other batches may take other branches: they stay exact, and warn if they hold more.'
+- The forward reads the values of tensors in module model, so another batch may take another branch. Training stays exact, and you get a warning if that branch needs more memory.
 
-# Each action is keep, offload or checkpoint. A layer may be in several groups
+# Each action is one of: keep, offload, checkpoint. A layer may be in several groups
 # such as {0-7}. To change it alone, copy the group and split its numbers.
 decisions:
   .:
@@ -45,7 +45,7 @@ decisions:
     model.norm:mul#2: {action: keep, size_bytes: 55296, recompute_flops: 27648, reason: fits the budget}  # 55.30 kB
     lm_head:mm: {action: keep, size_bytes: 9437184, recompute_flops: 452984832, only: [keep], reason: 'not recomputed, since the output, the loss or a Python object holds it anyway'}  # 9.44 MB
     :clone: {action: keep, size_bytes: 4608, recompute_flops: 576, reason: fits the budget}  # 4.61 kB
-    :cross_entropy: {action: checkpoint, size_bytes: 18874372, recompute_flops: 4718592, slice_rows: 5, only: [keep, checkpoint], reason: 'its rows are independent, so it is rebuilt a slice at a time'}  # 18.87 MB
+    :cross_entropy: {action: checkpoint, size_bytes: 18874372, recompute_flops: 4718592, only: [keep, checkpoint], slice_rows: 5, reason: 'its rows are independent, so it is rebuilt a slice at a time'}  # 18.87 MB
     :output#2: {action: offload, size_bytes: 9437184, recompute_flops: 0, only: [keep, offload], reason: copying is its cheapest way off the device}  # 9.44 MB
   model.layers.{0-1}:
     input_layernorm:to_copy: {action: offload, size_bytes: 110592, recompute_flops: 27648, reason: copying is its cheapest way off the device}  # 110.6 kB
@@ -78,9 +78,8 @@ layout:
     .: [model]
   intercepted:
     .: [.]
-  losses: {':cross_entropy': [8192, 1]}
-  upcasts: {':cross_entropy': ':to_copy'}
-  no_grad_apart: true
+  sections:
+    sliced_loss: {sliceable: {':cross_entropy': [8192, 1]}, upcasts: {':cross_entropy': ':to_copy'}}
   buffer_bytes: 24
   varying_bytes: 10133512
   widths: [9437184, 9605376, 10736640]

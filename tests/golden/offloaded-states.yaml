@@ -1,4 +1,4 @@
-format: 3
+format: 4
 budget_bytes: 12120446  # 12.12 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -18,7 +18,7 @@ predicted:
     held output: 4
   checkpointing_peak_bytes: 18211544  # 18.21 MB
   checkpointing_overhead: 0.38237
-  priced_for: sha256-9b7e93a0f69499d6
+  priced_for: sha256-a8aff6e9ef931956
 assumptions:
   inputs:
   - input float32[1024x127]
@@ -30,7 +30,7 @@ assumptions:
   offload_states: true
 notes: []
 
-# Each action is keep, offload or checkpoint. A layer may be in several groups
+# Each action is one of: keep, offload, checkpoint. A layer may be in several groups
 # such as {0-7}. To change it alone, copy the group and split its numbers.
 decisions:
   '{0-4}':
@@ -57,13 +57,11 @@ layout:
     .: {.: Sequential}
   unneeded:
     '{0-4}': ['2:addmm']
-  roomy:
+  drop_on_return:
     '4': [.]
-  window_bytes: 2084864
-  drain_at: '3.3'
-  fetch_order: ['3.0:addmm', '2.1:gelu', '2.0:addmm', '1.1:gelu', '1.0:addmm', '0.1:gelu', '0.0:addmm']
-  steps_in_pieces: true
-  no_grad_apart: true
+  sections:
+    states: {steps_in_buckets: true}
+    offload: {window_bytes: 2084864, drain_at: '3.3', fetch_order: ['3.0:addmm', '2.1:gelu', '2.0:addmm', '1.1:gelu', '1.0:addmm', '0.1:gelu', '0.0:addmm']}
   buffer_bytes: 0
   varying_bytes: 11461128
   widths: [2084864, 5210112, 20840448]

@@ -1,4 +1,4 @@
-format: 3
+format: 4
 budget_bytes: 4285491  # 4.29 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -19,7 +19,7 @@ predicted:
     gradients: 6208  # 6.21 kB
   checkpointing_peak_bytes: 2333224  # 2.33 MB
   checkpointing_overhead: 0.73591
-  priced_for: sha256-60f6304b145ab700
+  priced_for: sha256-3ac61fbbdcc7d437
 assumptions:
   inputs:
   - input float32[1024x16]
@@ -31,7 +31,7 @@ assumptions:
 notes:
 - Traced on real tensors, because the step calls numpy(), and may write through it.
 
-# Each action is keep, offload or checkpoint. A layer may be in several groups
+# Each action is one of: keep, offload, checkpoint. A layer may be in several groups
 # such as {0-7}. To change it alone, copy the group and split its numbers.
 decisions:
   '{0-2}':
@@ -51,12 +51,11 @@ layout:
   unneeded:
     '{3-5}': ['down:addmm', 'drop:mul', 'up:addmm']
     '5': [':add']
-  roomy:
+  drop_on_return:
     '{0-2}': [drop]
     '{3-5}': [.]
-  no_grad_apart: true
-  drawing:
-    '{0-2}': [.]
+  sections:
+    module_checkpoint: {drawing: ['0', '1', '2']}
   buffer_bytes: 0
   varying_bytes: 3801608
   widths: [393216, 1245184, 3997696]

@@ -1,4 +1,4 @@
-format: 3
+format: 4
 budget_bytes: 2809943416  # 2.81 GB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -18,7 +18,7 @@ predicted:
     gradients: 9728  # 9.73 kB
   checkpointing_peak_bytes: 2137558639  # 2.14 GB
   checkpointing_overhead: 0.38537
-  priced_for: sha256-35d99ec32f9d75b7
+  priced_for: sha256-dbd4d39ea2407964
 assumptions:
   inputs:
   - input float32[1048576x24]
@@ -30,7 +30,7 @@ assumptions:
   host_budget_bytes: 16000000000
 notes: []
 
-# Each action is keep, offload or checkpoint. A layer may be in several groups
+# Each action is one of: keep, offload, checkpoint. A layer may be in several groups
 # such as {0-7}. To change it alone, copy the group and split its numbers.
 decisions:
   '{0-2}':
@@ -56,9 +56,8 @@ layout:
   unneeded:
     '{0-3}': ['1:gelu']
     '3': ['3:addmm']
-  window_bytes: 402653184
-  fetch_order: ['2.3:addmm', '2.0:addmm', '1.0:addmm', '0.3:addmm', '0.2:dropout', '0.2:dropout.1', '0.0:addmm']
-  no_grad_apart: true
+  sections:
+    offload: {window_bytes: 402653184, fetch_order: ['2.3:addmm', '2.0:addmm', '1.0:addmm', '0.3:addmm', '0.2:dropout', '0.2:dropout.1', '0.0:addmm']}
   buffer_bytes: 0
   varying_bytes: 2770396787
   widths: [402653184, 1308622848, 5234491392]

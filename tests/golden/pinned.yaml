@@ -1,4 +1,4 @@
-format: 3
+format: 4
 budget_bytes: 4156930  # 4.16 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -18,7 +18,7 @@ predicted:
     held output: 4
   checkpointing_peak_bytes: 2596136  # 2.60 MB
   checkpointing_overhead: 0.81218
-  priced_for: sha256-5f54cc2cc71e30cd
+  priced_for: sha256-901babdfe5dde87a
 assumptions:
   inputs:
   - input float32[1024x24]
@@ -29,7 +29,7 @@ assumptions:
   device: cpu
 notes: []
 
-# Each action is keep, offload or checkpoint. A layer may be in several groups
+# Each action is one of: keep, offload, checkpoint. A layer may be in several groups
 # such as {0-7}. To change it alone, copy the group and split its numbers.
 decisions:
   '{0,2-3}':
@@ -56,13 +56,11 @@ layout:
   unneeded:
     '{0-3}': ['1:gelu']
     '3': ['3:addmm']
-  roomy:
+  drop_on_return:
     '0': [.]
     '{2-3}': ['2']
-  window_bytes: 393216
-  drain_at: '3.1'
-  fetch_order: ['2.3:addmm', '2.0:addmm', '1.3:addmm', '1.2:mul', '1.2:empty_like', '1.0:addmm']
-  no_grad_apart: true
+  sections:
+    offload: {window_bytes: 393216, drain_at: '3.1', fetch_order: ['2.3:addmm', '2.0:addmm', '1.3:addmm', '1.2:mul', '1.2:empty_like', '1.0:addmm']}
   buffer_bytes: 0
   varying_bytes: 3834376
   widths: [393216, 1277952, 5111808]

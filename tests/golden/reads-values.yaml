@@ -1,4 +1,4 @@
-format: 3
+format: 4
 budget_bytes: 2653548  # 2.65 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -18,7 +18,7 @@ predicted:
     gradients: 9312  # 9.31 kB
   checkpointing_peak_bytes: 2031096  # 2.03 MB
   checkpointing_overhead: 0.67599
-  priced_for: sha256-8ef8687478389215
+  priced_for: sha256-5702d4b25043e3c0
 assumptions:
   inputs:
   - input float32[1024x24]
@@ -29,9 +29,9 @@ assumptions:
   device: cpu
 notes:
 - Traced on real tensors, because _local_scalar_dense depends on the data.
-- 'Values are read in 0 and 4 more. Other batches may take other branches: they stay exact, and warn if they hold more.'
+- The forward reads the values of tensors in module 0 and 4 more, so another batch may take another branch. Training stays exact, and you get a warning if that branch needs more memory.
 
-# Each action is keep, offload or checkpoint. A layer may be in several groups
+# Each action is one of: keep, offload, checkpoint. A layer may be in several groups
 # such as {0-7}. To change it alone, copy the group and split its numbers.
 decisions:
   '{0-4}':
@@ -60,9 +60,8 @@ layout:
     '4': [':add']
   writers:
     '{0-4}': [.]
-  roomy:
+  drop_on_return:
     '{1-4}': [inner]
-  no_grad_apart: true
   buffer_bytes: 0
   varying_bytes: 2261512
   widths: [393216, 983040, 3932160]

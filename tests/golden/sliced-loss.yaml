@@ -1,4 +1,4 @@
-format: 3
+format: 4
 budget_bytes: 29105786  # 29.11 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -18,7 +18,7 @@ predicted:
     buffers: 48
   checkpointing_peak_bytes: 43763404  # 43.76 MB
   checkpointing_overhead: 0.11951
-  priced_for: sha256-140da41d025267c8
+  priced_for: sha256-14dc782463be254a
 assumptions:
   inputs:
   - input_ids int64[6x96]
@@ -30,10 +30,10 @@ assumptions:
   hardware: cpu
   device: cpu
 notes:
-- 'Values are read in model. Other batches may take other branches: they stay exact, and warn if they hold more.'
+- The forward reads the values of tensors in module model, so another batch may take another branch. Training stays exact, and you get a warning if that branch needs more memory.
 - 'The held output takes 18.87 MB at the peak: a loop keeps it through backward and the next forward. If you need only the loss, plan and train a wrapper module that computes it and returns nothing else, and pass use_cache=False to a model with a cache.'
 
-# Each action is keep, offload or checkpoint. A layer may be in several groups
+# Each action is one of: keep, offload, checkpoint. A layer may be in several groups
 # such as {0-7}. To change it alone, copy the group and split its numbers.
 decisions:
   .:
@@ -45,7 +45,7 @@ decisions:
     model.norm:mul#2: {action: keep, size_bytes: 110592, recompute_flops: 27648, reason: fits the budget}  # 110.6 kB
     lm_head:mm: {action: keep, size_bytes: 9437184, recompute_flops: 226492416, only: [keep], reason: 'not recomputed, since the output, the loss or a Python object holds it anyway'}  # 9.44 MB
     :clone: {action: keep, size_bytes: 4608, recompute_flops: 576, reason: fits the budget}  # 4.61 kB
-    :cross_entropy: {action: checkpoint, size_bytes: 9437188, recompute_flops: 2359296, slice_rows: 48, only: [keep, checkpoint], reason: 'its rows are independent, so it is rebuilt a slice at a time'}  # 9.44 MB
+    :cross_entropy: {action: checkpoint, size_bytes: 9437188, recompute_flops: 2359296, only: [keep, checkpoint], slice_rows: 48, reason: 'its rows are independent, so it is rebuilt a slice at a time'}  # 9.44 MB
   model.layers.{0-1}:
     input_layernorm:rsqrt: {action: keep, size_bytes: 2304, recompute_flops: 576, reason: fits the budget}  # 2.30 kB
     input_layernorm:mul: {action: keep, size_bytes: 110592, recompute_flops: 27648, reason: fits the budget}  # 110.6 kB
@@ -81,11 +81,11 @@ layout:
     .: [model]
   intercepted:
     .: [.]
-  roomy:
+  drop_on_return:
     .: [model.norm, model.rotary_emb]
     model.layers.{0-1}: [.]
-  losses: {':cross_entropy': [4096, 0]}
-  no_grad_apart: true
+  sections:
+    sliced_loss: {sliceable: {':cross_entropy': [4096, 0]}}
   buffer_bytes: 48
   varying_bytes: 23634740
   widths: [9437184, 9660672, 11695104]

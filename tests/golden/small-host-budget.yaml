@@ -1,4 +1,4 @@
-format: 3
+format: 4
 budget_bytes: 1583672943  # 1.58 GB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -18,7 +18,7 @@ predicted:
     held output: 512
   checkpointing_peak_bytes: 2187628143  # 2.19 GB
   checkpointing_overhead: 0.43761
-  priced_for: sha256-29d80dfa16056450
+  priced_for: sha256-a3a2735dba46158c
 assumptions:
   inputs:
   - input float32[1048576x24]
@@ -30,7 +30,7 @@ assumptions:
   host_budget_bytes: 600000000
 notes: []
 
-# Each action is keep, offload or checkpoint. A layer may be in several groups
+# Each action is one of: keep, offload, checkpoint. A layer may be in several groups
 # such as {0-7}. To change it alone, copy the group and split its numbers.
 decisions:
   '{0,2}':
@@ -65,7 +65,6 @@ layout:
     .: {.: Sequential}
   unneeded:
     '3': ['1:gelu', '3:addmm']
-  no_grad_apart: true
   buffer_bytes: 0
   varying_bytes: 1583413359
   widths: [402653184, 1308622848, 5234491392]

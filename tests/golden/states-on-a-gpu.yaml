@@ -1,4 +1,4 @@
-format: 3
+format: 4
 budget_bytes: 235549333  # 235.5 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -20,7 +20,7 @@ predicted:
     held output: 512
   checkpointing_peak_bytes: 727437228  # 727.4 MB
   checkpointing_overhead: 0.18288
-  priced_for: sha256-81a9a1803deb8a30
+  priced_for: sha256-8aaa4f5bd0f8e329
 assumptions:
   inputs:
   - input_ids int64[6x96]
@@ -34,9 +34,9 @@ assumptions:
   host_budget_bytes: 16000000000
   offload_states: true
 notes:
-- 'Values are read in model. Other batches may take other branches: they stay exact, and warn if they hold more.'
+- The forward reads the values of tensors in module model, so another batch may take another branch. Training stays exact, and you get a warning if that branch needs more memory.
 
-# Each action is keep, offload or checkpoint. A layer may be in several groups
+# Each action is one of: keep, offload, checkpoint. A layer may be in several groups
 # such as {0-7}. To change it alone, copy the group and split its numbers.
 decisions:
   .:
@@ -48,7 +48,7 @@ decisions:
     model.norm:mul#2: {action: keep, size_bytes: 110592, recompute_flops: 27648, reason: fits the budget}  # 110.6 kB
     lm_head:mm: {action: keep, size_bytes: 150994944, recompute_flops: 3623878656, only: [keep], reason: 'not recomputed, since the output, the loss or a Python object holds it anyway'}  # 151.0 MB
     :clone: {action: keep, size_bytes: 4608, recompute_flops: 576, reason: fits the budget}  # 4.61 kB
-    :cross_entropy: {action: checkpoint, size_bytes: 150995456, recompute_flops: 37748736, slice_rows: 5, only: [keep, checkpoint], reason: 'its rows are independent, so it is rebuilt a slice at a time'}  # 151.0 MB
+    :cross_entropy: {action: checkpoint, size_bytes: 150995456, recompute_flops: 37748736, only: [keep, checkpoint], slice_rows: 5, reason: 'its rows are independent, so it is rebuilt a slice at a time'}  # 151.0 MB
     model.embed_tokens:weights: {action: offload, size_bytes: 12582912, recompute_flops: 0, only: [keep, offload], reason: copying is its cheapest way off the device}  # 12.58 MB
     lm_head:weights: {action: offload, size_bytes: 12582912, recompute_flops: 0, only: [keep, offload], reason: copying is its cheapest way off the device}  # 12.58 MB
     :output#2: {action: offload, size_bytes: 150994944, recompute_flops: 0, only: [keep, offload], reason: copying is its cheapest way off the device}  # 151.0 MB
@@ -90,10 +90,9 @@ layout:
     .: [model]
   intercepted:
     .: [.]
-  losses: {':cross_entropy': [65536, 0]}
-  steps_in_pieces: true
-  fetches_states: true
-  no_grad_apart: true
+  sections:
+    sliced_loss: {sliceable: {':cross_entropy': [65536, 0]}}
+    states: {steps_in_buckets: true}
   buffer_bytes: 48
   varying_bytes: 184966805
   widths: [150994944, 151218432, 153252864]

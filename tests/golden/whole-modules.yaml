@@ -1,4 +1,4 @@
-format: 3
+format: 4
 budget_bytes: 3563083  # 3.56 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -19,7 +19,7 @@ predicted:
     gradients: 9312  # 9.31 kB
   checkpointing_peak_bytes: 2596136  # 2.60 MB
   checkpointing_overhead: 0.81218
-  priced_for: sha256-5bd9e06f325ef13f
+  priced_for: sha256-b53676ccd9c2e11f
 assumptions:
   inputs:
   - input float32[1024x24]
@@ -31,7 +31,7 @@ assumptions:
   regions: modules
 notes: []
 
-# Each action is keep, offload or checkpoint. A layer may be in several groups
+# Each action is one of: keep, offload, checkpoint. A layer may be in several groups
 # such as {0-7}. To change it alone, copy the group and split its numbers.
 decisions:
   '{0-2}':
@@ -45,9 +45,8 @@ layout:
     '{0-3}': {.: Sequential, '0': Linear 96x24 96, '1': GELU, '2': Dropout, '3': Linear 24x96 24}
     .: {.: Sequential}
   unneeded: {}
-  no_grad_apart: true
-  drawing:
-    '{0-2}': [.]
+  sections:
+    module_checkpoint: {drawing: ['0', '1', '2']}
   buffer_bytes: 0
   varying_bytes: 2163208
   widths: [393216, 1277952, 5111808]

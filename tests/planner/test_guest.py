@@ -16,7 +16,7 @@ from passes.torch_compat.tensors import CAN_SWAP_MEMORY
 from planner import PlannerError, measure, optimize, within
 from tests import models
 from tests.meter import Job, assert_same, mean_square
-from tests.passes.runtime.rig import data, network, plan_for, planned, run
+from tests.rig import data, network, plan_for, planned, run
 
 needs_states = pytest.mark.skipif(not CAN_SWAP_MEMORY, reason="this torch cannot move a storage")
 

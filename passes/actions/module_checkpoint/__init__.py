@@ -12,9 +12,9 @@ from ...ir.actions import KEEP, Resources
 from ...ir.names import node_name
 from ...ir.plan import Decision, Names, PlanData, Section
 from ...ir.transforms import Transform
-from ...lower import Setting
+from ...lower import SearchSpace
 from ...simulate import Solution
-from .estimates import Offer
+from .estimates import ModuleEstimate
 from .nodes import MODULE_CALL, WORDS, is_region, regions_in
 from .runtime import CheckpointedModules
 from .tracing import Traced, TracedRegions
@@ -31,7 +31,7 @@ _REASONS = {
 
 
 class ModuleOptions(NamedTuple):
-    offers: list[Offer]
+    estimates: list[ModuleEstimate]
     lists_blocks: bool
     """Blocks that are kept get a decision too, for a reviewer to change."""
 
@@ -52,20 +52,20 @@ class ModuleCheckpoint(Transform):
     def matcher(self, observer: Observer, saves: TracedSaves, variant: Any) -> TracedRegions:
         return TracedRegions(variant or {}, observer, saves)
 
-    def decisions(self, solution: Solution, setting: Setting) -> list[Decision]:
-        (offers, lists_blocks), regions = setting.options[self], self.traced_in(solution).regions
+    def decisions(self, solution: Solution, space: SearchSpace) -> list[Decision]:
+        (estimates, lists_blocks), regions = space.options[self], self.traced_in(solution).regions
         return [
             Decision(
-                node=node_name(offer.path, MODULE_CALL),
-                module=offer.path,
-                action=WORDS[regions.get(offer.path)],
-                size_bytes=sum(storage.nbytes for storage in offer.freed),
-                recompute_flops=offer.flops,
-                reason=_REASONS[regions.get(offer.path)],
+                node=node_name(estimate.path, MODULE_CALL),
+                module=estimate.path,
+                action=WORDS[regions.get(estimate.path)],
+                size_bytes=sum(storage.nbytes for storage in estimate.freed),
+                recompute_flops=estimate.flops,
+                reason=_REASONS[regions.get(estimate.path)],
             )
-            for offer in offers
-            if offer.path in regions
-            or (lists_blocks and offer.is_block and offer.inside.isdisjoint(regions))
+            for estimate in estimates
+            if estimate.path in regions
+            or (lists_blocks and estimate.is_block and estimate.inside.isdisjoint(regions))
         ]
 
     def section(self, solution: Solution) -> Randomness:

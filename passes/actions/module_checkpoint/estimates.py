@@ -18,32 +18,32 @@ from ..sliced_loss import SLICED_LOSS
 # A member of a list whose own blocks make this share of its ops is a stage, and no block.
 _STAGE_SHARE = 0.8
 
-Relief = tuple[int, int, int]
-"""Bytes that are not held from one tick to just before another. Below zero, they newly are."""
+Saving = tuple[int, int, int]
+"""Bytes that are not held from one op index to just before another. Below zero, they newly are."""
 
 
 @dataclass
-class Offer:
+class ModuleEstimate:
     """One module, over all of its calls."""
 
     path: str
     kind: str
     is_block: bool
     inside: set[str] = field(default_factory=set)
-    """The offers that run within it."""
+    """The other modules that run within it."""
     seconds: float = 0.0
     flops: int = 0
-    reliefs: list[Relief] = field(default_factory=list)
+    savings: list[Saving] = field(default_factory=list)
     freed: list[Storage] = field(default_factory=list)
     reruns: list[tuple[range, int]] = field(default_factory=list)
-    """Each call's ticks, and the tick at which it runs again."""
-    input_reliefs: list[Relief] = field(default_factory=list)
+    """Each call's op indices, and the op index at which it runs again."""
+    input_savings: list[Saving] = field(default_factory=list)
     copy_seconds: float = 0.0
     host_bytes: int = 0
     """These three are for offloading its inputs too."""
 
 
-def offers_of(trace: Trace, hardware: Hardware) -> list[Offer]:
+def estimates_of(trace: Trace, hardware: Hardware) -> list[ModuleEstimate]:
     """Blocks, the largest modules beside them, and the children of both."""
     calls, children = trace.calls, defaultdict(list)
     for at, call in enumerate(calls):
@@ -55,45 +55,56 @@ def offers_of(trace: Trace, hardware: Hardware) -> list[Offer]:
     block_paths = {calls[at].path for at in blocks}
     ops, costs = ops_of(trace.graph), costs_of(trace.graph)
     losses = sorted(site.forward.start for site in SLICED_LOSS.sites(trace))
-    offers: dict[str, Offer] = {}
+    estimates: dict[str, ModuleEstimate] = {}
     for at, call in enumerate(calls):
         if call.path not in paths:
             continue
-        offer = offers.setdefault(call.path, Offer(call.path, call.kind, call.path in block_paths))
-        for outer in (calls[a].path for a in _ancestors(calls, at) if calls[a].path in offers):
-            offers[outer].inside.add(call.path)
-        start, end = call.ticks.start, call.ticks.stop
+        estimate = estimates.setdefault(
+            call.path, ModuleEstimate(call.path, call.kind, call.path in block_paths)
+        )
+        for outer in (calls[a].path for a in _ancestors(calls, at) if calls[a].path in estimates):
+            estimates[outer].inside.add(call.path)
+        start, end = call.op_indices.start, call.op_indices.stop
         if bisect_left(losses, start) != bisect_left(losses, end):  # Slicing it frees more.
-            offer.inside.add(call.path)
+            estimate.inside.add(call.path)
         touched = dict.fromkeys(s for op in ops[start:end] for s in (*op.reads, *op.makes))
         own = [s for s in touched if s.made_by_step and s.born >= start]
         saves = [v for s in own for v in s.saves if v.packed <= end and v.in_forward]
-        unpacks = [tick for save in saves for tick in save.unpacked if tick >= trace.backward_start]
+        unpacks = [
+            op_index
+            for save in saves
+            for op_index in save.unpacked
+            if op_index >= trace.backward_start
+        ]
         if not unpacks:
             continue
         again, done = min(unpacks), max(unpacks) + 1
         rerun = costs[start : min(end, max(save.packed for save in saves) + 1)]
-        offer.seconds += hardware.region_seconds + sum(cost.seconds for cost in rerun)
-        offer.flops += sum(cost.flops for cost in rerun)
-        offer.reruns.append((call.ticks, again))
+        estimate.seconds += hardware.region_seconds + sum(cost.seconds for cost in rerun)
+        estimate.flops += sum(cost.flops for cost in rerun)
+        estimate.reruns.append((call.op_indices, again))
         for storage in (s for s in touched if s.made_by_step):
             free = freed_without_our_saves(storage)
             packs = [save.packed for save in storage.saves]
             if storage.born < start:
                 held = max([free, *(save.released for save in storage.saves)])
-                offer.reliefs.append((-storage.nbytes, held, done))
-                if storage in call.movable and all(start <= tick <= end for tick in packs):
-                    offer.input_reliefs.append((storage.nbytes, free, again))
+                estimate.savings.append((-storage.nbytes, held, done))
+                if storage in call.movable and all(start <= op_index <= end for op_index in packs):
+                    estimate.input_savings.append((storage.nbytes, free, again))
             elif packs and storage.nbytes and max(packs) <= end - (free > end) and free < NEVER:
-                offer.reliefs.append((storage.nbytes, free, again))
-                offer.freed.append(storage)
+                estimate.savings.append((storage.nbytes, free, again))
+                estimate.freed.append(storage)
         for nbytes in (storage.nbytes for storage in call.movable):
-            offer.copy_seconds += offload_seconds(nbytes, hardware) + fetch_seconds(
+            estimate.copy_seconds += offload_seconds(nbytes, hardware) + fetch_seconds(
                 nbytes, hardware
             )
-            offer.host_bytes += hardware.kind.offloaded_bytes(nbytes)
+            estimate.host_bytes += hardware.kind.offloaded_bytes(nbytes)
     # One that is inside itself is recursive, or holds a loss.
-    return [offer for offer in offers.values() if offer.reruns and offer.path not in offer.inside]
+    return [
+        estimate
+        for estimate in estimates.values()
+        if estimate.reruns and estimate.path not in estimate.inside
+    ]
 
 
 def _ancestors(calls: list[ModuleCall], at: int) -> Iterable[int]:
@@ -108,27 +119,33 @@ def _blocks(calls: list[ModuleCall], children: dict[int, list[int]], parent: int
     found = []
     for at in children[parent]:
         inner = _blocks(calls, children, at)
-        is_stage = sum(len(calls[b].ticks) for b in inner) >= _STAGE_SHARE * len(calls[at].ticks)
+        is_stage = sum(len(calls[b].op_indices) for b in inner) >= _STAGE_SHARE * len(
+            calls[at].op_indices
+        )
         is_block = at in numbered and counts[calls[at].kind] > 1 and children[at]
         found += [at] if is_block and not (inner and is_stage) else inner
     return found
 
 
-def relieved(profile: Profile, reliefs: Iterable[Relief]) -> Profile:
+def after_savings(profile: Profile, savings: Iterable[Saving]) -> Profile:
     changes = np.zeros(len(profile) + 1, np.int64)
-    for nbytes, start, end in reliefs:
+    for nbytes, start, end in savings:
         if start < end:
             changes[start] -= nbytes
             changes[min(end, len(profile))] += nbytes
     return profile + np.cumsum(changes[:-1])
 
 
-def estimate(profile: Profile, offers: Collection[Offer]) -> tuple[int, float]:
+def peak_and_seconds(profile: Profile, estimates: Collection[ModuleEstimate]) -> tuple[int, float]:
     """The peak and the added seconds with all of these as regions."""
-    lower = relieved(profile, (relief for offer in offers for relief in offer.reliefs))
-    spikes = (
-        lower[again] + profile[ticks.start : ticks.stop].max() - profile[ticks.stop - 1]
-        for offer in offers
-        for ticks, again in offer.reruns
+    lower = after_savings(
+        profile, (saving for estimate in estimates for saving in estimate.savings)
     )
-    return int(max(lower.max(), *spikes, 0)), sum(offer.seconds for offer in offers)
+    spikes = (
+        lower[again]
+        + profile[op_indices.start : op_indices.stop].max()
+        - profile[op_indices.stop - 1]
+        for estimate in estimates
+        for op_indices, again in estimate.reruns
+    )
+    return int(max(lower.max(), *spikes, 0)), sum(estimate.seconds for estimate in estimates)

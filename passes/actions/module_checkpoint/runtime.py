@@ -18,11 +18,11 @@ from ...introspect.tensors import covers, find_tensors, is_plain
 from ...ir.errors import PlannerError
 from ...ir.transforms import Installed, Wrapper
 from ...patches import Slot
-from ...runtime.draws import digest
 from ...runtime.originals import Original
+from ...runtime.random_ops import digest
 from ...runtime.values import mismatch
 from ...sandbox import state_restored
-from ...sandbox.rng import Draws, drawing_from, has_other_threads, python_draws_aside
+from ...sandbox.rng import RngState, has_other_threads, private_python_rng, rng_state_set
 from ...step.checkpointing import repeats_a_tensor, survives_the_host
 from ...torch_compat.autograd import active_hooks, running_node
 from ...torch_compat.compiler import never_a_compiled_frame
@@ -101,7 +101,7 @@ class _Call:
         """Of the weights, buffers and inputs that the first run started from."""
         self._comparisons, self._mismatch = Comparisons(), partial(mismatch, region.name)
         self._starts: list[tuple[torch.Generator, Tensor]] = []
-        self._draws: Draws | None = None
+        self._rng: RngState | None = None
         self._stops: set[tuple[int, ...]] | None = None
         """With other threads about, where the generators may be when the second run stops."""
 
@@ -137,7 +137,7 @@ class _Call:
     def _first_run(self, args: tuple[Any, ...]) -> Iterator[None]:
         given, is_shared = list(find_tensors(args)), has_other_threads()
         with Unobserved():
-            versions, self._draws = list(map(version_of, given)), Draws.now()
+            versions, self._rng = list(map(version_of, given)), RngState.now()
             if self._region.draws or not is_shared:
                 self._starts = [(each, each.get_state()) for each in self._generators]
         self._stops = set() if is_shared and self._starts else None
@@ -154,14 +154,14 @@ class _Call:
 
     @contextmanager
     def _second_run(self) -> Iterator[None]:
-        assert self._draws
+        assert self._rng
         root = self._region.modules[0], self._held, self._kwargs
         with ExitStack() as undo:
             with Unobserved():
                 for generator, start in self._starts:
-                    undo.enter_context(drawing_from(generator, start))
+                    undo.enter_context(rng_state_set(generator, start))
             # On a path that the sample did not take, its Python may have effects after all.
-            draws = python_draws_aside(self._draws, not has_other_threads())
+            draws = private_python_rng(self._rng, not has_other_threads())
             try:
                 with state_restored(root, draws):
                     yield

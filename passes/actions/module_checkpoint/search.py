@@ -19,14 +19,14 @@ from ...ir.errors import IllegalTransform, PlannerError
 from ...ir.graph import Trace, costs_of
 from ...ir.plan import PlanData
 from ...ir.problem import Profile
-from ...lower import Setting
+from ...lower import SearchSpace
 from ...simulate import Solution
 from ...solve import Work, nanoseconds
 from ...solve.search import Search
 from ..offload import OFFLOAD
 from ..recompute import RECOMPUTE
 from . import MODULE_CHECKPOINT, ModuleOptions
-from .estimates import Offer, estimate, offers_of
+from .estimates import ModuleEstimate, estimates_of, peak_and_seconds
 from .nodes import WORDS, Regions, regions_in
 
 _ATTEMPTS = 4
@@ -37,7 +37,7 @@ _WORTH_A_REGION = 0.02
 
 
 def pick(
-    offers: list[Offer],
+    estimates: list[ModuleEstimate],
     profile: Profile,
     target: int,
     host_budget: int | None,
@@ -48,33 +48,35 @@ def pick(
     With a `host_budget` of 0 no inputs are offloaded.
     """
     model = cp_model.CpModel()
-    taken = {offer.path: model.new_bool_var("") for offer in offers}
-    sent = {offer.path: model.new_bool_var("") for offer in offers}
+    taken = {estimate.path: model.new_bool_var("") for estimate in estimates}
+    sent = {estimate.path: model.new_bool_var("") for estimate in estimates}
     changes: dict[int, list[LinearExpr]] = defaultdict(list)
-    for offer in offers:
-        model.add(sent[offer.path] <= taken[offer.path] * bool(offer.input_reliefs))
-        for inner in offer.inside & taken.keys():
-            model.add_at_most_one([taken[offer.path], taken[inner]])
-        if offer.path in forced:
-            model.add(taken[offer.path] == 1)
-            model.add(sent[offer.path] >= (forced[offer.path] and bool(offer.input_reliefs)))
-        for chosen, reliefs in ((taken, offer.reliefs), (sent, offer.input_reliefs)):
-            for nbytes, start, end in (relief for relief in reliefs if relief[1] < relief[2]):
+    for estimate in estimates:
+        model.add(sent[estimate.path] <= taken[estimate.path] * bool(estimate.input_savings))
+        for inner in estimate.inside & taken.keys():
+            model.add_at_most_one([taken[estimate.path], taken[inner]])
+        if estimate.path in forced:
+            model.add(taken[estimate.path] == 1)
+            model.add(
+                sent[estimate.path] >= (forced[estimate.path] and bool(estimate.input_savings))
+            )
+        for chosen, savings in ((taken, estimate.savings), (sent, estimate.input_savings)):
+            for nbytes, start, end in (saving for saving in savings if saving[1] < saving[2]):
                 # Within a call, what it has let go of so far does not decide the peak.
-                calls = (ticks for ticks, _ in offer.reruns if start in ticks)
-                changes[next(calls, range(start)).stop].append(nbytes * chosen[offer.path])
-                changes[end].append(-nbytes * chosen[offer.path])
+                calls = (op_indices for op_indices, _ in estimate.reruns if start in op_indices)
+                changes[next(calls, range(start)).stop].append(nbytes * chosen[estimate.path])
+                changes[end].append(-nbytes * chosen[estimate.path])
     if host_budget is not None:
-        model.add(sum(max(1, o.host_bytes) * sent[o.path] for o in offers) <= host_budget)
+        model.add(sum(max(1, o.host_bytes) * sent[o.path] for o in estimates) <= host_budget)
     most = int(profile.max())
-    peak, relief = model.new_int_var(min(target, most), 4 * most, "peak"), LinearExpr.sum([])
+    peak, saving = model.new_int_var(min(target, most), 4 * most, "peak"), LinearExpr.sum([])
     for start, end in pairwise(sorted({0, *changes, len(profile)})):
-        earlier, relief = relief, model.new_int_var(-4 * most, 4 * most, "")
-        model.add(relief == earlier + sum(changes[start]))
-        model.add(int(profile[start:end].max(initial=0)) - relief <= peak)
+        earlier, saving = saving, model.new_int_var(-4 * most, 4 * most, "")
+        model.add(saving == earlier + sum(changes[start]))
+        model.add(int(profile[start:end].max(initial=0)) - saving <= peak)
     seconds = sum(
         nanoseconds(o.seconds) * taken[o.path] + nanoseconds(o.copy_seconds) * sent[o.path]
-        for o in offers
+        for o in estimates
     )
     regions, least = dict(forced), most
     for objective, gap in ((peak, 0.0), (seconds, 0.01)):
@@ -109,34 +111,34 @@ def _seconds(trace: Trace) -> float:
     return sum(cost.seconds for cost in costs_of(trace.graph))
 
 
-class RegionSearch(Search):
+class ModuleSearch(Search):
     def __init__(
         self,
-        setting: Setting,
+        space: SearchSpace,
         time_limit: float,
         progress: Progress,
         retracer: Retracer,
         modules_only: bool,
     ) -> None:
-        super().__init__(setting, time_limit, progress)
+        super().__init__(space, time_limit, progress)
         self._retracer, self._modules_only = retracer, modules_only
         self._searches: dict[frozenset[tuple[str, bool]], Search] = {}
 
-    def varied(self, setting: Setting) -> "RegionSearch":
-        search = RegionSearch(setting, 0, self._progress, self._retracer, self._modules_only)
-        search._menus = self._menus
+    def varied(self, space: SearchSpace) -> "ModuleSearch":
+        search = ModuleSearch(space, 0, self._progress, self._retracer, self._modules_only)
+        search._fronts = self._fronts
         return search
 
     @cached_property
-    def offers(self) -> list[Offer]:
-        return offers_of(self.setting.trace, self.setting.hardware)
+    def estimates(self) -> list[ModuleEstimate]:
+        return estimates_of(self.space.trace, self.space.hardware)
 
     @cached_property
     def every_block(self) -> tuple[int, float] | None:
         """An estimate of the peak and the overhead under stock checkpointing."""
-        if not (blocks := [offer for offer in self.offers if offer.is_block]):
+        if not (blocks := [estimate for estimate in self.estimates if estimate.is_block]):
             return None
-        peak, seconds = estimate(self.baseline.profile, blocks)
+        peak, seconds = peak_and_seconds(self.baseline.profile, blocks)
         return peak, seconds / max(1e-9, self.baseline.lowered.step_seconds)
 
     @property
@@ -144,35 +146,33 @@ class RegionSearch(Search):
         reasons = list(self._retracer.illegal.values())[:2]
         return [f"{path} cannot be checkpointed whole, since {why}." for path, why in reasons]
 
-    def setting_with(self, regions: Regions) -> Setting:
-        setting, trace = self.setting, self._retracer(regions)
+    def space_with(self, regions: Regions) -> SearchSpace:
+        space, trace = self.space, self._retracer(regions)
         if regions:
-            offers = [offer for offer in self.offers if offer.path in regions]
-            sent = [offer for offer in offers if regions[offer.path]]
-            host = setting.host_budget and max(
-                0, setting.host_budget - sum(o.host_bytes for o in sent)
-            )
+            estimates = [estimate for estimate in self.estimates if estimate.path in regions]
+            sent = [estimate for estimate in estimates if regions[estimate.path]]
+            host = space.host_budget and max(0, space.host_budget - sum(o.host_bytes for o in sent))
             apart = sum(o.copy_seconds for o in sent)
-            apart += sum(len(o.reruns) for o in offers) * setting.hardware.region_seconds
+            apart += sum(len(o.reruns) for o in estimates) * space.hardware.region_seconds
             trace = replace(
                 trace,
                 added_seconds=trace.wrapped_seconds + apart,
-                earlier_output_bytes=setting.trace.earlier_output_bytes,
+                earlier_output_bytes=space.trace.earlier_output_bytes,
             )
-            setting = replace(setting, trace=trace, host_budget=host)
-        own = ModuleOptions(self.offers, lists_blocks=self._modules_only)
-        setting = replace(setting, options={**setting.options, MODULE_CHECKPOINT: own})
+            space = replace(space, trace=trace, host_budget=host)
+        own = ModuleOptions(self.estimates, lists_blocks=self._modules_only)
+        space = replace(space, options={**space.options, MODULE_CHECKPOINT: own})
         if not self._modules_only:
-            return setting
-        alone = replace(setting.registry, transforms=(MODULE_CHECKPOINT,))
-        return replace(setting, registry=alone, allowed=frozenset(), pins={})
+            return space
+        alone = replace(space.registry, transforms=(MODULE_CHECKPOINT,))
+        return replace(space, registry=alone, allowed=frozenset(), pins={})
 
-    def setting_of(self, solution: Solution) -> Setting:
-        return self.setting_with(MODULE_CHECKPOINT.traced_in(solution).regions)
+    def space_of(self, solution: Solution) -> SearchSpace:
+        return self.space_with(MODULE_CHECKPOINT.traced_in(solution).regions)
 
-    def setting_for(self, plan: PlanData) -> Setting:
+    def space_for(self, plan: PlanData) -> SearchSpace:
         try:
-            return self.setting_with(regions_in(plan))
+            return self.space_with(regions_in(plan))
         except IllegalTransform as error:
             path, why = next(iter(error.args[0].items()))
             raise PlannerError(f"{path} cannot be checkpointed whole, since {why}.") from None
@@ -181,9 +181,9 @@ class RegionSearch(Search):
         """None if one of them turns out to be illegal."""
         if (key := frozenset(regions.items())) not in self._searches:
             try:
-                self._searches[key] = super().varied(self.setting_with(regions))
+                self._searches[key] = super().varied(self.space_with(regions))
             except IllegalTransform as error:
-                kinds = {offer.path: offer.kind for offer in self.offers}
+                kinds = {estimate.path: estimate.kind for estimate in self.estimates}
                 for path, why in error.args[0].items():
                     self._retracer.illegal.setdefault(kinds[path], (path, why))
                 return None
@@ -239,55 +239,56 @@ class RegionSearch(Search):
         return regions if is_worth_it else {}
 
     def _blocks(self, best: int) -> Regions:
-        blocks = [offer for offer in self._legal() if offer.is_block]
+        blocks = [estimate for estimate in self._legal() if estimate.is_block]
         forced = self._forced()
-        is_allowed = blocks and forced.keys() <= {offer.path for offer in blocks}
+        is_allowed = blocks and forced.keys() <= {estimate.path for estimate in blocks}
         # Estimates are worse where the tape cannot go, which is where other regions have helped.
         is_unsure = best < self._tape.lowest.peak
         if is_allowed and (
-            is_unsure or estimate(self.baseline.profile, blocks)[0] < _ESTIMATES_ERROR * best
+            is_unsure
+            or peak_and_seconds(self.baseline.profile, blocks)[0] < _ESTIMATES_ERROR * best
         ):
-            return {offer.path: forced.get(offer.path, False) for offer in blocks}
+            return {estimate.path: forced.get(estimate.path, False) for estimate in blocks}
         return {}
 
-    def _legal(self) -> list[Offer]:
-        pins, illegal = self.setting.pins, self._retracer.illegal
+    def _legal(self) -> list[ModuleEstimate]:
+        pins, illegal = self.space.pins, self._retracer.illegal
         return [
-            offer
-            for offer in (self.offers if RECOMPUTE in self.setting.allowed else ())
-            if offer.kind not in illegal
-            if all(pins.get(storage.name) != KEEP.word for storage in offer.freed)
+            estimate
+            for estimate in (self.estimates if RECOMPUTE in self.space.allowed else ())
+            if estimate.kind not in illegal
+            if all(pins.get(storage.name) != KEEP.word for storage in estimate.freed)
         ]
 
     def _forced(self) -> dict[str, bool]:
         """Where only modules can be chosen, the outermost that are pinned throughout."""
-        pins, forced, inside = self.setting.pins, {}, set()
-        for offer in self._legal() if self._modules_only and pins else ():
-            words = {pins.get(storage.name) for storage in offer.freed if storage.name}
-            if words and None not in words and offer.path not in inside:
-                forced[offer.path] = WORDS[True] in words and self._host_budget != 0
-                inside |= offer.inside
+        pins, forced, inside = self.space.pins, {}, set()
+        for estimate in self._legal() if self._modules_only and pins else ():
+            words = {pins.get(storage.name) for storage in estimate.freed if storage.name}
+            if words and None not in words and estimate.path not in inside:
+                forced[estimate.path] = WORDS[True] in words and self._host_budget != 0
+                inside |= estimate.inside
         return forced
 
     @property
     def _host_budget(self) -> int | None:
         """On the CPU, `save_on_cpu` frees nothing."""
-        may_offload = OFFLOAD in self.setting.allowed and not self.setting.hardware.kind.is_host
-        return self.setting.host_budget if may_offload else 0
+        may_offload = OFFLOAD in self.space.allowed and not self.space.hardware.kind.is_host
+        return self.space.host_budget if may_offload else 0
 
     def _pick(self, target: int) -> tuple[dict[str, bool], int]:
-        offers, lowest = self._legal(), self._tape.lowest
+        estimates, lowest = self._legal(), self._tape.lowest
         if not self._modules_only:  # Regions can free only what the tape still holds.
-            offers = _beyond_the_tape(offers, lowest)
-        if not offers:
+            estimates = _beyond_the_tape(estimates, lowest)
+        if not estimates:
             return {}, lowest.peak
         self._progress("Choosing modules", 0, 1)
         # The tape offloads the inputs of a region as it does any other save.
         host_budget = self._host_budget if self._modules_only else 0
-        return pick(offers, lowest.profile, target, host_budget, self._forced())
+        return pick(estimates, lowest.profile, target, host_budget, self._forced())
 
 
-def _beyond_the_tape(offers: list[Offer], lowest: Solution) -> list[Offer]:
+def _beyond_the_tape(estimates: list[ModuleEstimate], lowest: Solution) -> list[ModuleEstimate]:
     lowered = lowest.lowered
     blocked = {
         (storage.born, storage.nbytes)
@@ -297,9 +298,11 @@ def _beyond_the_tape(offers: list[Offer], lowest: Solution) -> list[Offer]:
         if why and choice.action is not OFFLOAD
     }
     found = []
-    for offer in offers:
-        freed = [relief for relief in offer.reliefs if relief[0] > 0]
-        own = [r for r, s in zip(freed, offer.freed, strict=False) if (s.born, s.nbytes) in blocked]
+    for estimate in estimates:
+        freed = [saving for saving in estimate.savings if saving[0] > 0]
+        own = [
+            r for r, s in zip(freed, estimate.freed, strict=False) if (s.born, s.nbytes) in blocked
+        ]
         if own:
-            found.append(replace(offer, reliefs=own))
+            found.append(replace(estimate, savings=own))
     return found

@@ -20,7 +20,7 @@ from ...ir.transforms import Matcher
 from ...patches import replaced
 from ...sandbox.journal import Journal
 from ...sandbox.records import Entries
-from ...sandbox.rng import Draws, drawing_from
+from ...sandbox.rng import RngState, rng_state_set
 from ...step.checkpointing import repeats_a_tensor
 from ...torch_compat.modules import buffers_of, is_sharded, parameters_of, wrapped_by
 from .nodes import Regions, region_slots
@@ -40,7 +40,7 @@ class Traced(NamedTuple):
 class TracedRegions(Matcher):
     def __init__(self, regions: Regions, observer: Observer, saves: TracedSaves) -> None:
         self._regions, self._observer, self._saves = regions, observer, saves
-        self._ticks: list[tuple[str, range]] = []
+        self._op_indices: list[tuple[str, range]] = []
         self._illegal: dict[str, str] = {}
         self._as_called: list[tuple[str, Entries]] = []
         self._drawing: set[str] = set()
@@ -67,17 +67,17 @@ class TracedRegions(Matcher):
                     self._illegal.setdefault(
                         path, "its weights or attributes change after its call"
                     )
-        ops, observer = ops_of(self._observer.ledger.graph) if slots else [], self._observer
-        for path, ticks in self._ticks:
-            own = ops[ticks.start : ticks.stop]
+        ops, observer = ops_of(self._observer.builder.graph) if slots else [], self._observer
+        for path, op_indices in self._op_indices:
+            own = ops[op_indices.start : op_indices.stop]
             if reason := next(
-                filter(None, (_why_not_twice(op, ticks, observer) for op in own)), None
+                filter(None, (_why_not_twice(op, op_indices, observer) for op in own)), None
             ):
                 self._illegal[path] = reason
             if any(op.call and OPS[op.call.op].may_draw(op.call.args) for op in own):
                 self._drawing.add(path)
             if not observer.planned.kind.is_host:  # The checksums that its second run is held to.
-                observer.ledger.hold("temporaries", [CHECKSUM_BYTES] * len(ticks))
+                observer.builder.hold("temporaries", [CHECKSUM_BYTES] * len(op_indices))
         self._refuse()
 
     def _refuse(self) -> None:
@@ -95,14 +95,16 @@ class TracedRegions(Matcher):
     ) -> Any:
         if not torch.is_grad_enabled():
             return function(*args, **kwargs)
-        ledger, saves = self._observer.ledger, self._saves
-        start, draws, root = ledger.tick, Draws.now(), (module, args, kwargs)
+        builder, saves = self._observer.builder, self._saves
+        start, rng, root = builder.op_index, RngState.now(), (module, args, kwargs)
         if repeats_a_tensor(args, kwargs):
             function, args = partial(function, *args), ()
         journal, device = Journal(), self._observer.executor.device
         second: Any = nullcontext()
         if not device.kind.is_host:
-            second = _Again(device.generator(), Draws.now(device).torch[device.generator().device])
+            second = _Again(
+                device.generator(), RngState.now(device).torch[device.generator().device]
+            )
         host = torch.autograd.graph.saved_tensors_hooks(saves.pack_on_host, saves.unpack)
         with (
             self._observer.unrecorded("its module is checkpointed whole", intercepted=False),
@@ -117,8 +119,8 @@ class TracedRegions(Matcher):
                 preserve_rng_state=device.kind.is_host,
                 context_fn=lambda: (journal.watching(root), second),
             )
-        self._ticks.append((path, range(start, ledger.tick)))
-        if journal.has_changed or Draws.now().digest() != draws.digest():
+        self._op_indices.append((path, range(start, builder.op_index)))
+        if journal.has_changed or RngState.now().digest() != rng.digest():
             self._illegal[path] = (
                 "it changes a Python object, such as a cache (use_cache=False?) or a generator"
             )
@@ -136,14 +138,14 @@ class _Again:
         self._generator, self._start, self._undo = generator, start, ExitStack()
 
     def __enter__(self) -> None:
-        self._undo.enter_context(drawing_from(self._generator, self._start))
+        self._undo.enter_context(rng_state_set(self._generator, self._start))
 
     def __exit__(self, *exception: object) -> None:
         self._undo.close()
 
 
-def _why_not_twice(op: Op, ticks: range, observer: Observer) -> str | None:
-    if any(not storage.made_by_step or storage.born < ticks.start for storage in op.writes):
+def _why_not_twice(op: Op, op_indices: range, observer: Observer) -> str | None:
+    if any(not storage.made_by_step or storage.born < op_indices.start for storage in op.writes):
         return "it writes to a buffer or to its input"
     if any(storage.must_keep is REBOUND for storage in op.reads):
         return REBOUND

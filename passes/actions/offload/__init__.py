@@ -11,7 +11,7 @@ from ...devices.base import Device
 from ...ir.actions import Choices, Packer, Resources, SavedStorage, SavedTensorAction, Variant
 from ...ir.plan import Count, PlanData, Section
 from ...ir.problem import PackedCost
-from ...lower import Setting
+from ...lower import SearchSpace
 from ...lower.problem import Lowered
 from ...simulate import Solution
 from ...simulate.references import Outcome
@@ -54,24 +54,22 @@ class Offload(SavedTensorAction):
             link_seconds=(offload_seconds(nbytes, hardware), fetch_seconds(nbytes, hardware)),
         )
 
-    def variants(self, setting: Setting, baseline: Solution) -> list[Variant]:
+    def variants(self, space: SearchSpace, baseline: Solution) -> list[Variant]:
         """Copies are forbidden, overlapped with compute, or synchronous."""
-        pinned = {state_kind(node) for node, word in setting.pins.items() if word == self.word}
+        pinned = {state_kind(node) for node, word in space.pins.items() if word == self.word}
         found = [] if pinned & {None, OUTPUT} else [Variant(_Copies(are_allowed=False))]
-        if self in setting.allowed:
+        if self in space.allowed:
             overlapped = _Copies(True, None, int(_LARGEST_WINDOW * baseline.peak))
             found += [Variant(overlapped, spends_memory=True), Variant(_Copies())]
         return found
 
-    def variant_in(self, plan: PlanData, setting: Setting) -> _Copies:
+    def variant_in(self, plan: PlanData, space: SearchSpace) -> _Copies:
         return _Copies(window_bytes=Schedule.of(plan).window_bytes)
 
-    def change(self, setting: Setting, variant: _Copies) -> Setting:
-        return (
-            setting if variant.are_allowed else replace(setting, allowed=setting.allowed - {self})
-        )
+    def change(self, space: SearchSpace, variant: _Copies) -> SearchSpace:
+        return space if variant.are_allowed else replace(space, allowed=space.allowed - {self})
 
-    def lower(self, lowered: Lowered, setting: Setting, variant: _Copies) -> Lowered:
+    def lower(self, lowered: Lowered, space: SearchSpace, variant: _Copies) -> Lowered:
         if variant.window_bytes is not None:
             return replace(lowered, window=variant.window_bytes)
         # Room for several large copies, since they come in bursts.

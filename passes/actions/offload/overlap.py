@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from ...ir.actions import Choices, SavedTensorAction
 from ...ir.problem import Problem
 from ...lower.problem import Lowered
-from ...simulate.references import Outcome, Stay
+from ...simulate.references import Lifetime, Outcome
 
 Link = Mapping[int, tuple[float, float]]
 """By node, the seconds that its copy takes to the host, and back."""
@@ -23,19 +23,21 @@ def add_overlap(
 ) -> None:
     problem, window = lowered.problem, lowered.window
     clock, forward_end = (lowered.clock / 1e9).tolist(), lowered.trace.forward_end
-    parks = {}  # Node -> the tick, and the order within it, at which its copy starts.
+    starts = {}  # Node -> the op index, and the order within it, at which its copy starts.
     offloaded = (n for n, choice in enumerate(choices) if choice.action is action)
     for node in offloaded:  # Also those of a dead branch, which never come back.
         saves = lowered.storages[node].saves
         packed = min(((s.packed, s.order) for s in saves), default=(forward_end, 0))
-        parks[node] = max(packed, (problem.values[problem.nodes[node].final].born + 1, -1))
+        starts[node] = max(packed, (problem.values[problem.nodes[node].final].born + 1, -1))
     for op in (problem.ops[number] for number in outcome.taped):
         for position, read in enumerate(op.reads):
             node = problem.values[read].node
             if choices[node].action is action and problem.nodes[node].final == read:
-                parks[node] = min(parks[node], (op.tick, (1 << 62) + position))
-    link = {n: cost.link_seconds for n in parks if (cost := problem.nodes[n].parking(action, -1))}
-    stalled, scope = _leave(lowered, outcome, parks, link, clock)
+                starts[node] = min(starts[node], (op.op_index, (1 << 62) + position))
+    link = {
+        n: cost.link_seconds for n in starts if (cost := problem.nodes[n].packed_cost(action, -1))
+    }
+    stalled, scope = _leave(lowered, outcome, starts, link, clock)
     outcome.seconds += stalled
     outcome.seconds += _return(problem, outcome, window, link, clock)
     outcome.watched |= {} if scope is None else {action: scope}
@@ -44,7 +46,7 @@ def add_overlap(
 def _leave(
     lowered: Lowered,
     outcome: Outcome,
-    parks: dict[int, tuple[int, int]],
+    starts: dict[int, tuple[int, int]],
     link: Link,
     clock: Sequence[float],
 ) -> tuple[float, str | None]:
@@ -53,28 +55,28 @@ def _leave(
     leaving: deque[tuple[int, float]] = deque()
     stalled = link_free = 0.0
 
-    def drain(down_to: int, tick: int) -> None:
+    def drain(down_to: int, op_index: int) -> None:
         nonlocal stalled
         while sum(problem.nodes[number].nbytes for number, _ in leaving) > down_to:
             number, done = leaving.popleft()
             node = problem.nodes[number]
-            stalled = max(stalled, done - clock[tick])
-            if problem.values[node.final].until < tick:
-                outcome.stays.append(
-                    Stay(node.nbytes, problem.values[node.final].until, tick, number)
+            stalled = max(stalled, done - clock[op_index])
+            if problem.values[node.final].until < op_index:
+                outcome.lifetimes.append(
+                    Lifetime(node.nbytes, problem.values[node.final].until, op_index, number)
                 )
 
-    for number in sorted(parks, key=parks.__getitem__):
-        tick = parks[number][0]
-        link_free = max(link_free, clock[tick] + stalled) + link[number][0]
+    for number in sorted(starts, key=starts.__getitem__):
+        op_index = starts[number][0]
+        link_free = max(link_free, clock[op_index] + stalled) + link[number][0]
         leaving.append((number, link_free))
-        drain(window, tick)
+        drain(window, op_index)
     # Free the last copies at the first change of module after they should be done.
     end, changes = lowered.trace.forward_end, lowered.changes_of_scope
-    last = max((tick for tick, _ in parks.values()), default=end)
-    tick = next((t for t in changes if t > last and clock[t] + stalled >= link_free), end)
-    drain(0, tick)
-    return stalled, changes.get(tick)
+    last = max((op_index for op_index, _ in starts.values()), default=end)
+    op_index = next((t for t in changes if t > last and clock[t] + stalled >= link_free), end)
+    drain(0, op_index)
+    return stalled, changes.get(op_index)
 
 
 def _return(
@@ -83,28 +85,28 @@ def _return(
     waiting = deque(fetch_order(problem, outcome))
     ahead: dict[int, tuple[int, float]] = {}  # Node -> when its copy was started, and is done.
     stalled = link_free = 0.0
-    last_tick = -1
+    last_op = -1
 
-    def start(number: int, tick: int) -> tuple[int, float]:
+    def start(number: int, op_index: int) -> tuple[int, float]:
         nonlocal link_free
-        link_free = max(link_free, clock[tick] + stalled) + link[number][1]
-        return tick, link_free
+        link_free = max(link_free, clock[op_index] + stalled) + link[number][1]
+        return op_index, link_free
 
-    for tick, value in outcome.fetches:
+    for op_index, value in outcome.fetches:
         number = problem.values[value].node
         is_final = problem.nodes[number].final == value
         if is_final and number in ahead:
             since, done = ahead.pop(number)
             # Later in a replay, it also waits beside whatever the replay makes before it.
-            until = tick + (tick == last_tick)
-            outcome.stays.append(Stay(problem.nodes[number].nbytes, since, until, number))
+            until = op_index + (op_index == last_op)
+            outcome.lifetimes.append(Lifetime(problem.nodes[number].nbytes, since, until, number))
         else:
-            _, done = start(number, tick)
+            _, done = start(number, op_index)
         if is_final and waiting and waiting[0] == number:
             waiting.popleft()
         room = window - sum(problem.nodes[node].nbytes for node in ahead)
         while waiting and (room := room - problem.nodes[waiting[0]].nbytes) >= 0:
-            ahead[waiting[0]] = start(waiting[0], tick)
+            ahead[waiting[0]] = start(waiting[0], op_index)
             waiting.popleft()
-        stalled, last_tick = max(stalled, done - clock[tick]), tick
+        stalled, last_op = max(stalled, done - clock[op_index]), op_index
     return stalled

@@ -50,13 +50,13 @@ class Scheduler(Packer):
     def pack(self, name: str, storage: UntypedStorage) -> Offloaded:
         copy = _Copy(storage)
         buffer, copy.wait = self.store.copy_out(storage)
-        parked = Offloaded(self, buffer, storage, self._order.get(name))
-        if parked.rank is not None:
-            self._by_rank[parked.rank] = weakref.ref(parked)
+        offloaded = Offloaded(self, buffer, storage, self._order.get(name))
+        if offloaded.rank is not None:
+            self._by_rank[offloaded.rank] = weakref.ref(offloaded)
         self._leaving.append(copy)
-        self._leaving_bytes += parked.nbytes
+        self._leaving_bytes += offloaded.nbytes
         self.drain(self._window)
-        return parked
+        return offloaded
 
     def drain(self, down_to: int = 0) -> None:
         while self._leaving_bytes > down_to:
@@ -84,15 +84,15 @@ class Scheduler(Packer):
         self._ahead.discard(fetched)
         if fetched.rank is None:
             return
-        room = self._window - sum(parked.nbytes for parked in self._ahead)
+        room = self._window - sum(offloaded.nbytes for offloaded in self._ahead)
         for rank in range(fetched.rank + 1, len(self._order)):
-            parked = self._by_rank[rank]() if rank in self._by_rank else None
-            if parked and parked not in self._ahead:
-                room -= parked.nbytes
+            offloaded = self._by_rank[rank]() if rank in self._by_rank else None
+            if offloaded and offloaded not in self._ahead:
+                room -= offloaded.nbytes
                 if room < 0:
                     return
-                parked.start()
-                self._ahead.add(parked)
+                offloaded.start()
+                self._ahead.add(offloaded)
 
 
 class Offloaded:

@@ -17,7 +17,7 @@ from ...ir.names import module_in
 from ...ir.plan import Count, Decision, PlanData, Section
 from ...ir.transforms import Pinnable, Transform
 from ...ir.units import format_bytes
-from ...lower import Setting
+from ...lower import SearchSpace
 from ...simulate import Solution, evaluate
 from .cost import Slices, saved_bytes, slice_sizes, with_sliced_losses
 from .kernel import default_rows
@@ -53,16 +53,16 @@ class LossSlicing(Transform):
     def matcher(self, observer: Observer, saves: TracedSaves, variant: Any) -> LossSites:
         return LossSites(observer)
 
-    def pinnable(self, setting: Setting) -> list[Pinnable]:
-        sites = self.sites(setting.trace)
-        return [Pinnable(site.name, setting.allowed_words) for site in sites if site.in_forward]
+    def pinnable(self, space: SearchSpace) -> list[Pinnable]:
+        sites = self.sites(space.trace)
+        return [Pinnable(site.name, space.allowed_words) for site in sites if site.in_forward]
 
-    def variants(self, setting: Setting, baseline: Solution) -> list[Variant]:
+    def variants(self, space: SearchSpace, baseline: Solution) -> list[Variant]:
         """Just the losses that are pinned, then all in coarse slices, then all in fine ones."""
-        trace, pins, least = setting.trace, setting.pins, _WORTH_SLICING * baseline.peak
+        trace, pins, least = space.trace, space.pins, _WORTH_SLICING * baseline.peak
         sizes = {
-            site.name: slice_sizes(trace, site, setting.hardware)
-            for site in (self.sites(trace) if _SLICED in setting.allowed_words else ())
+            site.name: slice_sizes(trace, site, space.hardware)
+            for site in (self.sites(trace) if _SLICED in space.allowed_words else ())
             if site.in_forward and not site.refusal and pins.get(site.name) != KEEP.word
             if saved_bytes(trace, site) >= least or pins.get(site.name) == _SLICED
         }
@@ -72,8 +72,8 @@ class LossSlicing(Transform):
         grades = dict.fromkeys(zip(*sizes.values(), strict=True))
         return [Variant(tuple(pinned)), *(Variant(tuple(map(Slices, sizes, r))) for r in grades)]
 
-    def variant_in(self, plan: PlanData, setting: Setting) -> tuple[Slices, ...]:
-        sites, upcasts = {s.name: s for s in self.sites(setting.trace)}, Losses.of(plan).upcasts
+    def variant_in(self, plan: PlanData, space: SearchSpace) -> tuple[Slices, ...]:
+        sites, upcasts = {s.name: s for s in self.sites(space.trace)}, Losses.of(plan).upcasts
         if unknown := [d.node for d in self.decisions_in(plan) if d.node not in sites]:
             raise plan_mismatch(f"The plan decides {unknown[0]}, which the step does not make")
         found = []
@@ -84,14 +84,14 @@ class LossSlicing(Transform):
             found.append(Slices(site.name, rows, site.name in upcasts))
         return tuple(found)
 
-    def change(self, setting: Setting, variant: tuple[Slices, ...]) -> Setting:
-        trace = setting.trace
+    def change(self, space: SearchSpace, variant: tuple[Slices, ...]) -> SearchSpace:
+        trace = space.trace
         if variant and variant not in trace.rewritten:
-            sites, hardware = self.sites(trace), setting.hardware
+            sites, hardware = self.sites(trace), space.hardware
             trace.rewritten[variant] = with_sliced_losses(trace, sites, variant, hardware)
-        return replace(setting, trace=trace.rewritten[variant]) if variant else setting
+        return replace(space, trace=trace.rewritten[variant]) if variant else space
 
-    def decisions(self, solution: Solution, setting: Setting) -> list[Decision]:
+    def decisions(self, solution: Solution, space: SearchSpace) -> list[Decision]:
         rows = {each.site: each.rows for each in solution.lowered.variants.get(self, ())}
 
         def decision(site: LossSite) -> Decision:
@@ -103,13 +103,13 @@ class LossSlicing(Transform):
             return Decision(
                 node=site.name,
                 module=module_in(site.name),
-                size_bytes=saved_bytes(setting.trace, site),
+                size_bytes=saved_bytes(space.trace, site),
                 recompute_flops=math.prod(site.shape),
                 only=(KEEP.word,) if site.refusal else (KEEP.word, _SLICED),
                 **own,
             )
 
-        return [decision(s) for s in self.sites(setting.trace) if s.in_forward and s.backward]
+        return [decision(s) for s in self.sites(space.trace) if s.in_forward and s.backward]
 
     def section(self, solution: Solution) -> Losses:
         sites = [s for s in self.sites(solution.lowered.trace) if s.in_forward and not s.refusal]
@@ -128,11 +128,11 @@ class LossSlicing(Transform):
     def label(self, decision: Decision) -> str | None:
         return f"{LABEL} in slices" if decision.action == _SLICED else None
 
-    def advice(self, setting: Setting, solution: Solution, baseline: Solution) -> list[str]:
-        trace, notes, worth = setting.trace, [], _WORTH_A_NOTE * solution.peak
+    def advice(self, space: SearchSpace, solution: Solution, baseline: Solution) -> list[str]:
+        trace, notes, worth = space.trace, [], _WORTH_A_NOTE * solution.peak
         outside = (site for site in self.sites(trace) if not (site.in_forward or site.refusal))
         if slices := tuple(Slices(site.name, default_rows(site.shape[0])) for site in outside):
-            lowered = setting.lowered({self: slices})
+            lowered = space.lowered({self: slices})
             saving = baseline.peak - evaluate(lowered, lowered.problem.keep_all()).peak
             if saving >= worth:
                 notes.append(

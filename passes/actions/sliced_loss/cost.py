@@ -58,7 +58,7 @@ def with_sliced_losses(
 def saved_bytes(trace: Trace, site: LossSite) -> int:
     """What the loss saves for backward when it is left alone."""
     ops = ops_of(trace.graph)
-    made = [storage for tick in site.forward for storage in ops[tick].makes]
+    made = [storage for op_index in site.forward for storage in ops[op_index].makes]
     return sum(storage.nbytes for storage in (*made, *site.redone) if storage.saves)
 
 
@@ -68,16 +68,16 @@ def _slice(
     metas = [node.meta for node in op_nodes(graph)]
     start, first, last = site.forward.start, site.backward[0], site.backward[-1]
 
-    def set_scratch(tick: int, nbytes: float) -> None:
-        metas[tick]["cost"] = metas[tick]["cost"]._replace(scratch_bytes=math.ceil(nbytes))
+    def set_scratch(op_index: int, nbytes: float) -> None:
+        metas[op_index]["cost"] = metas[op_index]["cost"]._replace(scratch_bytes=math.ceil(nbytes))
 
-    for ticks in (site.forward, site.backward):
-        for tick in ticks:
-            set_scratch(tick, 0)
-            for storage in metas[tick]["op"].makes:
-                if storage.freed <= ticks[-1] + 1:
+    for op_indices in (site.forward, site.backward):
+        for op_index in op_indices:
+            set_scratch(op_index, 0)
+            for storage in metas[op_index]["op"].makes:
+                if storage.freed <= op_indices[-1] + 1:
                     storage.nbytes, storage.saves = 0, []
-                elif tick >= first:
+                elif op_index >= first:
                     storage.born = first  # The gradient of the logits is filled slice by slice.
     for storage in redone:  # The nodes that saved these are bypassed, and go with them.
         storage.saves = [save for save in storage.saves if not first <= save.released <= last + 1]
@@ -100,7 +100,9 @@ def _slice(
 def _redo_seconds(trace: Trace, site: LossSite, hardware: Hardware) -> float:
     """Making the log-probabilities again, more passes over the logits, and their checksums."""
     nodes = op_nodes(trace.graph)
-    metas = (nodes[tick].meta for tick in sorted({*site.forward, *(s.born for s in site.redone)}))
+    metas = (
+        nodes[op_index].meta for op_index in sorted({*site.forward, *(s.born for s in site.redone)})
+    )
     redone = sum(
         meta["cost"].seconds
         for meta in metas

@@ -51,7 +51,7 @@ class LossSites(Matcher):
         self._observer, self._scopes = observer, observer.scopes
         # Only a record is held, so that the trace's lifetimes stay Python's own.
         self.origins = Origins(
-            lambda source, _: (observer.ledger.record_of(source), observer.ledger.tick)
+            lambda source, _: (observer.builder.record_of(source), observer.builder.op_index)
         )
         self._upcasts: set[Storage] = set()
         self._found: list[tuple[LossSite, range, list[Link[tuple[Storage, int]]]]] = []
@@ -64,7 +64,7 @@ class LossSites(Matcher):
                 return run()
         self.origins.note(func, args, kwargs, result := run())
         if is_upcast(func, args, kwargs):
-            self._upcasts.add(self._observer.ledger.record_of(result))
+            self._upcasts.add(self._observer.builder.record_of(result))
         return result
 
     def _outside_name(self) -> str:
@@ -73,13 +73,13 @@ class LossSites(Matcher):
     @contextmanager
     def _around(self, call: LossCall) -> Iterator[None]:
         observer, scopes, scores = self._observer, self._scopes, call.scores
-        in_forward = observer.ledger.phase == "forward"
+        in_forward = observer.builder.phase == "forward"
         name = (
             node_name(scopes.current, scopes.name_op(LABEL)) if in_forward else self._outside_name()
         )
         links = self.origins.take(call)
         refusal = why_not_sliced(call, links) if call.is_trained else "it needs no gradient"
-        first_tick, first_node = observer.ledger.tick, next_sequence_number()
+        first_op, first_node = observer.builder.op_index, next_sequence_number()
         # Its weighted, smoothed form also gives other bits under a dispatch mode.
         with observer.unrecorded("it is part of a cross-entropy"):
             yield
@@ -87,13 +87,13 @@ class LossSites(Matcher):
             site = LossSite(
                 name=name,
                 in_forward=in_forward,
-                forward=range(first_tick, observer.ledger.tick),
+                forward=range(first_op, observer.builder.op_index),
                 shape=shape_of(scores),
                 needs_softmax=not call.takes_logits,
                 smooths_by_weight=call.label_smoothing > 0 and call.weight is not None,
                 itemsize=max((dtype.itemsize for _, dtype in route_of(call, links)), default=0),
                 aligned_rows=call.aligned_rows,
-                logits=None if refusal else observer.ledger.record_of(scores),
+                logits=None if refusal else observer.builder.record_of(scores),
                 refusal=refusal,
             )
         self._found.append((site, range(first_node, next_sequence_number()), links))
@@ -133,7 +133,7 @@ class LossSites(Matcher):
             site.redone += filter(None, [site.logits])
             if site.in_forward:  # The run must see this call too, in whichever module makes it.
                 self._observer.intercepted.add(
-                    module_of(ops_of(self._observer.ledger.graph)[link.source[1] - 1].scope)
+                    module_of(ops_of(self._observer.builder.graph)[link.source[1] - 1].scope)
                 )
             site.logits, bypassed = link.source[0], list(path)
         return bypassed
@@ -141,7 +141,7 @@ class LossSites(Matcher):
     def _only_the_loss_reads(self, site: LossSite) -> bool:
         if len(site.redone) != 1 or (upcast := site.redone[0]) not in self._upcasts:
             return False
-        is_shared = any(op.tick not in site.forward for op in readers_of(upcast))
+        is_shared = any(op.op_index not in site.forward for op in readers_of(upcast))
         return upcast.freed <= site.backward[0] and not (is_shared or upcast.no_recompute)
 
     def _refusal(self, site: LossSite) -> str | None:

@@ -15,7 +15,7 @@ from ...ir.errors import plan_mismatch
 from ...ir.names import split_name
 from ...ir.plan import Decision, PlanData
 from ...ir.transforms import Pinnable, Transform
-from ...lower import Setting
+from ...lower import SearchSpace
 from ...lower.problem import Lowered
 from ...simulate import Solution
 from .cost import LoweredStates, State, Update, state_nodes
@@ -53,8 +53,8 @@ class _Form(NamedTuple):
 class StateOffloading(Transform):
     section_type = Optimizing
 
-    def options_in(self, setting: Setting) -> StateOptions:
-        return setting.options.get(self, StateOptions())
+    def options_in(self, space: SearchSpace) -> StateOptions:
+        return space.options.get(self, StateOptions())
 
     def update_in(self, solution: Solution) -> Update | None:
         """None unless the solution counts on `offload_states`."""
@@ -62,61 +62,61 @@ class StateOffloading(Transform):
         return states.update if isinstance(states, LoweredStates) else None
 
     def matcher(self, observer: Observer, saves: TracedSaves, variant: Any) -> StateMatcher:
-        return StateMatcher(observer.ledger)
+        return StateMatcher(observer.builder)
 
-    def pinnable(self, setting: Setting) -> list[Pinnable]:
-        words, nodes = (KEEP.word, OFFLOADED), self._nodes(setting, {})
+    def pinnable(self, space: SearchSpace) -> list[Pinnable]:
+        words, nodes = (KEEP.word, OFFLOADED), self._nodes(space, {})
         return [Pinnable(node.name, words, by_name_only=node.kind == OUTPUT) for node in nodes]
 
-    def variants(self, setting: Setting, baseline: Solution) -> list[Variant]:
+    def variants(self, space: SearchSpace, baseline: Solution) -> list[Variant]:
         """As nodes, gradients are charged for the whole step. Kept ones come only in backward."""
-        update, accumulates = self.options_in(setting)
-        pinned = {state_kind(node) for node, word in setting.pins.items() if word == OFFLOADED}
+        update, accumulates = self.options_in(space)
+        pinned = {state_kind(node) for node, word in space.pins.items() if word == OFFLOADED}
         if not update or accumulates or GRADIENTS in pinned:
             return [Variant(_Form())]
         return [Variant(_Form()), Variant(_Form(keeps_gradients=True), is_worth_a_quick_look=False)]
 
-    def variant_in(self, plan: PlanData, setting: Setting) -> _Form:
+    def variant_in(self, plan: PlanData, space: SearchSpace) -> _Form:
         offloaded = frozenset(offloaded_in(plan) | offloaded_in(plan, outputs=True))
         return _Form(False, Optimizing.of(plan).steps_in_buckets, offloaded)
 
-    def change(self, setting: Setting, variant: _Form) -> Setting:
-        update, accumulates = self.options_in(setting)
-        if update and update.in_pieces and variant.may_use_buckets:
-            return replace(setting, optimizer=update.in_pieces)
-        whole = StateOptions(update and update._replace(in_pieces=None), accumulates)
-        return replace(setting, options={**setting.options, self: whole})
+    def change(self, space: SearchSpace, variant: _Form) -> SearchSpace:
+        update, accumulates = self.options_in(space)
+        if update and update.in_buckets and variant.may_use_buckets:
+            return replace(space, optimizer=update.in_buckets)
+        whole = StateOptions(update and update._replace(in_buckets=None), accumulates)
+        return replace(space, options={**space.options, self: whole})
 
-    def lower(self, lowered: Lowered, setting: Setting, variant: _Form) -> Lowered:
-        update, accumulates = self.options_in(setting)
-        nodes = self._nodes(setting, setting.pins, variant.keeps_gradients)
+    def lower(self, lowered: Lowered, space: SearchSpace, variant: _Form) -> Lowered:
+        update, accumulates = self.options_in(space)
+        nodes = self._nodes(space, space.pins, variant.keeps_gradients)
         if (offloaded := variant.offloaded) is not None:
             if unknown := sorted(offloaded - {node.name for node in nodes}):
                 raise plan_mismatch(f"The plan offloads {unknown[0]}, which this step cannot")
             nodes = [node._replace(allowed=(node.name in offloaded,)) for node in nodes]
         if not (nodes or update):
             return lowered
-        forward = int(lowered.clock[setting.trace.backward_start]) / 1e9
+        forward = int(lowered.clock[space.trace.backward_start]) / 1e9
         compute = forward, lowered.step_seconds - forward
-        states = LoweredStates(nodes, setting.hardware, update, accumulates, compute)
+        states = LoweredStates(nodes, space.hardware, update, accumulates, compute)
         return replace(lowered, lasting=states)
 
     def _nodes(
-        self, setting: Setting, pins: Mapping[str, str], keeps_gradients: bool = False
+        self, space: SearchSpace, pins: Mapping[str, str], keeps_gradients: bool = False
     ) -> list[State]:
-        update = self.options_in(setting).update
+        update = self.options_in(space).update
         kinds = {WEIGHTS, GRADIENTS, OPTIMIZER_STATE} if update else set()
         kinds -= {GRADIENTS} if keeps_gradients else set()
-        if any(action.uses_host for action in setting.allowed) and not why_no_host_memory():
+        if any(action.uses_host for action in space.allowed) and not why_no_host_memory():
             kinds.add(OUTPUT)
-        return state_nodes(setting.trace, setting.hardware, update, kinds, pins)
+        return state_nodes(space.trace, space.hardware, update, kinds, pins)
 
-    def decisions(self, solution: Solution, setting: Setting) -> list[Decision]:
+    def decisions(self, solution: Solution, space: SearchSpace) -> list[Decision]:
         """An output is listed only if it leaves."""
         if not (states := solution.lowered.lasting):
             return []
         offloaded, decisions = {states.names[number] for number in solution.moved}, []
-        for node in self._nodes(replace(setting, trace=solution.lowered.trace), {}):
+        for node in self._nodes(replace(space, trace=solution.lowered.trace), {}):
             leaves, can_leave = node.name in offloaded, True in node.allowed
             reason = "copying is its cheapest way off the device" if leaves else KEEP.reason
             if leaves or node.kind != OUTPUT:
@@ -135,7 +135,7 @@ class StateOffloading(Transform):
 
     def section(self, solution: Solution) -> Optimizing:
         update = self.update_in(solution)
-        return Optimizing(steps_in_buckets=bool(update and update.in_pieces))
+        return Optimizing(steps_in_buckets=bool(update and update.in_buckets))
 
     def decisions_in(self, plan: PlanData) -> list[Decision]:
         return [decision for decision in plan.decisions if state_kind(decision.node)]

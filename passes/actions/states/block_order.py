@@ -1,4 +1,4 @@
-"""Tell the conveyor which block runs now, and which ran after it the last time."""
+"""Tell the prefetcher which block runs now, and which ran after it the last time."""
 
 import weakref
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -15,12 +15,12 @@ from ...torch_compat.autograd import in_backward
 from ...torch_compat.modes import Unobserved
 from .host_storage import on_several_streams
 from .nodes import GRADIENTS, WEIGHTS
-from .prefetcher import Conveyor, Load
+from .prefetcher import WeightPrefetcher, WorkingSet
 
 
-class Prefetcher:
-    def __init__(self, conveyor: Conveyor, on_backward: Callable[[], None]) -> None:
-        self._conveyor, self._on_backward = conveyor, weakref.WeakMethod(on_backward)
+class BlockOrder:
+    def __init__(self, prefetcher: WeightPrefetcher, on_backward: Callable[[], None]) -> None:
+        self._prefetcher, self._on_backward = prefetcher, weakref.WeakMethod(on_backward)
         self._blocks: dict[str, list[nn.Parameter]] = {}
         self._block_of: dict[object, str] = {}
         """By a module's id, and by a weight's storage."""
@@ -30,14 +30,14 @@ class Prefetcher:
         """That of the last forward, on which its backward runs too."""
 
     def follow(
-        self, model: nn.Module, blocks: Mapping[str, list[nn.Parameter]], away: Container[str]
+        self, model: nn.Module, blocks: Mapping[str, list[nn.Parameter]], offloaded: Container[str]
     ) -> None:
-        if not self._conveyor.fetches:
+        if not self._prefetcher.fetches:
             return
         self._blocks = {
-            block: list(filter(self._conveyor.homes.can_move, members))
+            block: list(filter(self._prefetcher.host_pool.can_move, members))
             for block, members in blocks.items()
-            if any(node_name(block, kind) in away for kind in (WEIGHTS, GRADIENTS))
+            if any(node_name(block, kind) in offloaded for kind in (WEIGHTS, GRADIENTS))
         }
         owners = {id(p): block for block in self._blocks for p in blocks[block]}
         self._block_of = {p.untyped_storage(): b for b, own in self._blocks.items() for p in own}
@@ -54,7 +54,7 @@ class Prefetcher:
     @contextmanager
     def following(self) -> Iterator[None]:
         """Over one forward."""
-        self.stream = self._conveyor.homes.device.stream()
+        self.stream = self._prefetcher.host_pool.device.stream()
         running: list[tuple[nn.Module, str]] = []
 
         def enter(module: nn.Module, args: Any) -> None:
@@ -73,7 +73,7 @@ class Prefetcher:
 
         with on_module_calls(enter, leave):
             yield
-        self._conveyor.finish()
+        self._prefetcher.finish()
         self.rest()
 
     def before_reading(self, storage: UntypedStorage) -> None:
@@ -85,7 +85,7 @@ class Prefetcher:
         (before, last), backward = self._recent, in_backward()
         if block not in self._blocks:
             return
-        if self._conveyor.homes.device.stream() != self.stream:
+        if self._prefetcher.host_pool.device.stream() != self.stream:
             raise on_several_streams(block)
         if block == last:
             return
@@ -99,14 +99,14 @@ class Prefetcher:
             order = list(self._blocks)[:: -1 if backward else 1]
             following = [*order, ""][order.index(block) + 1]
         with Unobserved():
-            self._conveyor.advance(self._load(block, backward), self._load(following, backward))
+            self._prefetcher.advance(self._load(block, backward), self._load(following, backward))
 
-    def _load(self, block: str, backward: bool) -> Load:
+    def _load(self, block: str, backward: bool) -> WorkingSet:
         weights = self._blocks.get(block, [])
         gradients = (weight.grad for weight in weights if backward and weight.grad is not None)
-        return Load(weights, list(filter(self._conveyor.homes.can_move, gradients)))
+        return WorkingSet(weights, list(filter(self._prefetcher.host_pool.can_move, gradients)))
 
 
-def _in_backward(reference: weakref.ref[Prefetcher], block: str, gradients: Any) -> None:
-    if prefetcher := reference():
-        prefetcher.use(block)
+def _in_backward(reference: weakref.ref[BlockOrder], block: str, gradients: Any) -> None:
+    if block_order := reference():
+        block_order.use(block)

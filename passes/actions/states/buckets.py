@@ -1,4 +1,4 @@
-"""Make an optimizer's one step go over its parameters a piece at a time, if its source allows.
+"""Make an optimizer's one step go over its parameters a bucket at a time, if its source allows.
 
 Its own loop over `param_groups` is handed more and smaller groups. So hooks, schedulers and
 closures see one step, and everybody else sees the groups as they are.
@@ -21,33 +21,33 @@ from ...introspect.tensors import is_bare
 from ...torch_compat.optimizers import has_own_step
 
 Group = dict[str, Any]
-Piece = list[Tensor]
-Visit = Callable[[Piece, Piece], None]
-"""Called before each piece, with it and the next. After the last, both are empty."""
+Bucket = list[Tensor]
+Visit = Callable[[Bucket, Bucket], None]
+"""Called before each bucket, with it and the next. After the last, both are empty."""
 
 # Fewer would hold more at once, and more would only add launches.
-_PIECES = 48
+_BUCKETS = 48
 
 
-def cut(groups: Sequence[Sequence[Tensor]], count: int = _PIECES) -> list[list[Piece]]:
-    """The pieces of each group. None is larger than the largest parameter, or a share of all."""
+def into_buckets(groups: Sequence[Sequence[Tensor]], count: int = _BUCKETS) -> list[list[Bucket]]:
+    """The buckets of each group. None is larger than the largest parameter, or a share of all."""
     sizes = [p.numel() * p.element_size() * p.requires_grad for group in groups for p in group]
     most, remaining = max(*sizes, sum(sizes) // count, 0), iter(sizes)
-    found: list[list[Piece]] = []
+    found: list[list[Bucket]] = []
     for group in groups:
-        pieces: list[Piece] = [[]]
+        buckets: list[Bucket] = [[]]
         filled = 0
         for parameter, size in zip(group, remaining, strict=False):
             if filled + size > most:
-                pieces.append([])
+                buckets.append([])
                 filled = 0
-            pieces[-1].append(parameter)
+            buckets[-1].append(parameter)
             filled += size
-        found.append(pieces)
+        found.append(buckets)
     return found
 
 
-class InPieces(list[Group]):
+class InBuckets(list[Group]):
     """Stands for `param_groups` during a step."""
 
     def __init__(self, optimizer: Optimizer, visit: Visit | None = None) -> None:
@@ -57,16 +57,16 @@ class InPieces(list[Group]):
 
     def __iter__(self) -> Iterator[Group]:
         is_own = sys._getframe(1).f_code is self._step  # noqa: SLF001
-        return self._pieces() if is_own else super().__iter__()
+        return self._buckets() if is_own else super().__iter__()
 
-    def _pieces(self) -> Iterator[Group]:
-        cuts = cut([group["params"] for group in self])
-        following: Iterator[Piece] = iter([*itertools.chain(*cuts), []][1:])
-        for group, pieces in zip(self, cuts, strict=True):
-            for piece in pieces:
+    def _buckets(self) -> Iterator[Group]:
+        by_group = into_buckets([group["params"] for group in self])
+        following: Iterator[Bucket] = iter([*itertools.chain(*by_group), []][1:])
+        for group, buckets in zip(self, by_group, strict=True):
+            for bucket in buckets:
                 if self._visit:
-                    self._visit(piece, next(following))
-                yield group | {"params": piece}
+                    self._visit(bucket, next(following))
+                yield group | {"params": bucket}
         if self._visit:
             self._visit([], [])
 

@@ -25,7 +25,7 @@ _SHOWN_AS = {
     OPTIMIZER_STATE: "optimizer state",
     OUTPUT: "held output",
 }
-# What the conveyor holds: the load in use, the next, and the last if that was written.
+# The prefetcher holds the block in use, the next one, and the last one if that was written.
 _LOADS_READ, _LOADS_WRITTEN = 2, 3
 # Assumptions: a hidden copy costs this share of its time, and an update has this many passes.
 _HIDDEN_SHARE, _MICRO_BATCHES = 0.05, 2
@@ -39,18 +39,18 @@ class Update(NamedTuple):
 
     state: dict[str, list[int]]
     """By block, the size of each tensor."""
-    in_pieces: OptimizerMemory | None
+    in_buckets: OptimizerMemory | None
     """If it can step a few parameters at a time."""
-    piece_bytes: int
-    """The most weights in one piece."""
-    piece_state_bytes: int
+    bucket_bytes: int
+    """The most weights in one bucket."""
+    bucket_state_bytes: int
 
 
 class State(NamedTuple):
     name: str
     kind: str
     parts: tuple[tuple[int, int], ...]
-    """The bytes of each storage, and the tick from which it can be away."""
+    """The bytes of each storage, and the op index from which it can be offloaded."""
     nbytes: int
     host_bytes: int
     reused_bytes: int
@@ -86,11 +86,11 @@ class LoweredStates:
         """The CPU computes on a mapped file as it does on any memory."""
         return not self.hardware.kind.is_host
 
-    def relief(self, moved: Iterable[int], ticks: int) -> dict[str, Profile]:
-        changes: dict[str, Profile] = defaultdict(lambda: np.zeros(ticks, np.int64))
+    def saving(self, moved: Iterable[int], op_count: int) -> dict[str, Profile]:
+        changes: dict[str, Profile] = defaultdict(lambda: np.zeros(op_count, np.int64))
         for node in map(self.nodes.__getitem__, moved):
-            for nbytes, tick in node.parts:
-                changes[_SHOWN_AS[node.kind]][min(tick, ticks - 1)] += nbytes
+            for nbytes, op_index in node.parts:
+                changes[_SHOWN_AS[node.kind]][min(op_index, op_count - 1)] += nbytes
         return {kind: np.cumsum(change) for kind, change in changes.items()}
 
     def cost(self, moved: Iterable[int], fetch_seconds: float = 0.0) -> LastingCost:
@@ -110,11 +110,13 @@ class LoweredStates:
         if self.fetches:
             during = min(total[WEIGHTS], _LOADS_READ * largest[WEIGHTS])
             during += min(total[GRADIENTS], _LOADS_WRITTEN * largest[GRADIENTS])
-        if not (update and update.in_pieces):  # Its first step makes all state on the device.
+        if not (update and update.in_buckets):  # Its first step makes all state on the device.
             return during, total[OPTIMIZER_STATE]
         loads = _LOADS_WRITTEN * self.fetches
-        state = min(total[OPTIMIZER_STATE], max(1, loads) * update.piece_state_bytes)
-        others = (min(nbytes, loads * update.piece_bytes) for nbytes in (trained, total[GRADIENTS]))
+        state = min(total[OPTIMIZER_STATE], max(1, loads) * update.bucket_state_bytes)
+        others = (
+            min(nbytes, loads * update.bucket_bytes) for nbytes in (trained, total[GRADIENTS])
+        )
         return during, state + sum(others)
 
     def _seconds(self, total: Counter[str], reused: Counter[str], fetch_seconds: float) -> float:
@@ -179,7 +181,7 @@ def state_nodes(
             gradients = members.get(node_name(split_name(name)[0], GRADIENTS), ())
             reused = min(nbytes, sum(s.nbytes for s in gradients))
         elif kind == OUTPUT:
-            reads = sum(op.tick >= trace.forward_end for op in readers_of(own_storages[0]))
+            reads = sum(op.op_index >= trace.forward_end for op in readers_of(own_storages[0]))
             host_bytes, reused = 2 * host_bytes, nbytes * max(reads, bool(own_storages[0].saves))
         allowed = {KEEP.word: (False,), OFFLOADED: (True,)}.get(pins.get(name, ""), (False, True))
         if kind == WEIGHTS and any(map(is_written, own_storages)):

@@ -1,6 +1,6 @@
 """Move a storage's bytes to the host while it stays valid where it is.
 
-Its pointer is swapped for a home: host memory that the device can address. Tensors keep their
+Its pointer is swapped for one to host memory that the device can address. Tensors keep their
 identity, device and views, and kernels give the same bits. The swap is one call, made after the
 copy, so whatever interrupts a move leaves the storage whole.
 """
@@ -17,7 +17,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from ...devices.base import Bytes, Device, HostMemory, Wait
 from ...introspect.checksums import Checksum, checksum
-from ...introspect.tensors import HOMES, as_bytes, is_away, is_bare, is_plain, viewing
+from ...introspect.tensors import HOST_STORAGE, as_bytes, is_bare, is_offloaded, is_plain, viewing
 from ...ir import PathLike
 from ...ir.errors import PlannerError
 from ...torch_compat.modes import Unobserved
@@ -43,8 +43,8 @@ class Move:
             self._wait()  # Neither side may be freed under the copy.
 
 
-class Homes:
-    """Hands out homes, and takes each back when its storage dies."""
+class HostPool:
+    """Hands out host memory, and takes it back when its storage dies."""
 
     def __init__(self, device: Device, directory: PathLike | None) -> None:
         self.device, self._directory = device, directory
@@ -63,51 +63,51 @@ class Homes:
 
     def send(self, storage: UntypedStorage, is_ours: bool = True) -> None:
         """Unless it `is_ours`, its block may be another stream's, which would reuse it at once."""
-        if not is_away(storage):
+        if not is_offloaded(storage):
             move = self.start_out(storage)
             if not is_ours:
                 self.device.synchronize()
             move.finish()
 
-    def checksum_at_home(self, storage: UntypedStorage) -> tuple[Checksum, Wait]:
+    def checksum_on_host(self, storage: UntypedStorage) -> tuple[Checksum, Wait]:
         return self._memory.beside(partial(checksum, storage))
 
     def start_out(self, storage: UntypedStorage) -> Move:
-        if len(HOMES.get(storage, ())) != storage.nbytes():
-            HOMES[storage] = self._lease(storage.nbytes(), storage.data_ptr() % _ALIGNMENT)
-        home = HOMES[storage]
+        if len(HOST_STORAGE.get(storage, ())) != storage.nbytes():
+            HOST_STORAGE[storage] = self._lease(storage.nbytes(), storage.data_ptr() % _ALIGNMENT)
+        host_array = HOST_STORAGE[storage]
         with Unobserved():
-            wait = self._memory.copy_out(torch.from_numpy(home), as_bytes(storage))
-            return Move(storage, self._memory.mapped(home), wait)
+            wait = self._memory.copy_out(torch.from_numpy(host_array), as_bytes(storage))
+            return Move(storage, self._memory.mapped(host_array), wait)
 
     def start_in(self, storage: UntypedStorage) -> Move:
         skew = storage.data_ptr() % _ALIGNMENT
         with Unobserved():
             target = UntypedStorage(storage.nbytes() + skew, device=storage.device)
             target = target[skew:] if skew else target
-            wait = self._memory.copy_in(as_bytes(target), torch.from_numpy(HOMES[storage]))
+            wait = self._memory.copy_in(as_bytes(target), torch.from_numpy(HOST_STORAGE[storage]))
         return Move(storage, target, wait)
 
     def drop(self, storage: UntypedStorage) -> None:
         """Free the device's copy of a storage that has not changed since it came in."""
         with Unobserved():
-            swap_memory(storage, self._memory.mapped(HOMES[storage]))
+            swap_memory(storage, self._memory.mapped(HOST_STORAGE[storage]))
 
     def bring_back(self, storage: UntypedStorage) -> None:
         """For good."""
-        if is_away(storage):
+        if is_offloaded(storage):
             if self.device.kind.is_host and has_aliases(storage):  # One may be NumPy's.
-                weakref.finalize(storage, len, HOMES[storage])
+                weakref.finalize(storage, len, HOST_STORAGE[storage])
             self.start_in(storage).finish()
-        HOMES.pop(storage, None)
+        HOST_STORAGE.pop(storage, None)
 
     def adopted(self, source: UntypedStorage) -> UntypedStorage:
         """A copy of a host storage that counts as on the device, and was never there."""
-        home = self._lease(source.nbytes(), 0)
-        self.device.synchronize()  # Queued kernels may still use the home's last content.
-        torch.from_numpy(home).copy_(as_bytes(source))
-        storage = self._memory.mapped(home)
-        HOMES[storage] = home
+        host_array = self._lease(source.nbytes(), 0)
+        self.device.synchronize()  # Queued kernels may still use its last content.
+        torch.from_numpy(host_array).copy_(as_bytes(source))
+        storage = self._memory.mapped(host_array)
+        HOST_STORAGE[storage] = host_array
         return storage
 
     def _lease(self, nbytes: int, skew: int) -> Bytes:
@@ -115,20 +115,20 @@ class Homes:
         fitting = (at for at, region in enumerate(free) if len(region) >= skew + nbytes)
         best = min(fitting, key=lambda at: len(free[at]), default=None)
         region = self._memory.reserve(skew + nbytes) if best is None else free.pop(best)
-        home = region[skew : skew + nbytes]
-        weakref.finalize(home, free.append, region)
-        return home
+        host_array = region[skew : skew + nbytes]
+        weakref.finalize(host_array, free.append, region)
+        return host_array
 
 
 def adopt_parameters(model: nn.Module, device: Device) -> None:
     """One storage at a time, so that the host holds only that one twice."""
-    homes = Homes(device, None)
+    host_pool = HostPool(device, None)
     twins: weakref.WeakKeyDictionary[UntypedStorage, UntypedStorage] = weakref.WeakKeyDictionary()
     for parameter in model.parameters():
         if is_plain(parameter) and parameter.is_cpu and parameter.nbytes > PAGE_BYTES:
             storage, gradient = parameter.untyped_storage(), parameter.grad
             if storage not in twins:
-                twins[storage] = homes.adopted(storage)
+                twins[storage] = host_pool.adopted(storage)
             parameter.data = viewing(twins[storage], parameter)
             if gradient is not None:
                 gradient.data = gradient.to(device.place)
@@ -137,7 +137,7 @@ def adopt_parameters(model: nn.Module, device: Device) -> None:
 def may_be_numpys(storage: UntypedStorage) -> bool:
     """An array would be left pointing at freed memory, if this storage moved."""
     is_marked = storage.device.type == "cpu" and not storage.resizable()
-    return is_marked and storage not in HOMES and has_aliases(storage)
+    return is_marked and storage not in HOST_STORAGE and has_aliases(storage)
 
 
 def refuse_shared_memory(name: str, tensor: Tensor) -> None:

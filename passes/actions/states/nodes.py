@@ -12,7 +12,7 @@ from ...ir.plan import PlanData, Section
 from ...ir.transforms import Matcher
 
 if TYPE_CHECKING:
-    from ...trace.ledger import Ledger
+    from ...trace.graph_builder import GraphBuilder
     from ...trace.tracer import FinishedStep
 
 WEIGHTS, GRADIENTS, OPTIMIZER_STATE, OUTPUT = "weights", "gradients", "optimizer_state", "output"
@@ -47,8 +47,8 @@ class Optimizing(Section):
 class StateMatcher(Matcher):
     """It puts each storage of a state in that state's group."""
 
-    def __init__(self, ledger: "Ledger") -> None:
-        self._ledger = ledger
+    def __init__(self, builder: "GraphBuilder") -> None:
+        self._builder = builder
 
     def finish(self, step: "FinishedStep") -> None:
         blocks = {step.stand_in(p): b for b, own in blocks_of(step.model).items() for p in own}
@@ -56,11 +56,11 @@ class StateMatcher(Matcher):
             if leaf in blocks:
                 record.group, record.settled = node_name(blocks[leaf], GRADIENTS), settled
         for parameter in filter(is_plain, blocks):
-            record = self._ledger.record_of(parameter)
+            record = self._builder.record_of(parameter)
             record.group = record.group or node_name(blocks[parameter], WEIGHTS)
         for count, tensor in enumerate(find_tensors(step.output), 1):
             if is_plain(tensor) and tensor.grad_fn:
-                record = self._ledger.record_of(tensor)
+                record = self._builder.record_of(tensor)
                 if record.made_by_step and record.name and not record.no_recompute:
                     record.group = record.group or output_node(count)
 

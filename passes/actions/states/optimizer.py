@@ -14,24 +14,26 @@ from ...introspect.modules import blocks_of
 from ...ir import PathLike
 from ...ir.errors import PlannerError
 from ...ir.graph import ops_of
-from ...lower import Setting
+from ...lower import SearchSpace
 from ...step.optimizers import Optimizers
 from ...step.workload import Workload
 from ...trace.optimizer import in_turn, trace_optimizer
 from . import STATES, StateOptions
-from .buckets import InPieces, cut, updates_are_independent
+from .buckets import InBuckets, into_buckets, updates_are_independent
 from .cost import Update
 from .host_storage import on_several_streams, refuse_shared_memory
 from .runtime import refuse_parallelism
 
 
-def offloading_states(setting: Setting, workload: Workload, optimizers: Optimizers) -> Setting:
+def offloading_states(
+    space: SearchSpace, workload: Workload, optimizers: Optimizers
+) -> SearchSpace:
     """The same step, whose weights, gradients and optimizer state may now leave the device."""
-    for op in (op for op in ops_of(setting.trace.graph) if op.side_stream):
+    for op in (op for op in ops_of(space.trace.graph) if op.side_stream):
         raise on_several_streams(op.scope)
-    update = _describe_update(optimizers, setting.optimizer, workload, setting.hardware)
+    update = _describe_update(optimizers, space.optimizer, workload, space.hardware)
     own = StateOptions(update, workload.grad_accumulation)
-    return replace(setting, options={**setting.options, STATES: own})
+    return replace(space, options={**space.options, STATES: own})
 
 
 def check_states_can_leave(
@@ -50,12 +52,12 @@ def _describe_update(
     optimizers: Optimizers, whole: OptimizerMemory, workload: Workload, hardware: Hardware
 ) -> Update:
     updates = [_update_of_one(each, whole, workload, hardware) for each in optimizers]
-    split = [update.in_pieces for update in updates if update.in_pieces]
+    split = [update.in_buckets for update in updates if update.in_buckets]
     return Update(
         state={b: [n for update in updates for n in update.state[b]] for b in updates[0].state},
-        in_pieces=in_turn(split) if len(split) == len(updates) else None,
-        piece_bytes=max(update.piece_bytes for update in updates),
-        piece_state_bytes=max(update.piece_state_bytes for update in updates),
+        in_buckets=in_turn(split) if len(split) == len(updates) else None,
+        bucket_bytes=max(update.bucket_bytes for update in updates),
+        bucket_state_bytes=max(update.bucket_state_bytes for update in updates),
     )
 
 
@@ -67,27 +69,33 @@ def _update_of_one(
     if optimizer == "adafactor" and trained:
         optimizer = Adafactor(trained)
     if isinstance(optimizer, str):
-        pieces, can_split = cut([trained])[0], True
+        buckets, can_split = into_buckets([trained])[0], True
         sizes = {p: [p.nbytes] * STATE_TENSORS.get(optimizer, 0) for p in trained}
-        steps = (optimizer_memory(optimizer, [p.nbytes for p in piece], kind) for piece in pieces)
+        steps = (
+            optimizer_memory(optimizer, [p.nbytes for p in bucket], kind) for bucket in buckets
+        )
         split = whole._replace(temporary_bytes=max(step.temporary_bytes for step in steps))
     else:
-        pieces = [p for group in cut([g["params"] for g in optimizer.param_groups]) for p in group]
+        buckets = [
+            p
+            for group in into_buckets([g["params"] for g in optimizer.param_groups])
+            for p in group
+        ]
         can_split = updates_are_independent(optimizer)
         place = workload.device, hardware, workload.parallelism
         split, sizes = trace_optimizer(optimizer, *place, _split if can_split else lambda _: None)
 
     def largest(of: Callable[[Tensor], Iterable[int]]) -> int:
-        own = ([n for p in piece if p.requires_grad for n in of(p)] for piece in pieces)
+        own = ([n for p in bucket if p.requires_grad for n in of(p)] for bucket in buckets)
         return max(sum(map(kind.allocated_bytes, each)) for each in own)
 
     return Update(
         state={b: [n for p in members for n in sizes.get(p, ())] for b, members in blocks.items()},
-        in_pieces=with_clipping(split, len(trained), kind) if can_split else None,
-        piece_bytes=largest(lambda p: [p.nbytes]),
-        piece_state_bytes=largest(lambda p: sizes.get(p, ())),
+        in_buckets=with_clipping(split, len(trained), kind) if can_split else None,
+        bucket_bytes=largest(lambda p: [p.nbytes]),
+        bucket_state_bytes=largest(lambda p: sizes.get(p, ())),
     )
 
 
 def _split(optimizer: Optimizer) -> None:
-    optimizer.param_groups = InPieces(optimizer)
+    optimizer.param_groups = InBuckets(optimizer)

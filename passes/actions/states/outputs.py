@@ -13,7 +13,7 @@ from ...ir.actions import Resources
 from ...ir.plan import PlanData
 from ...torch_compat.modes import Unobserved
 from ...torch_compat.tensors import base_of
-from .host_storage import Homes
+from .host_storage import HostPool
 from .nodes import offloaded_in, output_node
 
 _SMALL = 16
@@ -21,7 +21,7 @@ _SMALL = 16
 
 @dataclass
 class Pool:
-    homes: Homes
+    host_pool: HostPool
     largest: int = 0
 
 
@@ -30,7 +30,7 @@ class Outputs:
         self._planned = offloaded_in(plan, outputs=True)
         pools = resources.shared.setdefault(Pool, {})
         for node in (node for node in self._planned if (device, node) not in pools):
-            pools[device, node] = Pool(Homes(device, resources.offload_dir))
+            pools[device, node] = Pool(HostPool(device, resources.offload_dir))
         self._pools: dict[str, Pool] = {node: pools[device, node] for node in self._planned}
 
     def send(self, output: Any, inputs: Any) -> None:
@@ -41,7 +41,7 @@ class Outputs:
             for count, tensor in enumerate(find_tensors(output), 1):
                 name = output_node(count)
                 pool, is_weight = self._pools.get(name), isinstance(base_of(tensor), nn.Parameter)
-                if is_weight or not (pool and pool.homes.can_move(tensor)):
+                if is_weight or not (pool and pool.host_pool.can_move(tensor)):
                     continue
                 storage = tensor.untyped_storage()
                 # Generation makes many small ones, and NumPy may have been given this one.
@@ -49,7 +49,7 @@ class Outputs:
                     not torch.is_grad_enabled() and _SMALL * tensor.nbytes < self._planned[name]
                 )
                 if storage.resizable() and storage not in given and not is_small:
-                    if storage.nbytes() > pool.largest or pool.homes.process != os.getpid():
+                    if storage.nbytes() > pool.largest or pool.host_pool.process != os.getpid():
                         pool.largest = storage.nbytes()
-                        pool.homes.start_afresh()
-                    pool.homes.send(storage)
+                        pool.host_pool.start_afresh()
+                    pool.host_pool.send(storage)

@@ -22,7 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...devices.base import Device
 from ...devices.cuda import refuse_graph_capture
 from ...introspect.modules import blocks_of
-from ...introspect.tensors import HOMES, find_tensors, is_away, is_plain, viewing
+from ...introspect.tensors import HOST_STORAGE, find_tensors, is_offloaded, is_plain, viewing
 from ...introspect.user_code import Warner
 from ...ir import PathLike
 from ...ir.errors import PlannerError
@@ -32,9 +32,9 @@ from ...patches import Patch
 from ...torch_compat.autograd import after_backward, in_backward
 from ...torch_compat.optimizers import takes_hooks
 from ...torch_compat.tensors import map_tensors
-from .block_order import Prefetcher
-from .buckets import InPieces, Piece, updates_are_independent
-from .host_storage import Homes, may_be_numpys, refuse_shared_memory
+from .block_order import BlockOrder
+from .buckets import Bucket, InBuckets, updates_are_independent
+from .host_storage import HostPool, may_be_numpys, refuse_shared_memory
 from .nodes import (
     GRADIENTS,
     OPTIMIZER_STATE,
@@ -44,7 +44,7 @@ from .nodes import (
     offloaded_in,
     state_kind,
 )
-from .prefetcher import Conveyor, Load
+from .prefetcher import WeightPrefetcher, WorkingSet
 
 _ACTIVE: weakref.WeakSet[States] = weakref.WeakSet()
 
@@ -58,18 +58,18 @@ class States:
     """Parameters are looked up in each forward, since loading or moving a model replaces them."""
 
     def __init__(self, plan: PlanData, device: Device, directory: PathLike | None) -> None:
-        away = offloaded_in(plan)
-        self._away, self._in_pieces = set(away), Optimizing.of(plan).steps_in_buckets
-        sizes = (size for node, size in away.items() if state_kind(node) == GRADIENTS)
-        self.homes = Homes(device, directory if away else directory or os.curdir)
+        offloaded = offloaded_in(plan)
+        self._offloaded, self._in_buckets = set(offloaded), Optimizing.of(plan).steps_in_buckets
+        sizes = (size for node, size in offloaded.items() if state_kind(node) == GRADIENTS)
+        self.host_pool = HostPool(device, directory if offloaded else directory or os.curdir)
         self.prefetches = prefetches(plan)
-        self._conveyor = Conveyor(self.homes, self.prefetches, max(sizes, default=0))
-        self.prefetcher = Prefetcher(self._conveyor, self._end_with_backward)
+        self._prefetcher = WeightPrefetcher(self.host_pool, self.prefetches, max(sizes, default=0))
+        self.block_order = BlockOrder(self._prefetcher, self._end_with_backward)
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._blocks = WeakIdKeyDictionary()
         self._hooked = WeakIdKeyDictionary()
         self._handles: list[Any] = []
-        self._stepped: Piece = []
+        self._stepped: Bucket = []
         self._is_ending, self._warner = False, Warner()
         undo = ExitStack()
         undo.enter_context(_watching_optimizers)
@@ -78,15 +78,15 @@ class States:
         _ACTIVE.add(self)
 
     def serves(self, plan: PlanData, device: Device) -> bool:
-        away = offloaded_in(plan).keys()
-        return away == self._away and device is self.homes.device and self.close.alive
+        offloaded = offloaded_in(plan).keys()
+        return offloaded == self._offloaded and device is self.host_pool.device and self.close.alive
 
     def give_up(self, parameters: list[nn.Parameter]) -> list[Optimizer]:
         """Of the plans that share a parameter, the one that ran last places it."""
         if not any(parameter in self._blocks for parameter in parameters):
             return []
         optimizers = list(self.optimizers)
-        self._conveyor.recover()
+        self._prefetcher.recover()
         _remove(self._handles)
         for table in (self._handles, self._hooked, self._blocks, self.optimizers):
             table.clear()
@@ -94,7 +94,7 @@ class States:
 
     def _is_out(self, parameter: Tensor, kind: str) -> bool:
         block = self._blocks.get(parameter)
-        return block is not None and node_name(block, kind) in self._away
+        return block is not None and node_name(block, kind) in self._offloaded
 
     def _tensors(
         self, parameter: Tensor, optimizers: Iterable[Optimizer]
@@ -102,10 +102,10 @@ class States:
         found = [(WEIGHTS, parameter), (GRADIENTS, parameter.grad)]
         for optimizer in optimizers:
             found += [(OPTIMIZER_STATE, t) for t in find_tensors(optimizer.state.get(parameter))]
-        return [(kind, t) for kind, t in found if t is not None and self.homes.can_move(t)]
+        return [(kind, t) for kind, t in found if t is not None and self.host_pool.can_move(t)]
 
     def place(self, model: nn.Module, optimizers: Iterable[Optimizer] = ()) -> None:
-        if self._away and self.homes.process != os.getpid():
+        if self._offloaded and self.host_pool.process != os.getpid():
             raise PlannerError(
                 "This process was forked from one whose states are offloaded, and would write to "
                 "that one's weights. Apply the plan after forking, or start workers with spawn."
@@ -116,10 +116,10 @@ class States:
         handed_over = [other.give_up(parameters) for other in _active() if other is not self]
         for optimizer in itertools.chain(optimizers, *handed_over):
             self._attach(optimizer)
-        self._conveyor.recover()
+        self._prefetcher.recover()
         self._is_ending = False
         self._settle(parameters)
-        self.prefetcher.follow(model, blocks, self._away)
+        self.block_order.follow(model, blocks, self._offloaded)
 
     def _settle(self, parameters: Iterable[Tensor]) -> None:
         goes_out: dict[torch.UntypedStorage, bool] = {}
@@ -141,25 +141,27 @@ class States:
                     "step may exceed the budget. Delete the arrays and views that refer to it.",
                 )
             else:
-                self.homes.send(storage, is_ours=False)
-        for storage in (s for s, is_out in goes_out.items() if not is_out and s in HOMES):
-            self.homes.bring_back(storage)
+                self.host_pool.send(storage, is_ours=False)
+        for storage in (s for s, is_out in goes_out.items() if not is_out and s in HOST_STORAGE):
+            self.host_pool.bring_back(storage)
 
     def restore(self, model: nn.Module) -> None:
         """Bring everything back, if it fits."""
-        self._conveyor.recover()
+        self._prefetcher.recover()
         tensors = (t for p in model.parameters() for _, t in self._tensors(p, self.optimizers))
-        away = dict.fromkeys(filter(is_away, (tensor.untyped_storage() for tensor in tensors)))
-        room = self.homes.device.available_bytes()
-        if room is not None and sum(storage.nbytes() for storage in away) > room:
+        offloaded = dict.fromkeys(
+            filter(is_offloaded, (tensor.untyped_storage() for tensor in tensors))
+        )
+        room = self.host_pool.device.available_bytes()
+        if room is not None and sum(storage.nbytes() for storage in offloaded) > room:
             self._warner.warn(
                 "room",
                 "The offloaded states do not fit the device, so they stay in host memory. They "
                 "are whole and usable there, but slow.",
             )
         else:
-            for storage in away:
-                self.homes.bring_back(storage)
+            for storage in offloaded:
+                self.host_pool.bring_back(storage)
 
     # Forward and backward
 
@@ -169,15 +171,15 @@ class States:
             yield
             return
         self.place(model)
-        with self.prefetcher.following() if self._conveyor.fetches else nullcontext():
+        with self.block_order.following() if self._prefetcher.fetches else nullcontext():
             yield
         if not torch.is_grad_enabled():
             self._end_pass()
 
     def _after_accumulation(self, parameter: Tensor) -> None:
-        if parameter.grad is not None and self.homes.can_move(parameter.grad):
+        if parameter.grad is not None and self.host_pool.can_move(parameter.grad):
             self._end_with_backward()
-            self._conveyor.send(parameter.grad)
+            self._prefetcher.send(parameter.grad)
 
     def _end_with_backward(self) -> None:
         if not self._is_ending:
@@ -186,11 +188,11 @@ class States:
 
     def _end_pass(self) -> None:
         self._is_ending = False
-        self.prefetcher.rest()
-        device, stream = self.homes.device, self.prefetcher.stream
+        self.block_order.rest()
+        device, stream = self.host_pool.device, self.block_order.stream
         with device.on_stream(stream):
-            self._conveyor.finish()
-            self._conveyor.check()
+            self._prefetcher.finish()
+            self._prefetcher.check()
         if stream != device.stream():  # Backward was called from another, which goes on now.
             device.synchronize()
 
@@ -211,11 +213,11 @@ class States:
             return
         refuse_graph_capture()
         self._attach(optimizer)
-        self._conveyor.recover()
+        self._prefetcher.recover()
         self._stepped = []
-        if self._in_pieces and self._can_split(optimizer):
+        if self._in_buckets and self._can_split(optimizer):
             visit = functools.partial(_weakly(self._visit), weakref.proxy(optimizer))
-            optimizer.param_groups = InPieces(optimizer, visit)
+            optimizer.param_groups = InBuckets(optimizer, visit)
 
     def _can_split(self, optimizer: Optimizer) -> bool:
         if not (can_split := updates_are_independent(optimizer)):
@@ -226,28 +228,28 @@ class States:
             )
         return can_split
 
-    def _visit(self, optimizer: Optimizer, piece: Piece, following: Piece) -> None:
-        def load(parameters: Piece) -> Load:
+    def _visit(self, optimizer: Optimizer, bucket: Bucket, following: Bucket) -> None:
+        def load(parameters: Bucket) -> WorkingSet:
             trained = (p for p in parameters if p.grad is not None)
-            return Load((), [t for p in trained for _, t in self._tensors(p, [optimizer])])
+            return WorkingSet((), [t for p in trained for _, t in self._tensors(p, [optimizer])])
 
         for parameter in self._stepped:  # The first step makes state, and some make it anew.
             for kind, tensor in self._tensors(parameter, [optimizer]):
                 if kind == OPTIMIZER_STATE and self._is_out(parameter, kind):
-                    self._conveyor.send(tensor)
-        self._stepped = piece
-        if self._conveyor.fetches:
-            # Only torch's own code runs between pieces, and it writes nothing unseen.
-            self._conveyor.advance(load(piece), load(following), is_watched=False)
-            if not piece:
-                self._conveyor.finish(is_watched=False)
+                    self._prefetcher.send(tensor)
+        self._stepped = bucket
+        if self._prefetcher.fetches:
+            # Only torch's own code runs between buckets, and it writes nothing unseen.
+            self._prefetcher.advance(load(bucket), load(following), is_watched=False)
+            if not bucket:
+                self._prefetcher.finish(is_watched=False)
 
     def after_step(self, optimizer: Optimizer) -> None:
-        if isinstance(groups := optimizer.param_groups, InPieces):
+        if isinstance(groups := optimizer.param_groups, InBuckets):
             groups.whole[:] = groups[:]
             optimizer.param_groups = groups.whole
         if optimizer in self.optimizers:
-            self._conveyor.recover()
+            self._prefetcher.recover()
             self._settle_state(optimizer)
 
     def _settle_state(self, optimizer: Optimizer) -> None:
@@ -265,7 +267,7 @@ class States:
         if not (tensor.is_cpu and is_plain(tensor) and tensor.nbytes > PAGE_BYTES):
             return tensor
         tensor = tensor.to(parameter.dtype) if parameter.is_floating_point() else tensor
-        return viewing(self.homes.adopted(tensor.untyped_storage()), tensor)
+        return viewing(self.host_pool.adopted(tensor.untyped_storage()), tensor)
 
 
 def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:

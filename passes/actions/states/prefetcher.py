@@ -1,7 +1,7 @@
-"""Bring offloaded states to the device ahead of their use, and take them away after it.
+"""Bring offloaded states to the device ahead of their use, and offload them again after it.
 
-That is only for speed: a state that is away is still valid. At most three loads are on the device:
-the one in use, the next on its way in, and the last on its way out.
+That is only for speed: an offloaded state can still be used. At most three blocks are on the
+device: one being copied in, one running, and one being copied out.
 """
 
 from collections.abc import Iterable
@@ -11,18 +11,18 @@ from torch import Tensor, UntypedStorage
 
 from ...devices.base import Wait
 from ...introspect.checksums import Checksum, Comparisons, checksum
-from ...introspect.tensors import is_away
+from ...introspect.tensors import is_offloaded
 from ...ir.errors import PlannerError
 from ...torch_compat.tensors import version_of
-from .host_storage import Homes, Move
+from .host_storage import HostPool, Move
 
 
-class Load(NamedTuple):
+class WorkingSet(NamedTuple):
     read: Iterable[Tensor] = ()
     written: Iterable[Tensor] = ()
 
 
-class _Trip:
+class _Transfer:
     checksum: Checksum | None = None
     """Of a storage that came in only to be read, or is leaving. It must stay so."""
 
@@ -34,19 +34,19 @@ class _Trip:
         return version_of(self.tensor) != self.version
 
 
-class Conveyor:
-    def __init__(self, homes: Homes, fetches: bool, most_waiting: int) -> None:
+class WeightPrefetcher:
+    def __init__(self, host_pool: HostPool, fetches: bool, most_waiting: int) -> None:
         """Without `fetches`, kernels work on the host's memory, and nothing waits to leave."""
-        self.homes, self.fetches, self._most_waiting = homes, fetches, most_waiting
-        self._arriving: dict[UntypedStorage, _Trip] = {}
-        self._here: dict[UntypedStorage, _Trip] = {}
+        self.host_pool, self.fetches, self._most_waiting = host_pool, fetches, most_waiting
+        self._arriving: dict[UntypedStorage, _Transfer] = {}
+        self._here: dict[UntypedStorage, _Transfer] = {}
         self._waiting: dict[UntypedStorage, Tensor] = {}
-        self._leaving: dict[UntypedStorage, _Trip] = {}
+        self._leaving: dict[UntypedStorage, _Transfer] = {}
         self._comparisons = Comparisons(waits=True)
-        self._at_home: list[tuple[Checksum, Wait, Checksum]] = []
-        """For each recent arrival, the checksum of its home, the wait for that, and its own."""
+        self._on_host: list[tuple[Checksum, Wait, Checksum]] = []
+        """For each recent arrival: its host copy's checksum, the wait for that, and its own."""
 
-    def advance(self, current: Load, following: Load, is_watched: bool = True) -> None:
+    def advance(self, current: WorkingSet, following: WorkingSet, is_watched: bool = True) -> None:
         """If it `is_watched`, a write that no version shows is an error, as it may be lost."""
         if not self.fetches:
             return
@@ -61,33 +61,33 @@ class Conveyor:
         for storage in self._arriving.keys() - now - then.keys():
             del self._arriving[storage]
         for storage, tensor in (now | then).items():
-            if storage not in self._arriving and is_away(storage):
-                self._arriving[storage] = _Trip(tensor, self.homes.start_in(storage))
+            if storage not in self._arriving and is_offloaded(storage):
+                self._arriving[storage] = _Transfer(tensor, self.host_pool.start_in(storage))
         read = {tensor.untyped_storage() for tensor in current.read}
         for storage in now:
-            trip = self._arriving.pop(storage, None)
-            if trip and trip.move and not trip.is_changed:
-                self._here[storage] = trip
-                at_home = self.homes.checksum_at_home(storage) if storage in early else None
-                trip.move.finish()
-                own = checksum(storage) if at_home or storage in read else None
-                trip.move, trip.checksum = None, own if storage in read else None
-                if at_home and own is not None:
-                    self._at_home.append((*at_home, own))
+            transfer = self._arriving.pop(storage, None)
+            if transfer and transfer.move and not transfer.is_changed:
+                self._here[storage] = transfer
+                on_host = self.host_pool.checksum_on_host(storage) if storage in early else None
+                transfer.move.finish()
+                own = checksum(storage) if on_host or storage in read else None
+                transfer.move, transfer.checksum = None, own if storage in read else None
+                if on_host and own is not None:
+                    self._on_host.append((*on_host, own))
 
     def send(self, tensor: Tensor) -> None:
         """Its copy starts a little later, so that the hooks after ours may still change it."""
         storage = tensor.untyped_storage()
         if not self.fetches:
-            self.homes.send(storage)
-        elif not (is_away(storage) or storage in self._here or storage in self._leaving):
+            self.host_pool.send(storage)
+        elif not (is_offloaded(storage) or storage in self._here or storage in self._leaving):
             if storage.nbytes() + sum(s.nbytes() for s in self._waiting) > self._most_waiting:
                 self._send_waiting()
             self._waiting[storage] = tensor
 
     def finish(self, is_watched: bool = True) -> None:
-        """End a pass, with everything away."""
-        self.advance(Load(), Load(), is_watched)
+        """End a pass, with everything offloaded."""
+        self.advance(WorkingSet(), WorkingSet(), is_watched)
         self._send_waiting(is_watched)
 
     def check(self) -> None:
@@ -100,46 +100,46 @@ class Conveyor:
         self._arriving.clear()
         for stranded in (self._leaving, self._here, self._waiting):
             for storage in list(stranded):
-                if trip := self._leaving.get(storage):
-                    trip.move = None
-                self.homes.send(storage)
+                if transfer := self._leaving.get(storage):
+                    transfer.move = None
+                self.host_pool.send(storage)
                 del stranded[storage]
 
     def _compare_arrivals(self) -> None:
-        while self._at_home:
-            at_home, wait, own = self._at_home.pop()
+        while self._on_host:
+            on_host, wait, own = self._on_host.pop()
             wait()
-            self._comparisons.compare(at_home, own, _changed_unseen)
+            self._comparisons.compare(on_host, own, _changed_unseen)
 
     def _send_waiting(self, is_watched: bool = True) -> None:
-        for storage, trip in list(self._leaving.items()):
-            if trip.move and not trip.is_changed:
-                self._compare(storage, trip)
-                trip.move.finish()
-            trip.move = None
-            self.homes.send(storage)
+        for storage, transfer in list(self._leaving.items()):
+            if transfer.move and not transfer.is_changed:
+                self._compare(storage, transfer)
+                transfer.move.finish()
+            transfer.move = None
+            self.host_pool.send(storage)
             del self._leaving[storage]
         for storage, tensor in list(self._waiting.items()):
             self._start_out(storage, tensor, is_watched)
             del self._waiting[storage]
 
     def _start_out(self, storage: UntypedStorage, tensor: Tensor, is_watched: bool) -> None:
-        if not is_away(storage):
-            trip = self._leaving[storage] = _Trip(tensor, self.homes.start_out(storage))
-            trip.checksum = checksum(storage) if is_watched else None
+        if not is_offloaded(storage):
+            transfer = self._leaving[storage] = _Transfer(tensor, self.host_pool.start_out(storage))
+            transfer.checksum = checksum(storage) if is_watched else None
 
     def _evict(self, storage: UntypedStorage, is_watched: bool) -> None:
-        trip = self._here[storage]
-        if trip.checksum is None or trip.is_changed:
-            self._start_out(storage, trip.tensor, is_watched)
+        transfer = self._here[storage]
+        if transfer.checksum is None or transfer.is_changed:
+            self._start_out(storage, transfer.tensor, is_watched)
         else:
-            self._compare(storage, trip)
-            self.homes.drop(storage)
+            self._compare(storage, transfer)
+            self.host_pool.drop(storage)
         del self._here[storage]
 
-    def _compare(self, storage: UntypedStorage, trip: _Trip) -> None:
-        if trip.checksum is not None:
-            self._comparisons.compare(trip.checksum, checksum(storage), _changed_unseen)
+    def _compare(self, storage: UntypedStorage, transfer: _Transfer) -> None:
+        if transfer.checksum is not None:
+            self._comparisons.compare(transfer.checksum, checksum(storage), _changed_unseen)
 
 
 def _changed_unseen() -> PlannerError:

@@ -12,14 +12,14 @@ from ...devices import device_of
 from ...devices.base import Device
 from ...devices.cuda import refuse_graph_capture
 from ...devices.host_memory import why_no_host_memory
-from ...introspect.tensors import HOMES, is_away, storages_of
+from ...introspect.tensors import HOST_STORAGE, is_offloaded, storages_of
 from ...ir.actions import Resources
 from ...ir.errors import PlannerError
 from ...ir.plan import PlanData
 from ...ir.transforms import Installed
 from ...step.distributed import Parallelism, find_parallelism
 from ...torch_compat.modes import Unobserved
-from .host_storage import Homes
+from .host_storage import HostPool
 from .nodes import offloaded_in
 from .outputs import Outputs
 from .placement import States
@@ -50,7 +50,7 @@ class InstalledStates(Installed):
                 shared[States] = States(plan, device, self._resources.offload_dir)
             self.states = shared[States]
             if shared[States].prefetches:
-                self.before_reading = shared[States].prefetcher.before_reading
+                self.before_reading = shared[States].block_order.before_reading
         self._device = device
 
     def attach(
@@ -62,10 +62,14 @@ class InstalledStates(Installed):
             pass  # The model is not on its device yet, so its first forward places them.
         elif isinstance(earlier, InstalledStates) and earlier.states:
             earlier.detach(model)
-        elif away := [s for p in model.parameters() if HOMES for s in storages_of(p) if is_away(s)]:
-            homes = Homes(device_of(model.parameters()), os.curdir)  # `to_device` has left them.
-            for storage in away:
-                homes.bring_back(storage)
+        elif offloaded := [
+            s for p in model.parameters() if HOST_STORAGE for s in storages_of(p) if is_offloaded(s)
+        ]:
+            host_pool = HostPool(
+                device_of(model.parameters()), os.curdir
+            )  # `to_device` has left them.
+            for storage in offloaded:
+                host_pool.bring_back(storage)
 
     def detach(self, model: nn.Module) -> None:
         if self.states:

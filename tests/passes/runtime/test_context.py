@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from planner import PlannerError, PlanWarning
 from tests import models
 from tests.meter import assert_holds, assert_same, mean_square, train
-from tests.passes.runtime.rig import WIDE, assert_exact, data, network, one_step, planned, run
+from tests.rig import WIDE, assert_exact, data, network, one_step, planned, run
 
 
 class CoarseProducts(TorchDispatchMode):

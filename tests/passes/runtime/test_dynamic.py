@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests.meter import allocator_peak, assert_same
-from tests.passes.runtime.rig import (
+from tests.rig import (
     ROWS,
     WIDE,
     Layer,

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 from planner import Plan
 from tests import models
 from tests.meter import allocator_levels, assert_holds, assert_same, mean_square, train
-from tests.passes.runtime.rig import ROWS, WIDE, data, network, one_step, plan_for, run
+from tests.rig import ROWS, WIDE, data, network, one_step, plan_for, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::planner.PlanWarning")
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from planner import PlanWarning
 from tests.meter import Job, allocator_peak, assert_same, seed, train
 from tests.models import mlp
-from tests.passes.runtime.test_states import logits_job
+from tests.passes.actions.test_states import logits_job
 from tests.passes.trace.test_real_steps import Scan, custom_write, forward_mode
 
 

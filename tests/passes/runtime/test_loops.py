@@ -11,7 +11,7 @@ from passes.torch_compat.autograd import active_pack_hook
 from planner import PlannerError, PlanWarning
 from tests import models
 from tests.meter import allocator_levels, assert_same, mean_square, train
-from tests.passes.runtime.rig import (
+from tests.rig import (
     ROWS,
     WIDE,
     assert_exact,

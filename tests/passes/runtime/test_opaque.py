@@ -15,7 +15,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 from planner import PlannerError
-from tests.passes.runtime.rig import ROWS, WIDE, assert_exact, network, one_step, planned
+from tests.rig import ROWS, WIDE, assert_exact, network, one_step, planned
 
 
 def through_numpy(tensor):

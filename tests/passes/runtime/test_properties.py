@@ -171,7 +171,7 @@ def test_random_legal_plans(recipe, rng):
     with tempfile.TemporaryDirectory() as folder:
         analysis = analyze(job.model, job.batch, loss_fn=job.loss_fn, offload_dir=folder)
         lowered = replace(
-            analysis.search.setting.lowered({}), window=rng.choice([0, 60_000, 200_000])
+            analysis.search.space.lowered({}), window=rng.choice([0, 60_000, 200_000])
         )
         problem = lowered.problem
         actions = (rng.choice(node.allowed) for node in problem.nodes)
@@ -186,7 +186,7 @@ def test_random_legal_plans(recipe, rng):
 def test_random_plans_of_several_blocks(recipe, rng):
     job = build(recipe, blocks=3)
     analysis = analyze(job.model, job.batch, loss_fn=job.loss_fn)
-    lowered = analysis.search.setting.lowered({})
+    lowered = analysis.search.space.lowered({})
     actions = (rng.choice(node.allowed) for node in lowered.problem.nodes)
     choices = tuple(Choice(action, rng.randrange(3) * action.replays) for action in actions)
     solution = evaluate(lowered, choices)

@@ -111,15 +111,15 @@ def test_a_replay_draws_from_a_generator_of_its_own():
     ids=["takes a generator", "takes none"],
 )
 def test_a_draw_that_gets_in_the_way_is_named(noise, monkeypatch):
-    from passes.runtime.draws import Draw
+    from passes.runtime.random_ops import RandomOp
 
     def then_a_draw(self, *args):
         before(self, *args)
         draw()
 
-    job, before = noisy(noise), Draw.__init__
+    job, before = noisy(noise), RandomOp.__init__
     job.plan("1GB", pin={"*": "checkpoint"}).apply(job.model)
-    monkeypatch.setattr(Draw, "__init__", then_a_draw)
+    monkeypatch.setattr(RandomOp, "__init__", then_a_draw)
     with another_thread() as draw, pytest.raises(PlannerError, match="Another thread drew"):
         job.loss_fn(job.forward()).backward()
 

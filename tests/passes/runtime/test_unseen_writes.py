@@ -14,7 +14,7 @@ from passes.introspect.checksums import Comparisons, device_checksum
 from passes.runtime.originals import Original
 from planner import PlannerError, sliced_loss
 from tests.meter import assert_same, mean_square
-from tests.passes.runtime.rig import WIDE, assert_exact, data, network, one_step, planned, run
+from tests.rig import WIDE, assert_exact, data, network, one_step, planned, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::planner.PlanWarning")
 

@@ -11,8 +11,8 @@ from torch import nn
 from passes.ir.actions import Choice
 from passes.simulate import evaluate
 from passes.simulate.references import simulate
-from passes.solve import Work, likeness
-from passes.solve.menus import NodeIlp
+from passes.solve import Work, similar_spans
+from passes.solve.pareto import NodeIlp
 from passes.solve.segments import Segments
 from passes.solve.selection import Candidate, least_peak, select
 from planner import analyze, optimize
@@ -46,8 +46,8 @@ def every_choice(problem):
 
 @pytest.mark.parametrize("number", range(12))
 def test_the_node_ilp_finds_the_least_time_for_every_amount_held(number, tmp_path):
-    setting = random_step(number, tmp_path).setting
-    problem, turn = setting.lowered({}).problem, setting.trace.backward_start
+    space = random_step(number, tmp_path).space
+    problem, turn = space.lowered({}).problem, space.trace.backward_start
 
     def price(choices):
         outcome = simulate(problem, choices)
@@ -93,15 +93,17 @@ def test_the_selection_ilp_finds_the_fastest_cover_that_fits(number):
 def test_a_deep_selection_is_near_the_fastest_where_costs_span_magnitudes(number):
     rng, depth = random.Random(number), 200
     # Halving what a block holds is nearly free, and each byte beyond that is dear.
-    menu = [(rng.randrange(150, 300), rng.uniform(0, 0.01)) for _ in range(4)]
-    menu += [(rng.randrange(150), rng.uniform(1, 10)) for _ in range(4)]
-    budget = depth * (2 + min(held for held, _ in menu[:4]))
+    pareto_front = [(rng.randrange(150, 300), rng.uniform(0, 0.01)) for _ in range(4)]
+    pareto_front += [(rng.randrange(150), rng.uniform(1, 10)) for _ in range(4)]
+    budget = depth * (2 + min(held for held, _ in pareto_front[:4]))
     least = np.zeros(budget + 1)  # The least time so far, for each number of bytes.
     for _ in range(depth):
-        shifted = (np.pad(least, (held, 0), constant_values=np.inf) + s for held, s in menu)
+        shifted = (np.pad(least, (held, 0), constant_values=np.inf) + s for held, s in pareto_front)
         least = np.min([each[: budget + 1] for each in shifted], axis=0)
 
-    candidates = [Candidate(n, n + 1, held, held, s) for n in range(depth) for held, s in menu]
+    candidates = [
+        Candidate(n, n + 1, held, held, s) for n in range(depth) for held, s in pareto_front
+    ]
     picked = select(candidates, 0, budget, Work(0), 0).candidates
     assert sum(candidate.held for candidate in picked) <= budget
     assert sum(candidate.seconds for candidate in picked) == pytest.approx(least[-1], rel=0.02)
@@ -137,7 +139,7 @@ def test_the_selection_ilp_beats_its_hint_where_the_hosts_memory_binds_too():
 @pytest.mark.parametrize("number", range(12))
 def test_the_whole_search_matches_brute_force(number, tmp_path):
     solver = random_step(number, tmp_path)
-    lowered = solver.setting.lowered({})
+    lowered = solver.space.lowered({})
     everything = [evaluate(lowered, choices) for choices in every_choice(lowered.problem)]
     assert solver.lowest.peak <= min(solution.peak for solution in everything)
     for budget in {solution.peak for solution in everything}:
@@ -171,7 +173,7 @@ def plan_for_widths(widths, time_limit):
 def test_blocks_that_all_differ_a_little_are_solved_in_the_time_of_a_few(monkeypatch):
     widths = range(1024, 1344, 8)
     shared = plan_for_widths(widths, time_limit=2)
-    monkeypatch.setattr(likeness, "_MOST_RATIO", 1)
+    monkeypatch.setattr(similar_spans, "_MOST_RATIO", 1)
     assert shared.solver_gap < 0.05 < plan_for_widths(widths, time_limit=2).solver_gap
     assert shared.predicted_overhead <= 1.01 * plan_for_widths(widths, 100).predicted_overhead
 
@@ -179,10 +181,10 @@ def test_blocks_that_all_differ_a_little_are_solved_in_the_time_of_a_few(monkeyp
 def test_only_spans_of_one_outline_and_of_near_sizes_share_a_menu():
     def span(width, activation=nn.GELU):
         model = nn.Sequential(nn.Linear(256, width), activation(), nn.Linear(width, 256))
-        setting = analyze(model, torch.randn(4096, 256), optimizer="none").search.setting
-        segments = Segments(setting.lowered({}))
+        space = analyze(model, torch.randn(4096, 256), optimizer="none").search.space
+        segments = Segments(space.lowered({}))
         return segments.span(segments.place(0, segments.count))
 
     spans = [span(1024), span(1056), span(2048), span(1024, nn.Tanh), span(2080)]
-    found = [list(map(id, spans)).index(id(each)) for each in likeness.exemplars(spans)]
+    found = [list(map(id, spans)).index(id(each)) for each in similar_spans.exemplars(spans)]
     assert found == [0, 0, 2, 3, 2]

@@ -71,7 +71,7 @@ class Structured(nn.Module):
 def test_takes_any_form_of_input_and_output(form, wrap):
     plan = optimize(Structured(wrap), form(torch.randn(3, 4)), "1GB", optimizer="sgd_momentum")
     assert plan.peak_breakdown["optimizer state"] == 2 * 20 * 4  # Both layers got a gradient.
-    assert "stand-in" in str(plan)
+    assert "returns no loss" in str(plan)
 
 
 def test_takes_a_target_for_the_loss():

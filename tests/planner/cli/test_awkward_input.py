@@ -76,7 +76,7 @@ def test_a_budget_under_the_weights_takes_no_search_and_names_one_that_works(mon
     job = mlp()
     analysis = analyze(job.model, job.batch, loss_fn=job.loss_fn)
     with monkeypatch.context() as patch, pytest.raises(BudgetError, match="quick") as refusal:
-        patch.setattr("passes.solve.menus.NodeIlp", None)
+        patch.setattr("passes.solve.pareto.NodeIlp", None)
         analysis.plan("10kB")
     least = refusal.value.min_budget_bytes
     assert analysis.plan(least).predicted_peak_bytes <= least < 0.6 * analysis.search.baseline.peak

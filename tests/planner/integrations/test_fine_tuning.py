@@ -104,4 +104,4 @@ def test_a_model_that_returns_logits_and_loss_needs_no_loss_fn():
     job.loss_fn = lambda output: output[1]
     plan.apply(job.model)
     assert 0.97 * plan.budget_bytes < train(job).peak <= plan.budget_bytes
-    assert "stand-in" not in str(plan)
+    assert "returns no loss" not in str(plan)

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from planner.shapes.calls import Call, volume
-from planner.shapes.shelf import Entry, Shelf
+from planner.adaptive.plan_cache import CachedPlan, PlanCache
+from planner.adaptive.signature import Signature, volume
 
 NO_TRACE = SimpleNamespace(trace=SimpleNamespace(graph=SimpleNamespace(nodes=[])))
 DRAWS = {
@@ -19,28 +19,28 @@ DRAWS = {
 
 
 def run(shapes):
-    """The shelf, and for each call its size and that of its plan."""
-    calls = [Call(None, sizes, (), {"step": step}) for step, sizes in enumerate(shapes)]
-    shelf, used = Shelf(calls[0]), []
+    """The cache, and for each call its size and that of its plan."""
+    calls = [Signature(None, sizes, (), {"step": step}) for step, sizes in enumerate(shapes)]
+    cache, used = PlanCache(calls[0]), []
     for call in calls:
-        if not shelf.fastest(call, 0) or shelf.deserves_a_closer_plan(call, 0):
-            target = next(shelf.targets(call, 0), call)
+        if not cache.fastest(call, 0) or cache.deserves_a_closer_plan(call, 0):
+            target = next(cache.targets(call, 0), call)
             size = volume(target.sizes)
             plan = SimpleNamespace(
                 predicted_overhead=size, baseline_peak_bytes=size, budget_bytes=1
             )
-            shelf.add(Entry(target, plan, NO_TRACE, True, 0))
-        shelf.note(call)
-        used.append((volume(call.sizes), volume(shelf.fastest(call, 0).call.sizes)))
-    return shelf, used
+            cache.add(CachedPlan(target, plan, NO_TRACE, True, 0))
+        cache.note(call)
+        used.append((volume(call.sizes), volume(cache.fastest(call, 0).call.sizes)))
+    return cache, used
 
 
 @pytest.mark.parametrize("name", DRAWS)
 def test_ten_thousand_batches_cause_a_few_dozen_plannings(name):
     draw = random.Random(0)
-    shelf, used = run([DRAWS[name](draw, step) for step in range(10_000)])
+    cache, used = run([DRAWS[name](draw, step) for step in range(10_000)])
     own, planned = map(sum, zip(*used, strict=True))
-    assert shelf.plannings <= 48 and planned <= 2 * own, (shelf.plannings, planned / own)
+    assert cache.plannings <= 48 and planned <= 2 * own, (cache.plannings, planned / own)
 
 
 def test_a_frequent_shape_gets_a_plan_of_its_own():

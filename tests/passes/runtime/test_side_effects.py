@@ -9,16 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from tests.meter import assert_same
-from tests.passes.runtime.rig import (
-    WIDE,
-    assert_exact,
-    data,
-    network,
-    one_step,
-    plan_for,
-    run,
-    with_actions,
-)
+from tests.rig import WIDE, assert_exact, data, network, one_step, plan_for, run, with_actions
 
 
 def inner(make):

@@ -9,11 +9,11 @@ from ..introspect.checksums import checksum
 from ..introspect.ops import OpInfo
 from ..introspect.tensors import tensors_in
 from ..ir.errors import PlannerError
-from ..sandbox.rng import drawing_from, generator_at, generator_of, has_other_threads, run_with
+from ..sandbox.rng import generator_at, generator_of, has_other_threads, rng_state_set, run_with
 from ..torch_compat.modes import Unobserved
 
 
-class Draw:
+class RandomOp:
     """Each has its own state, so keeping one random op does not shift the next."""
 
     __slots__ = ("_checksum", "_end", "_generator", "_info", "_start")
@@ -42,7 +42,7 @@ class Draw:
             result = run_with(private, self._info, args, kwargs)
             end = self._end and digest(private)
         else:
-            with drawing_from(self._generator, self._start):
+            with rng_state_set(self._generator, self._start):
                 result, end = op(*args, **kwargs), self._end and digest(self._generator)
         # A draw just after the op moved the generator too, but did no harm.
         is_excused = self._info.seeded and self._checksum is not None

@@ -29,15 +29,15 @@ def _outline(span: Span) -> Hashable:
     """All but its bytes and seconds."""
     problem = span.problem
     nodes = tuple(
-        (n.final, n.releases, n.unpacks, n.allowed, *((p.action, p.value) for p in n.parkings))
+        (n.final, n.releases, n.unpacks, n.allowed, *((p.action, p.value) for p in n.packed_costs))
         for n in problem.nodes
     )
-    ops = tuple((op.tick, op.reads, op.makes, op.overwrites) for op in problem.ops)
-    return nodes, problem.values, ops, problem.ticks, span.turn, span.segments, span.homes
+    ops = tuple((op.op_index, op.reads, op.makes, op.overwrites) for op in problem.ops)
+    return nodes, problem.values, ops, problem.op_count, span.turn, span.segments, span.owners
 
 
 def _amounts(span: Span) -> NDArray[np.float64]:
-    """Its bytes and seconds. Those of its parkings follow from its nodes' bytes."""
+    """Its bytes and seconds. The costs of packing follow from its nodes' bytes."""
     problem = span.problem
     amounts = [*problem.hidden_seconds]
     for node in problem.nodes:

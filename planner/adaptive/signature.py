@@ -31,7 +31,7 @@ _MODELS = (nn.Module, Optimizer)
 
 
 @dataclass(frozen=True)
-class Call:
+class Signature:
     kind: Hashable
     """Calls of different kinds share no plan."""
     sizes: Sizes
@@ -45,7 +45,7 @@ def volume(sizes: Sizes) -> int:
     return sum(map(math.prod, sizes))
 
 
-def describe(arguments: Arguments) -> tuple[Call, list[Any]]:
+def describe(arguments: Arguments) -> tuple[Signature, list[Any]]:
     """Also returns which models, and objects that hold models, are among the arguments."""
     kinds: list[Hashable] = []
     sizes, padded, models = [], [], []
@@ -69,7 +69,7 @@ def describe(arguments: Arguments) -> tuple[Call, list[Any]]:
         elif _holds_models(value):
             models.append(weakref.ref(value) if isinstance(value, _MODELS) else id(value))
         kinds.append((path, form))
-    return Call(tuple(kinds), tuple(sizes), tuple(padded), settings), models
+    return Signature(tuple(kinds), tuple(sizes), tuple(padded), settings), models
 
 
 def _is_a_mask(path: Path, tensor: Tensor) -> bool:

@@ -8,11 +8,11 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 
-from passes.lower import Setting
+from passes.lower import SearchSpace
 from passes.runtime.runner import Runner
 
 from ..plan import Plan
-from .calls import Call, Path, Sizes, volume
+from .signature import Path, Signature, Sizes, volume
 
 # After each such number of plannings, a plan may be twice as much too large for its batch.
 _PLANNINGS_PER_DOUBLING, _MOST_REFINEMENTS = 12, 36
@@ -25,16 +25,16 @@ _HARMLESS_VALUES = 4
 
 
 @dataclass(eq=False)
-class Entry:
-    call: Call
+class CachedPlan:
+    call: Signature
     plan: Plan
-    setting: Setting
+    space: SearchSpace
     """Without the plan's module regions."""
     fits: bool
     """If not, it has the least peak, and also serves the calls that are larger."""
     output_room: int
     """The most that the loop may still hold of earlier outputs."""
-    own_setting: Setting | None = None
+    own_space: SearchSpace | None = None
     runner: Runner | None = None
 
     @property
@@ -50,7 +50,7 @@ class Entry:
 
     @property
     def signature(self) -> Hashable:
-        return self.plan.baseline_peak_bytes, len(self.setting.trace.graph.nodes)
+        return self.plan.baseline_peak_bytes, len(self.space.trace.graph.nodes)
 
 
 def rounded_up(size: int, digits: int = 3) -> int:
@@ -67,9 +67,9 @@ def _is_within(sizes: Sizes, other: Sizes) -> bool:
     return all(all(map(operator.le, a, b)) for a, b in zip(sizes, other, strict=True))
 
 
-class Shelf:
-    def __init__(self, first: Call) -> None:
-        self.entries: list[Entry] = []
+class PlanCache:
+    def __init__(self, first: Signature) -> None:
+        self.entries: list[CachedPlan] = []
         self.plannings = 0
         self.failed: deque[Sizes] = deque(maxlen=_RECENT)
         """Enlarged calls that could not be traced, or did not fit."""
@@ -77,11 +77,11 @@ class Shelf:
         self._recent: deque[Sizes] = deque(maxlen=_RECENT)
         self._alike: dict[Path, set[Hashable]] = defaultdict(set)
 
-    def note(self, call: Call) -> None:
+    def note(self, call: Signature) -> None:
         self._high = _each(max, self._high, call.sizes)
         self._recent.append(call.sizes)
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: CachedPlan) -> None:
         for other in self.entries:
             if (other.call.sizes, other.signature) == (entry.call.sizes, entry.signature):
                 for path, value in entry.call.settings.items():
@@ -91,7 +91,7 @@ class Shelf:
         self.plannings += 1
         self._high = _each(max, self._high, entry.call.sizes)
 
-    def _covers(self, planned: Call, call: Call) -> bool:
+    def _covers(self, planned: Signature, call: Signature) -> bool:
         return _is_within((*call.sizes, call.levels), (*planned.sizes, planned.levels)) and all(
             self._agree(path, planned.settings[path], v) for path, v in call.settings.items()
         )
@@ -103,11 +103,13 @@ class Shelf:
         are_numbers = isinstance(planned, int) and isinstance(value, int)
         return are_numbers and self.plannings >= _MOST_REFINEMENTS and value <= planned  # type: ignore[operator]
 
-    def _covering(self, call: Call, held: int) -> list[Entry]:
-        roomy = (entry for entry in self.entries if entry.fits and held <= entry.output_room)
-        return [entry for entry in roomy if self._covers(entry.call, call)]
+    def _covering(self, call: Signature, held: int) -> list[CachedPlan]:
+        drop_on_return = (
+            entry for entry in self.entries if entry.fits and held <= entry.output_room
+        )
+        return [entry for entry in drop_on_return if self._covers(entry.call, call)]
 
-    def fastest(self, call: Call, held: int) -> Entry | None:
+    def fastest(self, call: Signature, held: int) -> CachedPlan | None:
         """`held` is what the loop still holds of earlier outputs."""
         if covering := self._covering(call, held):
             return min(covering, key=lambda e: (e.tightness, volume(e.call.sizes)))
@@ -115,7 +117,7 @@ class Shelf:
         smaller = (entry for entry in over if self._covers(call, entry.call))
         return max(smaller, key=lambda entry: volume(entry.call.sizes), default=None)
 
-    def deserves_a_closer_plan(self, call: Call, held: int) -> bool:
+    def deserves_a_closer_plan(self, call: Signature, held: int) -> bool:
         covering = self._covering(call, held)
         if not covering or self.plannings >= _MOST_REFINEMENTS or any(e.is_free for e in covering):
             return False
@@ -134,10 +136,10 @@ class Shelf:
 
         return _each(rounded, sizes, self._high)
 
-    def is_record(self, call: Call) -> bool:
+    def is_record(self, call: Signature) -> bool:
         return not _is_within(call.sizes, self._high)
 
-    def targets(self, call: Call, held: int) -> Iterator[Call]:
+    def targets(self, call: Signature, held: int) -> Iterator[Signature]:
         """Larger calls to try before this one itself, which has not been noted yet."""
         if self._recent.count(call.sizes) >= _FREQUENT:
             return

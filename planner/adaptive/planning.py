@@ -16,8 +16,8 @@ from ..hardware import Room, resident_bytes
 from ..options import Options
 from ..pipeline import solve
 from ..plan import Plan
-from .calls import Call
-from .shelf import Entry, rounded_up
+from .plan_cache import CachedPlan, rounded_up
+from .signature import Signature
 
 
 class Planning:
@@ -27,7 +27,7 @@ class Planning:
         self._room: Room | None = None
         """As it was before the first step, which fills and fragments the device."""
         self._is_unsynced = False
-        self.away: frozenset[str] = frozenset()
+        self.offloaded: frozenset[str] = frozenset()
         """Offloaded states stay so, since moving them for each batch would not pay."""
 
     @property
@@ -40,8 +40,13 @@ class Planning:
         return self._budget.kind in ("share", "min")
 
     def entry(
-        self, call: Call, workload: Workload, options: Options, held: int, sets_the_budget: bool
-    ) -> Entry:
+        self,
+        call: Signature,
+        workload: Workload,
+        options: Options,
+        held: int,
+        sets_the_budget: bool,
+    ) -> CachedPlan:
         """Only the first raises `BudgetError`. `held` is what the loop holds of earlier outputs."""
         units = workload.parallelism.units
         self._is_unsynced |= any(not unit.syncs for unit in units)
@@ -53,20 +58,20 @@ class Planning:
         if self._room is None:
             return self._first(call, frugal, options)
         analysis = Analysis(frugal, options)
-        analysis.room, setting = self._room, analysis.search.setting
-        setting = replace(setting, pins={**setting.pins, **dict.fromkeys(self.away, OFFLOADED)})
-        own, wanted = _output_bytes(setting.trace), rounded_up(held)
+        analysis.room, space = self._room, analysis.search.space
+        space = replace(space, pins={**space.pins, **dict.fromkeys(self.offloaded, OFFLOADED)})
+        own, wanted = _output_bytes(space.trace), rounded_up(held)
         # An output that this plan would offload leaves no room for one that stayed.
         for extra in dict.fromkeys([max(0, wanted - own), wanted]):
-            trace = replace(setting.trace, earlier_output_bytes=extra)
-            analysis.search = analysis.search.varied(replace(setting, trace=trace))
+            trace = replace(space.trace, earlier_output_bytes=extra)
+            analysis.search = analysis.search.varied(replace(space, trace=trace))
             plan = analysis.plan_of(self._solution(analysis, sets_the_budget), self._bytes)
             entry = _entry(call, plan, analysis)
             if not entry.fits or entry.output_room >= held:
                 break
         return entry if entry.fits else replace(entry, output_room=0)
 
-    def _first(self, call: Call, workload: Workload, options: Options) -> Entry:
+    def _first(self, call: Signature, workload: Workload, options: Options) -> CachedPlan:
         analysis = Analysis(workload, options)
         try:
             plan = analysis.plan_alone(self._budget)
@@ -91,12 +96,12 @@ class Planning:
                 return search.lowest
 
 
-def _entry(call: Call, plan: Plan, analysis: Analysis) -> Entry:
-    setting, spare = analysis.search.setting, plan.budget_bytes - (plan.predicted_peak_bytes or 0)
+def _entry(call: Signature, plan: Plan, analysis: Analysis) -> CachedPlan:
+    space, spare = analysis.search.space, plan.budget_bytes - (plan.predicted_peak_bytes or 0)
     sent = sum(offloaded_in(plan, outputs=True).values())
-    counted = _output_bytes(setting.trace) - sent + setting.trace.earlier_output_bytes
-    return Entry(
-        call, plan, setting, spare >= 0, counted + spare, analysis.search.setting_for(plan)
+    counted = _output_bytes(space.trace) - sent + space.trace.earlier_output_bytes
+    return CachedPlan(
+        call, plan, space, spare >= 0, counted + spare, analysis.search.space_for(plan)
     )
 
 

@@ -18,9 +18,9 @@ def communicate() -> None:
     """The graph's marker for FSDP taking a buffer."""
 
 
-class Ledger:
+class GraphBuilder:
     def __init__(self, device: Device, scopes: Scopes) -> None:
-        self.graph, self.tick = fx.Graph(), 0
+        self.graph, self.op_index = fx.Graph(), 0
         self.phase: Literal["forward", "loss", "backward"] = "forward"
         self.stopped = False
         """The step is over: what is freed from now on outlived it."""
@@ -37,7 +37,9 @@ class Ledger:
         """A storage that no op made is a constant, or came from NumPy or compiled code."""
         found = (
             self.known(storage)
-            or self._placeholder(self.add(storage, tensor, Storage(0, kind, self.tick, name=name)))
+            or self._placeholder(
+                self.add(storage, tensor, Storage(0, kind, self.op_index, name=name))
+            )
             for tensor in tensors
             for storage in storages_of(tensor)
         )
@@ -62,12 +64,12 @@ class Ledger:
             return tensor.is_meta or self._device.holds(tensor)
 
     def watch(self, storage: UntypedStorage, record: Storage, holder: Any, field: str) -> None:
-        """Write the tick at which the storage dies to that field of the holder."""
+        """Write the op index at which the storage dies to that field of the holder."""
         address = address_of(storage)
 
         def died(_: object) -> None:
             if self._live.pop(address, None) and not self.stopped:
-                setattr(holder, field, self.tick)
+                setattr(holder, field, self.op_index)
 
         self._live[address] = record, weakref.ref(storage, died)
 
@@ -76,17 +78,17 @@ class Ledger:
         return [self._placeholder(Storage(nbytes, kind)) for nbytes in sizes]
 
     def take(self, kind: Kind, sizes: Iterable[int]) -> list[Storage]:
-        """The same from now on, which takes a tick of its own."""
-        records = [Storage(nbytes, kind, self.tick, made_by_step=True) for nbytes in sizes]
+        """The same from now on, as an op of its own."""
+        records = [Storage(nbytes, kind, self.op_index, made_by_step=True) for nbytes in sizes]
         self.append(communicate, Op(None, self._scopes.current, makes=tuple(records)), ())
         return records
 
     def append(self, target: Any, op: Op, reads: Iterable[Storage]) -> None:
-        op.tick = self.tick
+        op.op_index = self.op_index
         add_op(self.graph, target, op, [self._last_writes[storage] for storage in reads])
         for position, storage in enumerate(results_of(op.node)):
             self._last_writes[storage] = op.node, position
-        self.tick += 1
+        self.op_index += 1
 
     def _placeholder(self, record: Storage) -> Storage:
         self._last_writes[record] = add_placeholder(self.graph, record)

@@ -18,7 +18,7 @@ from torch.optim import SGD, Adafactor, AdamW, Optimizer
 from passes.actions.states import placement
 from passes.actions.states.buckets import INDEPENDENT
 from passes.actions.states.nodes import Optimizing
-from passes.introspect.tensors import is_away
+from passes.introspect.tensors import is_offloaded
 from planner import BudgetError, Plan, PlannerError, PlanWarning, analyze, measure, optimize
 from tests.meter import (
     Job,
@@ -147,7 +147,7 @@ def least(tmp_path_factory):
 
 
 def away(model):
-    return sum(is_away(p.untyped_storage()) for p in model.parameters())
+    return sum(is_offloaded(p.untyped_storage()) for p in model.parameters())
 
 
 @pytest.mark.parametrize(
@@ -240,7 +240,9 @@ def test_scaler_closure_resume_and_remove(least, fetches):
             each.load_state_dict(state)
         seen = [update(model, optimizer), away(model) > 0]
         least.remove(model)
-        assert not any(is_away(s["exp_avg"].untyped_storage()) for s in optimizer.state.values())
+        assert not any(
+            is_offloaded(s["exp_avg"].untyped_storage()) for s in optimizer.state.values()
+        )
         return [seen[0], update(model, optimizer), away(model)]
 
     plan = fetching(least) if fetches else least
@@ -392,8 +394,10 @@ def test_what_is_refused(options, message):
 def test_pins_the_summary_and_the_report_cover_states(tmp_path):
     pins = {"blocks.1": "keep", "blocks.7:optimizer_state": "offload"}
     analysis = analyze(Heavy(), IDS, offload_states=True, offload_dir=tmp_path, pin=pins)
-    roomy, tight = (analysis.plan(budget) for budget in ("100%", "35%"))
-    assert [d.node for d in roomy.decisions if d.action != "keep"] == ["blocks.7:optimizer_state"]
+    drop_on_return, tight = (analysis.plan(budget) for budget in ("100%", "35%"))
+    assert [d.node for d in drop_on_return.decisions if d.action != "keep"] == [
+        "blocks.7:optimizer_state"
+    ]
     assert [d.action for d in states_in(tight) if d.module == "blocks.1"] == ["keep"] * 3
     assert "optimizer_state" in str(tight)
     analysis.report(tmp_path / "page.html", tight)

@@ -16,7 +16,7 @@ from passes.compile import LEFT_TO_THE_COMPILER
 from passes.devices import device_of
 from passes.devices.cuda import refuse_graph_capture
 from passes.introspect.modules import compiled_modules, refuse_lazy_modules
-from passes.introspect.tensors import is_away, storages_of, tensors_of_batch
+from passes.introspect.tensors import is_offloaded, storages_of, tensors_of_batch
 from passes.introspect.user_code import Warner, warn
 from passes.ir import PathLike
 from passes.ir.actions import Resources
@@ -42,10 +42,10 @@ from ..budget import parse_budget
 from ..options import Options
 from ..plan import Plan, still_alive
 from ..ranks import failing_together
-from .calls import Arguments, Call, describe, enlarged
 from .function_module import Reach, Unlisted, state_of, watching_for_others
+from .plan_cache import MANY_PLANNINGS, CachedPlan, PlanCache
 from .planning import Planning
-from .shelf import MANY_PLANNINGS, Entry, Shelf
+from .signature import Arguments, Signature, describe, enlarged
 
 _MOST_PLANS = 48
 _WHY_THE_GRAPH_BREAKS = "`within` picks its plan outside the graph. Compile without fullgraph=True."
@@ -68,8 +68,8 @@ class Budgeted:
         checked_optimizers(Options.of(options).optimizer)  # A mistake shows before the first step.
         self._is_exact = Options.of(options).exact
         self.last: Plan | None = None
-        self._shelves: dict[Hashable, Shelf] = {}
-        self._used: dict[Entry, Hashable] = {}
+        self._caches: dict[Hashable, PlanCache] = {}
+        self._used: dict[CachedPlan, Hashable] = {}
         """The kind of each, with the one that has been idle for longest first."""
         self._reach: Reach | None = None
         self._reached_through: object = None
@@ -96,8 +96,8 @@ class Budgeted:
         entry = next((each for each in self._used if each.plan is (plan or self.last)), None)
         if entry is None:
             raise PlannerError("There is no such plan. Train a step, and pass one of `plans`.")
-        own, time_limit = entry.own_setting or entry.setting, Options.of(self._options).time_limit
-        write_report(path, entry.plan, own, entry.setting, time_limit)
+        own, time_limit = entry.own_space or entry.space, Options.of(self._options).time_limit
+        write_report(path, entry.plan, own, entry.space, time_limit)
 
     def __call__(self, function: Callable[..., Any], arguments: Arguments, loop: Loop) -> Any:
         if is_exporting() or torch.jit.is_tracing():
@@ -164,15 +164,15 @@ class Budgeted:
     def _for_evaluation(self) -> Runner | None:
         return self._runner_of(entry) if (entry := self._largest()) else None
 
-    def _largest(self) -> Entry | None:
+    def _largest(self) -> CachedPlan | None:
         identity = self._reach and self._reach.identity
         own = (entry for entry, kind in self._used.items() if kind[0] == identity)  # type: ignore[index]
         return max(own, key=lambda entry: entry.plan.baseline_peak_bytes or 0, default=None)
 
-    def _runner_of(self, entry: Entry) -> Runner:
+    def _runner_of(self, entry: CachedPlan) -> Runner:
         if entry.runner is None:
             runner = new_runner(entry.plan, Resources(entry.plan.offload_dir, self._shared))
-            runner.excess.way_out = _WAY_OUT if entry.fits else None
+            runner.monitor.way_out = _WAY_OUT if entry.fits else None
             if self._reach and entry.plan.assumptions.offload_states:
                 runner.move_to(device_of(self._reach.root.parameters()))
                 runner.attach(self._reach.root, still_alive(entry.plan.optimizers))
@@ -190,7 +190,9 @@ class Budgeted:
 
     # Which plan
 
-    def entry_for(self, function: Callable[..., Any], arguments: Arguments, loop: Loop) -> Entry:
+    def entry_for(
+        self, function: Callable[..., Any], arguments: Arguments, loop: Loop
+    ) -> CachedPlan:
         """It plans if it must."""
         while True:
             try:
@@ -204,29 +206,31 @@ class Budgeted:
                 self._unlisted.add(model)
             self._reach = None
 
-    def _entry_for(self, function: Callable[..., Any], arguments: Arguments, loop: Loop) -> Entry:
+    def _entry_for(
+        self, function: Callable[..., Any], arguments: Arguments, loop: Loop
+    ) -> CachedPlan:
         with Unobserved():
             call, held = self._describe(function, arguments, loop)
-        shelf = self._shelves.get(call.kind) or Shelf(call)
-        entry = shelf.fastest(call, held)
-        if entry is None or shelf.deserves_a_closer_plan(call, held):
+        cache = self._caches.get(call.kind) or PlanCache(call)
+        entry = cache.fastest(call, held)
+        if entry is None or cache.deserves_a_closer_plan(call, held):
             assert self._reach
             root = self._reach.root
             with loop.while_planning(), watching_for_others(root, self._passing):
                 planned = failing_together(
                     None if self.planning.has_begun else root,
-                    lambda: self._plan(shelf, call, held, arguments, loop),
+                    lambda: self._plan(cache, call, held, arguments, loop),
                 )
             gc.collect()  # Cycles in the trace hold the batch that it ran on.
-            self._keep(shelf, planned)
-            entry = shelf.fastest(call, held) or planned
-        shelf.note(call)
+            self._keep(cache, planned)
+            entry = cache.fastest(call, held) or planned
+        cache.note(call)
         self._used[entry] = self._used.pop(entry)
         return entry
 
     def _describe(
         self, function: Callable[..., Any], arguments: Arguments, loop: Loop
-    ) -> tuple[Call, int]:
+    ) -> tuple[Signature, int]:
         """Also returns what the loop still holds of earlier outputs."""
         call, passed = describe(arguments)
         through = id(getattr(function, "__self__", None)), passed, [*map(id, loop.models.values())]
@@ -246,7 +250,7 @@ class Budgeted:
         self._with_gradients.update(accumulating)
         always = self._options_in(loop).grad_accumulation
         gradients = len(self._with_gradients) if accumulating and not always else 0
-        held = [storage for storage in self._outputs if not is_away(storage)]
+        held = [storage for storage in self._outputs if not is_offloaded(storage)]
         device = device_of(parameters[:1] + parameters[-1:])
         kind = self._reach.identity, state, call.kind
         call = replace(call, kind=kind, levels=(*call.levels, gradients))
@@ -255,13 +259,15 @@ class Budgeted:
     def _options_in(self, loop: Loop) -> Options:
         return Options(**{**loop.options, **self._options})
 
-    def _plan(self, shelf: Shelf, call: Call, held: int, arguments: Arguments, loop: Loop) -> Entry:
-        is_record, planning = shelf.is_record(call), self.planning
+    def _plan(
+        self, cache: PlanCache, call: Signature, held: int, arguments: Arguments, loop: Loop
+    ) -> CachedPlan:
+        is_record, planning = cache.is_record(call), self.planning
         sets_the_budget = planning.is_relative and is_record
         is_enlarged = planning.has_begun and (
-            not sets_the_budget or shelf.plannings >= MANY_PLANNINGS
+            not sets_the_budget or cache.plannings >= MANY_PLANNINGS
         )
-        for target in shelf.targets(call, held) if is_enlarged else ():
+        for target in cache.targets(call, held) if is_enlarged else ():
             try:
                 with enlarged(arguments, target.sizes) as (larger, beside):
                     entry = self._plan_one(target, held, larger, loop, is_record, beside)
@@ -271,7 +277,7 @@ class Budgeted:
                 raise
             except (PlannerError, torch.OutOfMemoryError):  # Such as a length past the model's.
                 pass
-            shelf.failed.append(target.sizes)
+            cache.failed.append(target.sizes)
         try:
             entry = self._plan_one(call, held, arguments, loop, True, None)
         except PlannerError as error:
@@ -279,7 +285,7 @@ class Budgeted:
                 raise
             self._unplanned = str(error)
             return replace(largest, call=call, fits=False, output_room=0, runner=None)
-        if not entry.fits and not shelf.fastest(call, held):
+        if not entry.fits and not cache.fastest(call, held):
             warn(
                 f"No plan fits this batch ({', '.join(entry.plan.assumptions.inputs[:3])}) in "
                 f"{format_bytes(entry.plan.budget_bytes)}. It runs with the least peak, "
@@ -290,13 +296,13 @@ class Budgeted:
 
     def _plan_one(
         self,
-        call: Call,
+        call: Signature,
         held: int,
         arguments: Arguments,
         loop: Loop,
         sets_the_budget: bool,
         beside_bytes: int | None,
-    ) -> Entry:
+    ) -> CachedPlan:
         """`beside_bytes` is None for a real call."""
         assert self._reach
         options = self._options_in(loop)
@@ -316,12 +322,12 @@ class Budgeted:
         )
         return self.planning.entry(call, workload, options, held, sets_the_budget)
 
-    def _keep(self, shelf: Shelf, entry: Entry) -> None:
-        away = frozenset(offloaded_in(entry.plan))
-        stale = list(self._used) if away != self.planning.away else []
-        self.planning.away = away
-        shelf.add(entry)
-        self._shelves[entry.call.kind], self._used[entry] = shelf, entry.call.kind
+    def _keep(self, cache: PlanCache, entry: CachedPlan) -> None:
+        offloaded = frozenset(offloaded_in(entry.plan))
+        stale = list(self._used) if offloaded != self.planning.offloaded else []
+        self.planning.offloaded = offloaded
+        cache.add(entry)
+        self._caches[entry.call.kind], self._used[entry] = cache, entry.call.kind
         for old in stale or list(self._used)[:-_MOST_PLANS]:
             self._discard(old)
         self._plannings += 1
@@ -332,11 +338,11 @@ class Budgeted:
                 "arguments keep taking new forms. Pass it only the batch, with each field stacked.",
             )
 
-    def _discard(self, entry: Entry) -> None:
-        owner = self._shelves[kind := self._used.pop(entry)]
+    def _discard(self, entry: CachedPlan) -> None:
+        owner = self._caches[kind := self._used.pop(entry)]
         owner.entries.remove(entry)
         if not owner.entries:
-            del self._shelves[kind]
+            del self._caches[kind]
 
 
 def _storages(tensors: Iterable[torch.Tensor]) -> set[UntypedStorage]:

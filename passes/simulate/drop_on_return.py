@@ -15,7 +15,7 @@ from ..lower.fixed import freed_without_our_saves, is_ours
 from . import Solution
 
 
-def roomy_modules(solution: Solution) -> tuple[list[str], dict[Storage, str]]:
+def modules_that_drop_on_return(solution: Solution) -> tuple[list[str], dict[Storage, str]]:
     """The outermost, and the `grad_fn` of each result that they drop."""
     lowered, profile, peak = solution.lowered, solution.profile, solution.peak
     trace, storages = lowered.trace, lowered.storages
@@ -30,21 +30,25 @@ def roomy_modules(solution: Solution) -> tuple[list[str], dict[Storage, str]]:
         if storage in actions and is_ours(storage, save)
     )
 
-    def has_room(ticks: range) -> bool:
+    def has_room(op_indices: range) -> bool:
         """One that packs what it saves has none, since that must start early."""
-        own = saves[bisect_left(saves, (ticks.start,)) : bisect_left(saves, (ticks.stop + 1,))]
-        late = np.zeros(len(ticks) + 1, np.int64)
+        own = saves[
+            bisect_left(saves, (op_indices.start,)) : bisect_left(saves, (op_indices.stop + 1,))
+        ]
+        late = np.zeros(len(op_indices) + 1, np.int64)
         for storage in {storages[number] for _, number in own}:
             if not actions[storage].replays or storage in written:
                 return False
-            if (freed := freed_without_our_saves(storage)) <= ticks.stop:
-                late[max(0, freed - ticks.start)] += storage.nbytes
-        return bool((profile[ticks.start : ticks.stop + 1] + np.cumsum(late)).max() <= peak)
+            if (freed := freed_without_our_saves(storage)) <= op_indices.stop:
+                late[max(0, freed - op_indices.start)] += storage.nbytes
+        return bool(
+            (profile[op_indices.start : op_indices.stop + 1] + np.cumsum(late)).max() <= peak
+        )
 
     def drops_of(call: ModuleCall, suffix: str) -> dict[Storage, str] | None:
         """An op without a call may be FSDP's, which frees the weights when the module returns."""
         found = {}
-        for op in ops[call.ticks.start : call.ticks.stop]:
+        for op in ops[call.op_indices.start : call.op_indices.stop]:
             path, name = module_of(op.scope), (call.grad_fns or {}).get(op.sequence_number, "")
             if op.call is None or op.side_stream or call.path not in (path, *enclosing(path)):
                 return None
@@ -54,7 +58,7 @@ def roomy_modules(solution: Solution) -> tuple[list[str], dict[Storage, str]]:
                 if not (is_its_op and is_plain and op.scope == path + suffix):
                     return None
                 found[storage] = name
-        return found if call.grad_fns is not None and has_room(call.ticks) else None
+        return found if call.grad_fns is not None and has_room(call.op_indices) else None
 
     watched = (
         *trace.intercepted,
@@ -75,8 +79,8 @@ def roomy_modules(solution: Solution) -> tuple[list[str], dict[Storage, str]]:
         # The calls of its parts are counted only where they are followed.
         callers = set(_callers(trace.calls, call))
         taped.update(outer for outer in enclosing(call.path) if outer not in callers)
-    roomy = {call.path for call in trace.calls if len(call.ticks) > 1} - taped
-    outermost = [path for path in roomy if roomy.isdisjoint(enclosing(path))]
+    drop_on_return = {call.path for call in trace.calls if len(call.op_indices) > 1} - taped
+    outermost = [path for path in drop_on_return if drop_on_return.isdisjoint(enclosing(path))]
     return outermost, {s: name for path in outermost for s, name in drops[path].items()}
 
 
@@ -95,7 +99,7 @@ def writing_scopes(forward: list[Op]) -> set[str]:
         for storage in op.writes:
             maker = storage.node.meta.get("op")
             # A second forward precedes the first one's backward, so any read of a buffer counts.
-            before = op.tick if storage.made_by_step else len(forward)
+            before = op.op_index if storage.made_by_step else len(forward)
             if first_reads(storage) < before or (maker and maker.scope != op.scope):
                 scopes.add(op.scope)
     return scopes
@@ -103,4 +107,4 @@ def writing_scopes(forward: list[Op]) -> set[str]:
 
 def _first_read(storage: Storage) -> int:
     """By an op that does not write to it."""
-    return next((op.tick for op in readers_of(storage) if storage not in op.writes), NEVER)
+    return next((op.op_index for op in readers_of(storage) if storage not in op.writes), NEVER)

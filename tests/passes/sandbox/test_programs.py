@@ -1,7 +1,7 @@
 """Small generated programs train with and without a plan, and must end the same.
 
 Each is a choice of where a number lives, how the step uses it, when it changes, and how the
-planner is entered. `PROGRAMS=2000 pytest tests/test_programs.py` tries more of them.
+planner is entered. `PROGRAMS=2000 pytest tests/passes/sandbox` tries more of them.
 """
 
 import os

@@ -8,14 +8,14 @@ from ortools.sat.python.cp_model import IntVar, LinearExpr
 from ..ir.actions import KEEP, KEPT, Choice, Choices
 from ..ir.problem import PackedCost, Problem
 from . import Work, nanoseconds
-from .greedy import greedy_menu
+from .greedy import greedy_front
 from .segments import Span
 
 _WORK_PER_SOLVE = 0.05
 
 
 class NodeIlp:
-    """One Boolean for each node and action. `turn` is a tick between forward and backward."""
+    """One Boolean for each node and action. `turn` is an op index between forward and backward."""
 
     def __init__(self, problem: Problem, turn: int, host_price: float = 0.0) -> None:
         self.model = model = cp_model.CpModel()
@@ -27,7 +27,7 @@ class NodeIlp:
         held: list[tuple[int, IntVar]] = []
         time: list[tuple[float, IntVar]] = []
 
-        parked: list[tuple[PackedCost, IntVar]] = []
+        packed: list[tuple[PackedCost, IntVar]] = []
         consumers: list[list[IntVar]] = [[] for _ in problem.values]
         for op, run in zip(problem.ops, runs, strict=True):
             time.append((op.seconds + 2 * problem.record_seconds, run))
@@ -41,8 +41,8 @@ class NodeIlp:
                 if action is KEEP:
                     if value.until <= turn:
                         held.append((node.nbytes, self._both(needed[number], chosen)))
-                elif parking := node.parking(action, number):
-                    parked.append((parking, self._both(needed[number], chosen)))
+                elif packed_cost := node.packed_cost(action, number):
+                    packed.append((packed_cost, self._both(needed[number], chosen)))
                 else:
                     model.add_bool_or([~needed[number], ~chosen, runs[value.op]])
         for op, run in zip(problem.ops, runs, strict=True):
@@ -67,11 +67,16 @@ class NodeIlp:
             if not (node.releases and node.final == number):
                 model.add_bool_or([~needed[number], *consumers[number]])
 
-        for parking, chosen in parked:
-            held.append((parking.device_bytes, chosen))
-            time.append((sum(parking.seconds) + host_price * parking.link_seconds[0], chosen))
+        for packed_cost, chosen in packed:
+            held.append((packed_cost.device_bytes, chosen))
+            time.append(
+                (sum(packed_cost.seconds) + host_price * packed_cost.link_seconds[0], chosen)
+            )
         for way, hidden in enumerate(problem.hidden_seconds):
-            busy = [(nanoseconds(parking.link_seconds[way]), chosen) for parking, chosen in parked]
+            busy = [
+                (nanoseconds(packed_cost.link_seconds[way]), chosen)
+                for packed_cost, chosen in packed
+            ]
             stall = model.new_int_var(0, sum(length for length, _ in busy), "stall")
             model.add(stall >= LinearExpr.weighted_sum(*_columns(busy)) - nanoseconds(hidden))
             time.append((1e-9, stall))
@@ -126,7 +131,7 @@ def _columns(terms: list[tuple[int, IntVar]]) -> tuple[list[IntVar], list[int]]:
     return [variable for _, variable in terms], [weight for weight, _ in terms]
 
 
-def menu(span: Span, points: int, work: Work, host_price: float = 0.0) -> list[Choices]:
+def pareto_front(span: Span, points: int, work: Work, host_price: float = 0.0) -> list[Choices]:
     """Walk down the front of time against held bytes, in about `points` steps.
 
     `host_price` is the share of its time that a copy is charged for the host's memory.
@@ -135,7 +140,7 @@ def menu(span: Span, points: int, work: Work, host_price: float = 0.0) -> list[C
     if all(len(node.allowed) == 1 for node in problem.nodes):
         return []
     if work.remaining <= 0:
-        return greedy_menu(problem) if len(span.segments) == 1 else []
+        return greedy_front(problem) if len(span.segments) == 1 else []
     ilp = NodeIlp(problem, span.turn, host_price)
     for crossing in span.crossings():
         ilp.require_recomputing_one_of(crossing)  # Otherwise shorter spans offer the same.

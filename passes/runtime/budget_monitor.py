@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from ..devices.base import Device
 from ..introspect.grad_fns import context_of, saved_by
-from ..introspect.graph_size import extent_of
+from ..introspect.graph_size import graph_size_of
 from ..introspect.tensors import shape_of, storages_of, tensors_of_batch
 from ..introspect.user_code import Warner
-from ..ir.graph import Extent
+from ..ir.graph import GraphSize
 from ..ir.plan import PlanData
 from ..ir.units import format_bytes
 from ..torch_compat.autograd import autograd_nodes, next_sequence_number
@@ -32,7 +32,7 @@ _LATE_FUNCTION = (
 )
 
 
-class ExcessWatch:
+class BudgetMonitor:
     """Reads the finished autograd graph, so it needs no hooks and costs the ops nothing."""
 
     def __init__(self, plan: PlanData, sizes_vary: bool) -> None:
@@ -72,13 +72,17 @@ class ExcessWatch:
             nodes = autograd_nodes(outputs, since=first_node)
             held = _held(model, device, [*outputs, *_saved_tensors(nodes)], tape)
             # A compiled graph is one node, whose size says nothing.
-            extent = extent_of([] if is_compiled else nodes, device.kind.is_host, _saved_shape)
+            graph_size = graph_size_of(
+                [] if is_compiled else nodes, device.kind.is_host, _saved_shape
+            )
         sampled = zip(shapes, self._plan.assumptions.inputs, strict=False)
         if all(f"[{'x'.join(map(str, shape))}]" in said for (shape, _), said in sampled):
-            extent = extent._replace(widths=extent.widths[:1])  # More ops in a row take no more.
+            graph_size = graph_size._replace(
+                widths=graph_size.widths[:1]
+            )  # More ops in a row take no more.
         if not is_compiled and count_compiled(nodes) > self._layout.compiled_calls:
             self._warner.warn("memory", _LATE_FUNCTION)
-        elif (peak := self._estimate(elements, held, extent)) > self._plan.budget_bytes:
+        elif (peak := self._estimate(elements, held, graph_size)) > self._plan.budget_bytes:
             is_larger = elements > self._layout.input_elements
             cause = f"{_LARGER if is_larger else _OTHER_PATH} {self.way_out}"
             cause = _COMPILED if is_compiled and not is_larger else cause
@@ -91,14 +95,14 @@ class ExcessWatch:
                 f"all, so it may exceed the budget. {cause}",
             )
 
-    def _estimate(self, elements: int, held: int, extent: Extent) -> int:
+    def _estimate(self, elements: int, held: int, graph_size: GraphSize) -> int:
         """All that depends on the batch is taken to grow as the part of it that grew most."""
         layout, peak = self._layout, self._plan.predicted_peak_bytes or self._plan.budget_bytes
-        sizes = [(held, layout.held_bytes), *zip(extent.widths, layout.widths, strict=False)]
+        sizes = [(held, layout.held_bytes), *zip(graph_size.widths, layout.widths, strict=False)]
         growth = max(now / then if then else 0 for now, then in sizes)
         growth = min(growth, 1) if growth <= _TOLERANCE else growth
         growth = max(growth, elements / (layout.input_elements or math.inf))
-        unfolded = max(0, extent.unfolded_bytes - growth * layout.unfolded_bytes) * bool(
+        unfolded = max(0, graph_size.unfolded_bytes - growth * layout.unfolded_bytes) * bool(
             layout.widths
         )
         return int(peak + (growth - 1) * (layout.varying_bytes or peak) + unfolded)

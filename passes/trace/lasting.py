@@ -10,7 +10,7 @@ from ..introspect.tensors import find_tensors, is_plain, tensors_in, tensors_of_
 from ..ir.graph import Storage
 from ..sandbox.stand_ins import StandIns
 from ..step.workload import Workload
-from .ledger import Ledger
+from .graph_builder import GraphBuilder
 
 
 class Gradient(NamedTuple):
@@ -19,37 +19,37 @@ class Gradient(NamedTuple):
     leaf: Tensor
     storage: Storage
     settled: int
-    """The tick from which backward no longer writes to it."""
+    """The op index from which backward no longer writes to it."""
 
 
 def note_gradients(
-    ledger: Ledger,
+    builder: GraphBuilder,
     accumulated: Mapping[int, int],
     leaves: list[Tensor],
     accumulates: bool,
     lasting: set[int],
 ) -> list[Gradient]:
-    """`accumulated` has the tick at which each leaf, by its id, got its gradient."""
+    """`accumulated` has the op index at which each leaf, by its id, got its gradient."""
     found = []
     for leaf in leaves:
         gradient, done = leaf.grad if leaf.is_leaf else None, accumulated.get(id(leaf))
-        for record in ledger.records_of(find_tensors(gradient)):
+        for record in builder.records_of(find_tensors(gradient)):
             record.kind = "gradients"
             if done is None:
                 continue
             own = Gradient(leaf, record, done + 1)
             if accumulates or id(leaf) in lasting:
                 # It is added to a gradient that has been there since the last micro-batch.
-                own = Gradient(leaf, ledger.hold("gradients", [record.nbytes])[0], 0)
+                own = Gradient(leaf, builder.hold("gradients", [record.nbytes])[0], 0)
                 record.kind, record.freed = "temporaries", done + 1
             found += [own] if gradient is not None and is_plain(gradient) else []
     return found
 
 
-def note_cached(ledger: Ledger, results: list[Any]) -> None:
+def note_cached(builder: GraphBuilder, results: list[Any]) -> None:
     """What a memoised function made is there from the start of later steps, and made only once."""
     for tensor in filter(is_plain, tensors_in(results)):
-        if (record := ledger.known(tensor.untyped_storage())) and record.made_by_step:
+        if (record := builder.known(tensor.untyped_storage())) and record.made_by_step:
             record.kind, record.born = "buffers", 0
 
 

@@ -1,4 +1,4 @@
-"""Planning runs the step, and leaves no trace of that. See also `tests/test_programs.py`."""
+"""Planning runs the step, and leaves no trace of that. See also `test_programs.py`."""
 
 import collections
 import cProfile
@@ -21,7 +21,7 @@ from torch._subclasses import FakeTensor
 
 from planner import PlannerError, within
 from tests.meter import assert_same, mean_square
-from tests.passes.runtime.rig import data, network, one_step, plan_for, run
+from tests.rig import data, network, one_step, plan_for, run
 
 
 def plan_with(effect, setup=None):

@@ -1,1 +1,0 @@
-"""A plan for each shape: describe a call, pick a plan that covers it, or plan for its bucket."""
