@@ -30,8 +30,7 @@ def annotate(graph: fx.Graph, model: CostModel, kind: DeviceKind) -> None:
             for storage, nbytes in zip(op.makes, sizes, strict=True):
                 storage.nbytes, unexplained = max(storage.nbytes, nbytes), 0
         made = sum(kind.allocated_bytes(storage.nbytes) for storage in op.makes)
-        node.meta["cost"] = cost._replace(
-            bytes=made, scratch_bytes=max(cost.scratch_bytes + unexplained, op.scratch_bytes)
-        )
+        scratch = max(cost.scratch_bytes + unexplained, op.scratch_bytes) + op.rng_bytes
+        node.meta["cost"] = cost._replace(bytes=made, scratch_bytes=scratch)
     for storage in storages_in(graph):
         storage.nbytes = kind.allocated_bytes(storage.nbytes)

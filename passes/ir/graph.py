@@ -80,6 +80,8 @@ class Op:
     refusal: str | None = None
     tape_bytes: int = 0
     """What its tape entry would copy: a generator's state, and small constants."""
+    rng_bytes: int = 0
+    """The tape reads its generator's state once more while it runs, to see who else has drawn."""
     scratch_bytes: int = 0
     """Found while tracing, where no cost model could know."""
     line: str = ""

@@ -70,7 +70,8 @@ class Legality:
             copied = {tensor.untyped_storage() for tensor in own if is_copied(tensor)}
             op.tape_bytes = sum(planned.kind.allocated_bytes(s.nbytes()) for s in copied)
         if info.may_draw(args) and planned.kind.is_host:
-            op.tape_bytes += torch.get_rng_state().numel()
+            op.rng_bytes = torch.get_rng_state().numel()
+            op.tape_bytes += op.rng_bytes
         self._follow_empty_tensors(op, info, written)
 
     def _follow_empty_tensors(self, op: Op, info: OpInfo, written: list[Tensor]) -> None:

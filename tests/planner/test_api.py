@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from passes.actions import REGISTRY
 from passes.runtime.policy import Policy
 from planner import BudgetError, measure, optimize
 from tests import models
@@ -270,7 +271,7 @@ def test_a_quiet_block_may_call_a_module_that_is_not():
 
     job = build()
     plan = job.plan("75%", pin={"caller": "keep"})
-    assert "caller" in Policy(plan).quiet
+    assert "caller" in Policy(plan, REGISTRY, []).quiet
     plan.apply(job.model)
     assert_holds(plan, train(job), train(build()))
 

@@ -36,6 +36,11 @@ def plan(tmp_path_factory):
     return found
 
 
+def store_of(model):
+    shared = model.forward.runner.resources.shared.values()
+    return next(each for each in shared if isinstance(each, file_store.FileStore))
+
+
 def applied(plan, folder):
     planned = job()
     plan.apply(planned.model, offload_dir=folder)
@@ -88,7 +93,7 @@ def test_disk_use_stays_flat_and_nothing_is_left(plan, tmp_path):
     for step in range(200):
         planned.model(planned.batch[: 1024 - step]).sum().backward()
         planned.model.zero_grad()
-        store = planned.model.forward.runner.store
+        store = store_of(planned.model)
         sizes.append((store.reserved_bytes, os.fstat(store._file.fileno()).st_blocks))
     assert sizes[-1][0] <= 1.5 * sizes[0][0] and sizes[-1][1] <= 1.5 * sizes[0][1]
     assert sizes[-1][0] == sizes[-20][0]
@@ -189,6 +194,6 @@ def test_a_faster_link_never_gives_a_slower_plan(tmp_path):
 def test_measuring_leaves_the_pool_in_step_with_the_file(plan, tmp_path):
     planned = applied(plan, tmp_path)
     measure(planned.model, planned.batch, loss_fn=planned.loss_fn)
-    store = planned.model.forward.runner.store
+    store = store_of(planned.model)
     assert store.reserved_bytes == sum(size * len(free) for size, free in store._free.items()) > 0
     assert_same(train(planned).results, plain().results)

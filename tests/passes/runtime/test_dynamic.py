@@ -61,7 +61,7 @@ def test_layer_drop():
             return x
 
     plan = assert_exact(lambda: Skipping(*network(), *network()))
-    assert "other branches" in str(plan).replace("\n" + " " * 16, " ")
+    assert "another branch" in str(plan).replace("\n" + " " * 16, " ")
 
 
 def test_the_real_trace_does_not_need_the_unplanned_peak():

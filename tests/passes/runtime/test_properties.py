@@ -6,6 +6,7 @@ Seeded and short by default. For a long run: PLANNER_EXAMPLES=1000 pytest -k pro
 import os
 import random
 import tempfile
+import threading
 from dataclasses import replace
 
 import pytest
@@ -191,3 +192,12 @@ def test_random_plans_of_several_blocks(recipe, rng):
     choices = tuple(Choice(action, rng.randrange(3) * action.replays) for action in actions)
     solution = evaluate(lowered, choices)
     assert_exact_and_within(analysis.plan_of(solution, solution.peak), recipe, blocks=3)
+
+
+def test_the_peak_of_a_replayed_random_op_holds_beside_another_thread():
+    recipe, done = [("linear", 1)] * 4 + [("rrelu", 1)], threading.Event()
+    threading.Thread(target=done.wait).start()
+    try:
+        test_random_plans_of_several_blocks.hypothesis.inner_test(recipe, random.Random(0))
+    finally:
+        done.set()

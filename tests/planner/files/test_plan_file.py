@@ -100,7 +100,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (lambda text: text.replace("end: of plan", "end: !!set x"), "line"),
         (lambda text: "- a list", "one YAML mapping"),
         (lambda text: text[: text.index("layout:")], "cut short"),
-        (lambda text: text.replace("format: 3", "format: 99"), "Upgrade"),
+        (lambda text: text.replace("format: 4", "format: 99"), "Upgrade"),
         (lambda text: text.replace("action: keep", "action: kep", 1), "'kep'"),
         (lambda text: text + "budget_bytes: 5\n", "'budget_bytes' is repeated"),
         (lambda text: text.replace("{0-11}", "{0-99999999999}"), "enormous range"),
