@@ -10,7 +10,7 @@ from .introspect.modules import buffer_bytes, describe_modules
 from .introspect.tensors import count_elements
 from .ir.actions import KEEP, KEPT, SavedTensorAction
 from .ir.errors import PlannerError, plan_mismatch
-from .ir.graph import NEVER, Storage, Trace, op_nodes, ops_of, storages_in
+from .ir.graph import NEVER, Storage, Trace, op_nodes, ops_of, results_of, storages_in
 from .ir.names import module_in, op_of
 from .ir.plan import Decision, Layout, PlanData
 from .ir.registry import Registry
@@ -33,8 +33,7 @@ def name_choices(
     flops: Counter[Storage] = Counter()
     runs: Counter[int] = Counter()
     for node in op_nodes(trace.graph)[: trace.forward_end]:
-        op = node.meta["op"]
-        flops.update(dict.fromkeys((*op.makes, *op.writes), node.meta["cost"].flops))
+        flops.update(dict.fromkeys(results_of(node), node.meta["cost"].flops))
     for value in lowered.problem.values:
         runs[value.node] = max(runs[value.node], outcome.runs[value.op])
     without_replay = tuple(dict.fromkeys(a.word for a in registry.actions if not a.replays))

@@ -62,3 +62,8 @@ def replaced(changes: Iterable[tuple[Slot, Callable[..., Any]]]) -> Iterator[Non
                 del holder[key]
             else:
                 holder[key] = function
+
+
+def remove_hooks(handles: list[Any]) -> None:
+    for handle in handles:
+        handle.remove()

@@ -18,7 +18,7 @@ from cost_models.roofline import Roofline
 
 from .devices.base import Device
 from .introspect.ops import OPS
-from .introspect.tensors import storages_of, tensors_in
+from .introspect.tensors import all_storages, tensors_in
 from .ir.graph import calls_in
 from .sandbox import without_effects
 from .sandbox.rng import private_rng, run_with_private_rng
@@ -137,8 +137,8 @@ def _footprint(call: Call, device: Device) -> Footprint | None:
     taken = device.taken_bytes(lambda: outcome.append(_attempt(call, args, kwargs)))
     if outcome[0] is None:
         return None
-    given = {s for t in tensors_in((*args, *kwargs.values())) for s in storages_of(t)}
-    made = dict.fromkeys(storage for tensor in outcome[0] for storage in storages_of(tensor))
+    given = set(all_storages(tensors_in((*args, *kwargs.values()))))
+    made = dict.fromkeys(all_storages(outcome[0]))
     sizes = tuple(s.nbytes() * device.holds(s) for s in made if s not in given)
     return Footprint(max(0, taken - sum(sizes)), sizes)
 

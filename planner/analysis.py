@@ -163,7 +163,7 @@ class Analysis:
                     "regions": "modules" if self._options.regions == "modules" else None,
                 }
             ),
-            notes=[_EXPANDS] * expands,
+            notes=[_EXPANDS] if expands else [],
             optimizers=tuple(map(Remembered, optimizers if moves else ())),
             offload_dir=None if folder is None else os.path.abspath(folder),
         )

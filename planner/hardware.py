@@ -15,7 +15,7 @@ from torch import Tensor, UntypedStorage
 
 from cost_models.hardware import Hardware
 from passes.devices.base import Device
-from passes.introspect.tensors import is_offloaded, storages_of, tensors_of_batch
+from passes.introspect.tensors import all_storages, is_offloaded, tensors_of_batch
 from passes.ir import PathLike
 from passes.ir.errors import PlannerError
 from passes.ir.graph import Trace, costs_of, storages_in
@@ -166,7 +166,7 @@ def resident_bytes(workload: Workload, optimizers: Optimizers) -> int:
     state = [optimizer.state for optimizer in instances(optimizers)]
     tensors: list[Tensor] = [*model.parameters(), *model.buffers()]
     tensors += tensors_of_batch((batch, gradients, state))
-    return _bytes_on(workload.device, (s for tensor in tensors for s in storages_of(tensor)))
+    return _bytes_on(workload.device, all_storages(tensors))
 
 
 def _bytes_on(device: Device, storages: Iterable[UntypedStorage]) -> int:

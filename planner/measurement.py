@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from passes.devices.base import Device
-from passes.introspect.tensors import storages_of, tensors_of_batch
+from passes.introspect.tensors import all_storages, tensors_of_batch
 from passes.ir.errors import PlannerError
 from passes.patches import Slot, replaced
 from passes.sandbox import state_restored
@@ -102,7 +102,7 @@ class Loop:
         """Over two steps, since the second has the first's output and optimizer state."""
         device, model = self.workload.device, self.workload.model
         tensors = (*model.parameters(), *model.buffers(), *self._inputs)
-        storages = {storage for tensor in tensors for storage in storages_of(tensor)}
+        storages = set(all_storages(tensors))
         return device.peak_bytes(lambda: self.steps(2), storages)
 
     def timed_step(self) -> float:
@@ -140,7 +140,7 @@ def training(original: Workload, optimizers: Optimizers) -> Iterator[Loop]:
         return stand_ins.swapped(tensor)
 
     try:
-        for storage in (s for parameter in parameters for s in storages_of(parameter)):
+        for storage in all_storages(parameters):
             executor.back_up(storage)
         own = {id(tensor): stand_ins.of(tensor) for tensor in parameters}
         args, kwargs, target = map_tensors(stand_ins.of, batch)

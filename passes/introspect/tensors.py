@@ -47,7 +47,11 @@ def is_plain(tensor: Tensor) -> bool:
 def storages_of(tensor: Tensor) -> list[UntypedStorage]:
     if is_plain(tensor) or (parts := inner_tensors(tensor)) is None:
         return [tensor.untyped_storage()]
-    return [storage for part in parts for storage in storages_of(part)]
+    return all_storages(parts)
+
+
+def all_storages(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
+    return [storage for tensor in tensors for storage in storages_of(tensor)]
 
 
 def memory_of(storage: UntypedStorage) -> memoryview:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..devices.base import Device
 from ..introspect.grad_fns import context_of, saved_by
 from ..introspect.graph_size import graph_size_of
-from ..introspect.tensors import shape_of, storages_of, tensors_of_batch
+from ..introspect.tensors import all_storages, shape_of, tensors_of_batch
 from ..introspect.user_code import Warner
 from ..ir.graph import GraphSize
 from ..ir.plan import PlanData
@@ -114,10 +114,10 @@ def _saved_shape(saved: Any) -> Any:
 
 
 def _held(model: nn.Module, device: Device, tensors: list[Tensor], tape: Tape | None) -> int:
-    storages = {storage for tensor in tensors for storage in storages_of(tensor)}
+    storages = set(all_storages(tensors))
     if tape:
         storages |= tape.held_storages()
-    storages.difference_update(s for p in model.parameters() for s in storages_of(p))
+    storages.difference_update(all_storages(model.parameters()))
     return sum(storage.nbytes() for storage in storages if device.holds(storage))
 
 

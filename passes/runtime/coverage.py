@@ -14,6 +14,7 @@ from ..introspect.modules import buffer_bytes, describe_precision
 from ..introspect.user_code import Warner
 from ..ir.plan import PlanData
 from ..ir.units import format_bytes
+from ..patches import remove_hooks
 from ..torch_compat.compiler import at_compile_time
 from ..torch_compat.modes import Unobserved
 from ..torch_compat.tensors import version_of
@@ -29,7 +30,7 @@ class CoverageWatch:
         self._handles: list[Any] = []
         self._versions: dict[int, int] | None = None
         """Of the watched weights, at their first backward since the last planned forward."""
-        self.close = weakref.finalize(self, _remove, self._handles)
+        self.close = weakref.finalize(self, remove_hooks, self._handles)
 
     def compare(self, model: nn.Module) -> None:
         assumed, parameters = self._plan.assumptions, list(model.parameters())
@@ -77,11 +78,6 @@ class CoverageWatch:
                 "covers, so the step may exceed the budget. Plan and call a module whose forward "
                 "runs this code.",
             )
-
-
-def _remove(handles: list[Any]) -> None:
-    for handle in handles:
-        handle.remove()
 
 
 IS_COVERED: ContextVar[bool] = ContextVar("is_covered", default=False)

@@ -14,7 +14,7 @@ from ..devices import cpu_shortcuts
 from ..devices.base import Device
 from ..introspect.checksums import Comparisons, checksum, checksum_of_elements
 from ..introspect.ops import OPS, OpInfo, refusal_for
-from ..introspect.tensors import covers, is_copied, is_plain, storages_of, tensors_in
+from ..introspect.tensors import all_storages, covers, is_copied, is_plain, storages_of, tensors_in
 from ..ir.actions import Choice, Packer, SavedTensorAction
 from ..ir.errors import PlannerError
 from ..ir.names import split_name
@@ -314,7 +314,7 @@ class Tape:
 
 
 def _addresses(args: tuple[Any, ...]) -> set[int]:
-    return {address_of(storage) for tensor in tensors_in(args) for storage in storages_of(tensor)}
+    return set(map(address_of, all_storages(tensors_in(args))))
 
 
 @never_a_compiled_frame

@@ -136,9 +136,10 @@ class Journal(Walk):
             self._keep(record)
 
     def _keep(self, record: Record) -> None:
-        if self._records.setdefault(id(record.thing), record) is record:
-            is_cheap = isinstance(record, Unrestorable) and not isinstance(record.thing, np.ndarray)
-            self._unrestorable += [record] * is_cheap  # type: ignore[list-item]
+        is_new = self._records.setdefault(id(record.thing), record) is record
+        # A large array would take too long to read before each op.
+        if is_new and isinstance(record, Unrestorable) and not isinstance(record.thing, np.ndarray):
+            self._unrestorable.append(record)
 
     def check_before(self, op: str) -> None:
         """Stop at the first op after a change that cannot be undone, which shows where it was."""

@@ -148,8 +148,10 @@ def restore_own(
     for key in changed:
         name = record.owner if is_cell else key if type(key) in ATOMS else None
         is_ours = name in ours or is_table or type(now.get(key)) is FakeTensor
-        contested += [name] * (name in assigned and name in theirs)
-        left += [key] * (not is_ours or name in theirs)
+        if name in assigned and name in theirs:
+            contested.append(name)
+        if not is_ours or name in theirs:
+            left.append(key)
     record.restore(but=left)
     if contested:
         raise shared_write(f"assigns to `{contested[0]}`, and another thread may do so too")

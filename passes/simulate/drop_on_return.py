@@ -75,7 +75,8 @@ def modules_that_drop_on_return(solution: Solution) -> tuple[list[str], dict[Sto
         counts[call.path] += 1
         own = None if call.path in taped else drops_of(call, numbered("", counts[call.path], "@"))
         drops.setdefault(call.path, {}).update(own or {})
-        taped.update([call.path] * (own is None))
+        if own is None:
+            taped.add(call.path)
         # The calls of its parts are counted only where they are followed.
         callers = set(_callers(trace.calls, call))
         taped.update(outer for outer in enclosing(call.path) if outer not in callers)

@@ -32,7 +32,8 @@ def foreach_by_default(is_on: bool) -> Iterator[None]:
         supported = namespace["_foreach_supported_types"]
 
     def devices() -> list[str]:
-        return [*slot.function(), *["cpu"] * (is_on and threading.get_ident() == thread)]
+        is_ours = is_on and threading.get_ident() == thread
+        return [*slot.function(), "cpu"] if is_ours else slot.function()
 
     supported.append(FakeTensor)
     try:

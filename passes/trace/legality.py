@@ -11,7 +11,7 @@ from ..devices.base import Device
 from ..introspect.checksums import checksum
 from ..introspect.graph_size import unfolded_bytes
 from ..introspect.ops import OpInfo, refusal_for
-from ..introspect.tensors import is_copied, is_plain, storages_of
+from ..introspect.tensors import all_storages, is_copied, is_plain, storages_of
 from ..ir.graph import REBOUND, Op, Storage, readers_of
 from ..ir.names import is_passive
 from ..torch_compat.backends import backend_flags
@@ -58,11 +58,11 @@ class Legality:
         if op.side_stream or self._on_side_streams.intersection(op.reads):
             op.refusal = _SIDE_STREAM
         if info.is_collective:  # It may still be writing when the call returns.
-            self._raw_writes.forget(s for tensor in given + results for s in storages_of(tensor))
+            self._raw_writes.forget(all_storages(given + results))
             for storage in (*op.writes, *op.makes):
                 storage.must_keep = info.refusal
         else:
-            self._raw_writes.written(s for tensor in results + written for s in storages_of(tensor))
+            self._raw_writes.written(all_storages(results + written))
         for storage in op.writes if unrecorded else ():
             self._distrust(storage, op)
         if not op.refusal:
@@ -103,7 +103,7 @@ class Legality:
     def look_for_raw_writes(self, tensors: list[Tensor]) -> None:
         if self._builder.phase == "forward":
             due = filter(self._raw_writes.is_due, tensors)
-            changed = self._raw_writes.changed(s for t in due for s in storages_of(t))
+            changed = self._raw_writes.changed(all_storages(due))
             for record in filter(None, map(self._builder.known, changed)):
                 self._distrust(record)
 

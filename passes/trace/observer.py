@@ -14,7 +14,7 @@ from ..devices.base import Device
 from ..introspect.checksums import checksum_of_elements
 from ..introspect.ops import OPS, OpInfo
 from ..introspect.scopes import Scopes
-from ..introspect.tensors import is_plain, storages_of, tensors_in
+from ..introspect.tensors import all_storages, is_plain, storages_of, tensors_in
 from ..introspect.user_code import users_line
 from ..ir import Progress, no_progress
 from ..ir.errors import PlannerError
@@ -196,7 +196,7 @@ class Observer(DispatchMode):
             self.legality.exposed(tensor)
 
     def _back_up(self, tensors: list[Tensor]) -> None:
-        for storage in (storage for tensor in tensors for storage in storages_of(tensor)):
+        for storage in all_storages(tensors):
             if not ((known := self.builder.known(storage)) and known.made_by_step):
                 self.executor.back_up(storage)
 

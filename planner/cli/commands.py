@@ -180,7 +180,8 @@ def _at_longest(
 
     steps = _most(sized, max(1, named.length // step), options, budget, limit // step)
     text = f"The longest sequence that fits has {steps * step} tokens, in steps of {step}"
-    text += ", which is the most that the model takes" * (steps == limit // step)
+    if steps == limit // step:
+        text += ", which is the most that the model takes"
     answer.add(f"{text}. Its plan:", longest=steps * step)
     return sized(max(1, steps))
 

@@ -38,7 +38,9 @@ def headline(plan: PlanData) -> list[tuple[str, str]]:
     step += [f"{assumed.autocast} autocast"] if assumed.autocast else []
     step += ["gradient accumulation"] if assumed.grad_accumulation else []
     step += [said for transform in REGISTRY.transforms for said in transform.assumptions(plan)]
-    step += ["the plan replaces gradient checkpointing"] * plan.layout.replaces_checkpointing
+    step += (
+        ["the plan replaces gradient checkpointing"] if plan.layout.replaces_checkpointing else []
+    )
     step += assumed.settings
     step += [] if assumed.exact else ["exact=False"]
     step += ["DDP"] if assumed.ddp else []

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ...devices.base import Device
-from ...introspect.tensors import find_tensors, storages_of, tensors_of_batch
+from ...introspect.tensors import all_storages, find_tensors, tensors_of_batch
 from ...ir.actions import Resources
 from ...ir.plan import PlanData
 from ...torch_compat.modes import Unobserved
@@ -37,7 +37,7 @@ class Outputs:
         if not self._pools:
             return
         with Unobserved():
-            given = {s for tensor in tensors_of_batch(inputs) for s in storages_of(tensor)}
+            given = set(all_storages(tensors_of_batch(inputs)))
             for count, tensor in enumerate(find_tensors(output), 1):
                 name = output_node(count)
                 pool, is_weight = self._pools.get(name), isinstance(base_of(tensor), nn.Parameter)

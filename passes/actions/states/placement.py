@@ -28,7 +28,7 @@ from ...ir import PathLike
 from ...ir.errors import PlannerError
 from ...ir.names import node_name
 from ...ir.plan import PlanData
-from ...patches import Patch
+from ...patches import Patch, remove_hooks
 from ...torch_compat.autograd import after_backward, in_backward
 from ...torch_compat.optimizers import takes_hooks
 from ...torch_compat.tensors import map_tensors
@@ -73,7 +73,7 @@ class States:
         self._is_ending, self._warner = False, Warner()
         undo = ExitStack()
         undo.enter_context(_watching_optimizers)
-        undo.callback(_remove, self._handles)
+        undo.callback(remove_hooks, self._handles)
         self.close = weakref.finalize(self, undo.close)
         _ACTIVE.add(self)
 
@@ -87,7 +87,7 @@ class States:
             return []
         optimizers = list(self.optimizers)
         self._prefetcher.recover()
-        _remove(self._handles)
+        remove_hooks(self._handles)
         for table in (self._handles, self._hooked, self._blocks, self.optimizers):
             table.clear()
         return optimizers
@@ -278,11 +278,6 @@ def _weakly(method: Any) -> Any:
     """A hook must not keep the plan, and through it the model, alive."""
     reference = weakref.WeakMethod(method)
     return lambda *args: (alive := reference()) and alive(*args)
-
-
-def _remove(handles: list[Any]) -> None:
-    for handle in handles:
-        handle.remove()
 
 
 def before_step(optimizer: Optimizer, *arguments: Any) -> None:
