@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -17,8 +18,26 @@ import torch
 
 from passes.runtime.tape import Tape
 from planner.cli import main
+from planner.options import Options
 
 torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _short_searches(request):
+    """Most tests are about what a plan does, and a longer search would only make it faster."""
+    if request.node.get_closest_marker("full_search"):
+        yield
+        return
+    with mock.patch.dict(Options.__init__.__kwdefaults__, time_limit=0.3):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _small_heap():
+    """Planning walks the collector's objects, of which imports and earlier tests leave millions."""
+    gc.collect()
+    gc.freeze()
 
 
 MODEL = """\
@@ -53,6 +72,13 @@ def fresh_accelerate():
         yield
     state.AcceleratorState._reset_state(reset_partial_state=True)
     state.GradientState._reset_state()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Starting the two ranks takes long, so one worker runs all tests that need them."""
+    for item in (item for item in items if "on_two_ranks" in item.fixturenames):
+        item.add_marker(pytest.mark.xdist_group("ranks"))
 
 
 @pytest.fixture(scope="session")

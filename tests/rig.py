@@ -8,7 +8,9 @@ from torch import nn
 from planner import PlanWarning, optimize
 from tests.meter import allocator_peak, assert_same, mean_square, seed, state_of
 
-ROWS, NARROW, WIDE = 384, 16, 80
+LAYERS, ROWS, NARROW, WIDE = 4, 384, 16, 80
+_PLANS = {}
+"""Tests that put one network through different loops share its plan."""
 
 
 class Layer(nn.Module):
@@ -27,7 +29,7 @@ class Layer(nn.Module):
 
 def network(twist=lambda layer, h: h, setup=None):
     seed(0)
-    return nn.Sequential(*(Layer(twist, setup) for _ in range(5)))
+    return nn.Sequential(*(Layer(twist, setup) for _ in range(LAYERS)))
 
 
 def data(number=0, rows=ROWS):
@@ -71,8 +73,12 @@ def with_actions(plan, actions):
 def assert_exact(build, step=one_step, saves=0.25, **options):
     """Also that the plan took `saves` off the peak: doing nothing would be exact too."""
     plain, model, results = build(), build(), []
-    plan = plan_for(model, **options)
-    plan.apply(model)
+    folder = options.get("offload_dir")
+    key = build, repr(options | {"offload_dir": bool(folder)})
+    if key not in _PLANS:
+        _PLANS[key] = plan_for(model, **options)
+    plan = _PLANS[key]
+    plan.apply(model, offload_dir=folder)
     with warnings.catch_warnings(action="ignore", category=PlanWarning):
         before, after = (
             allocator_peak(lambda each=each: results.append(run(each, step)))

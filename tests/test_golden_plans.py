@@ -15,6 +15,8 @@ from planner import Plan, analyze
 from tests import models
 from tests.passes.actions.test_module_checkpoint import raw, stack
 
+pytestmark = pytest.mark.full_search
+
 GOLDEN = Path(__file__).with_name("golden")
 ON_DISK = {"offload_dir": tempfile.gettempdir()}
 

@@ -145,6 +145,7 @@ def test_counts_a_named_optimizer(name):
     assert_holds(plan, train_with(plan, wide(), make_optimizer=make), train(wide(), make))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", INSTANCES)
 def test_counts_an_optimizer_instance_without_stepping_it(make):
     job = wide()

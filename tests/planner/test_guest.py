@@ -37,6 +37,7 @@ def test_remove_leaves_torch_as_it_was(tmp_path):
             set(vars(torch.Tensor)),
         )
 
+    gc.unfreeze()
     gc.collect()  # Plans of earlier tests hold the same patches.
     before, model = state(), network()
     plan_for(network(), hardware="h100")

@@ -44,15 +44,14 @@ class Mixed(nn.Module):
         return x + wide
 
 
+@pytest.mark.slow
 def test_a_step_bound_by_launches_drops_few_large_tensors(tmp_path):
     def dropped(**host):
         card = load_hardware("t4", device_at("cpu")).model_copy(update=host)
         save_hardware(card, path := tmp_path / "card.yaml")
         with torch.device("meta"):
             model, x = nn.Sequential(*(Mixed() for _ in range(8))), torch.empty(2048, 256)
-        plan = optimize(
-            model, x, "80%", loss_fn=torch.sum, hardware=path, offload=False, time_limit=2
-        )
+        plan = optimize(model, x, "80%", loss_fn=torch.sum, hardware=path, offload=False)
         return [d.size_bytes for d in plan.decisions if d.action == "checkpoint"]
 
     quick, slow = dropped(launch_seconds=1e-8), dropped(launch_seconds=2e-4, record_seconds=1e-3)
@@ -66,7 +65,7 @@ def test_the_prediction_counts_each_module_call_once_anything_is_dropped(tmp_pat
     def extra_seconds(idle_modules, budget):
         model = nn.Sequential(*(Mixed() for _ in range(3)))
         model.extend(nn.Identity() for _ in range(idle_modules))
-        analysis = analyze(model, torch.randn(512, 256), hardware=path, time_limit=1)
+        analysis = analyze(model, torch.randn(512, 256), hardware=path)
         unplanned = analysis.search.baseline.lowered.step_seconds
         return analysis.plan(budget).predicted_overhead * unplanned
 

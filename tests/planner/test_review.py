@@ -82,6 +82,7 @@ def test_pins_hold_and_the_solver_plans_the_rest(tmp_path):
     assert_holds(plan, train(job), train(models.mlp()))
 
 
+@pytest.mark.slow
 def test_a_pin_holds_even_when_the_model_fits_and_may_rule_out_a_budget():
     assert models.mlp().plan("1GB", pin={"2": "checkpoint"}).predicted_overhead > 0
     with pytest.raises(BudgetError):
@@ -104,6 +105,7 @@ def test_a_sweep_trades_time_for_memory_all_the_way(run):
     assert list(peaks) == sorted(peaks, reverse=True) and list(costs) == sorted(costs)
 
 
+@pytest.mark.slow
 def test_a_smaller_budget_never_measures_a_higher_peak():
     peaks = []
     for percent in range(95, 44, -10):
@@ -159,9 +161,10 @@ def test_a_calibrated_file_plans(run):
     assert status == 0 and "calibrated cpu" in " ".join(said.split())
 
 
+@pytest.mark.slow
 def test_each_way_out_of_a_refusal_works():
     with pytest.raises(BudgetError) as refusal:
-        models.mlp(rows=2048).plan("1MB", time_limit=1)
+        models.mlp(rows=2048).plan("1MB")
     ways = dict(re.findall(r"- With (.*), (\S+) works", str(refusal.value)))
     half, narrow = models.mlp(rows=1024), models.mlp(rows=2048)
     narrow.model, narrow.batch = narrow.model.bfloat16(), narrow.batch.bfloat16()
@@ -169,7 +172,7 @@ def test_each_way_out_of_a_refusal_works():
         (half, "a batch of 1024 and gradient accumulation", 2),
         (narrow, "the model and its inputs in bfloat16", 1),
     ):
-        plan = job.plan(ways[way], grad_accumulation=micro_batches > 1, time_limit=1)
+        plan = job.plan(ways[way], grad_accumulation=micro_batches > 1)
         plan.apply(job.model)
         assert (
             0.9 * plan.budget_bytes

@@ -75,10 +75,11 @@ def every_block(job):
     return job
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inner", [raw, raw_early, force])
 def test_where_a_tape_cannot_go_the_least_is_that_of_checkpointing(inner):
     job = stack(inner)
-    plan = job.plan("min", time_limit=1)
+    plan = job.plan("min")
     plan.apply(job.model)
     run = train(job)
     assert_same(run.results, train(stack(inner)).results)
@@ -87,7 +88,7 @@ def test_where_a_tape_cannot_go_the_least_is_that_of_checkpointing(inner):
 
 def test_no_more_modules_are_checkpointed_than_the_budget_asks_for():
     job = stack(raw)
-    plan = job.plan("65%", time_limit=1)
+    plan = job.plan("65%")
     plan.apply(job.model)
     assert_holds(plan, train(job), train(stack(raw)))
     assert 0 < len(regions_in(plan)) < 5 and not regions_in(stack(smooth).plan("65%"))
@@ -111,6 +112,7 @@ EFFECTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EFFECTS)
 def test_a_module_with_a_side_effect_is_no_region(name):
     def inner(block, x):
@@ -133,7 +135,7 @@ class Adapted(nn.Module):
 
 def test_a_module_that_is_called_with_other_weights_is_no_region():
     job, plain = (Job(Adapted(), torch.randn(1024, 16)) for _ in range(2))
-    plan = job.plan("min", time_limit=1)
+    plan = job.plan("min")
     plan.apply(job.model)
     assert_holds(plan, train(job), train(plain))
     assert "change after its call" in " ".join(job.plan("min", regions="modules").notes)
@@ -184,6 +186,7 @@ torch.save([peak, [p.grad for p in model.parameters()]], sys.argv[1])
 """
 
 
+@pytest.mark.slow
 def test_a_plan_of_modules_is_stock_torch(tmp_path):
     job, path = models.encoder(), tmp_path / "model.pt"
     plan = job.plan("60%", regions="modules", optimizer="none")
@@ -225,7 +228,7 @@ def test_a_pure_custom_op_goes_on_the_tape():
         return jitter(x)
 
     job = stack(inner)
-    plan = job.plan("min", time_limit=1)
+    plan = job.plan("min")
     plan.apply(job.model)
     assert_holds(plan, train(job), train(stack(inner)))
     assert any("jitter" in d.node and d.action == "checkpoint" for d in plan.decisions)
@@ -249,6 +252,6 @@ def test_tensors_on_a_functions_context_count_until_the_loss_is_replaced():
         return job
 
     job = build()
-    plan = job.plan("min", time_limit=1)
+    plan = job.plan("min")
     plan.apply(job.model)
     assert_holds(plan, train(job), train(build()))

@@ -169,6 +169,7 @@ def offloaded_bytes(plan):
     return sum(d.size_bytes for d in plan.decisions if d.action == "offload")
 
 
+@pytest.mark.slow
 def test_the_host_budget_holds(tmp_path):
     options = {"recompute": False, "offload_dir": tmp_path, "host_budget": "3MB"}
     with pytest.raises(BudgetError) as caught:

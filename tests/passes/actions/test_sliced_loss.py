@@ -151,6 +151,7 @@ INSIDE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", INSIDE)
 def test_a_plan_slices_a_loss_inside_the_model(name, tmp_path):
     *recipe, budget = INSIDE[name]

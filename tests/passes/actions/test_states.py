@@ -125,7 +125,7 @@ def run(make, loop, prepare=None):
 
 def plan_for(folder, budget="25%", make=AdamW, **options):
     model = Heavy()
-    options = {"grad_accumulation": True, "time_limit": 1, "offload_states": True} | options
+    options = {"grad_accumulation": True, "offload_states": True} | options
     return optimize(
         model, IDS, budget, optimizer=make(model.parameters()), offload_dir=folder, **options
     )

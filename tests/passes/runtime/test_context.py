@@ -87,6 +87,7 @@ def test_the_users_own_checkpoint(reentrant):
     assert_exact(lambda: network(twist, projection))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_checkpointing_already_switched_on_in_transformers():
     def build():

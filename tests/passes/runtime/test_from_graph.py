@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 from planner import Plan
 from tests import models
 from tests.meter import allocator_levels, assert_holds, assert_same, mean_square, train
-from tests.rig import ROWS, WIDE, data, network, one_step, plan_for, run
+from tests.rig import LAYERS, ROWS, WIDE, data, network, one_step, plan_for, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::planner.PlanWarning")
 
@@ -23,6 +23,7 @@ def gated(layer, h):
     return (F.silu(h) * h).cos()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("budget", "autocast"), [("75%", None), ("80%", torch.bfloat16)])
 def test_the_first_step_is_exact_and_fits(budget, autocast, adopted, tmp_path):
     job, plain = (models.llama(layers=4, padded=True, use_cache=False) for _ in range(2))
@@ -48,6 +49,7 @@ OPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", OPS)
 def test_each_kind_of_node_gives_its_result_again(op, adopted):
     assert_same(run(dropping(network(OPS[op]), op), steps=1), run(network(OPS[op]), steps=1))
@@ -61,7 +63,7 @@ def test_no_mode_and_no_hook_runs_inside():
 
     seen, model = [], network(twist)
     dropping(model, "silu")(data())
-    assert seen == [(None,)] * 5
+    assert seen == [(None,)] * LAYERS
 
 
 def other_rows(model, number):

@@ -23,7 +23,7 @@ def outcome(build, budget, change, **options):
     seed(0)
     plain = train(change(build()))
     seed(0)
-    plan = (job := build()).plan(budget, time_limit=1, **options)
+    plan = (job := build()).plan(budget, **options)
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always", PlanWarning)
         plan.apply(job.model)
@@ -46,6 +46,7 @@ def volumes():
     return Job(nn.Sequential(*levels), torch.randn(2, 4, 20, 20, 20))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "budget", "shape", "fits"),
     [

@@ -66,6 +66,7 @@ def test_ordinary_loops_do_not_warn(step):
     assert warnings_from(step) == []
 
 
+@pytest.mark.slow
 def test_accumulation_warns_only_if_the_plan_assumed_none():
     assert warnings_from(accumulates, accumulating=True, steps=6) == []
     (message,) = warnings_from(accumulates, steps=6)

@@ -15,7 +15,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 from planner import PlannerError
-from tests.rig import ROWS, WIDE, assert_exact, network, one_step, planned
+from tests.rig import LAYERS, ROWS, WIDE, assert_exact, network, one_step, planned
 
 
 def through_numpy(tensor):
@@ -127,6 +127,7 @@ class Doubler(collections.Counter):
         return h * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_a_method", [False, True])
 def test_the_effects_of_a_python_kernel_happen_once_though_it_is_replayed(is_a_method):
     def kernel(h):
@@ -145,7 +146,7 @@ def test_the_effects_of_a_python_kernel_happen_once_though_it_is_replayed(is_a_m
         torch.library.register_autograd(name, lambda ctx, gradient: 2 * gradient, lib=library)
         plan = assert_exact(lambda: network(lambda _, h: torch.ops.planner_effects.double(h)), step)
     assert any(d.action == "checkpoint" for d in plan.decisions if d.node.endswith(":double"))
-    assert counts["calls"] == 2 * 3 * 5, "planning left a trace"
+    assert counts["calls"] == 2 * 3 * LAYERS, "planning left a trace"
 
 
 def one_rank(rank, folder):
@@ -209,6 +210,7 @@ def test_unusual_tensors(name):
     assert_exact(lambda: network(*UNUSUAL[name]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", UNUSUAL)
 def test_unusual_tensors_when_offloaded(name, tmp_path):
     assert_exact(lambda: network(*UNUSUAL[name]), recompute=False, offload_dir=tmp_path)

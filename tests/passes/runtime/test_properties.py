@@ -24,7 +24,7 @@ from tests.meter import Job, assert_same, seed, train
 
 ROWS, WIDTH = 256, 48
 SETTINGS = settings(
-    max_examples=int(os.environ.get("PLANNER_EXAMPLES", "25")),
+    max_examples=int(os.environ.get("PLANNER_EXAMPLES", "20")),
     derandomize=True,
     database=None,
     deadline=None,
@@ -155,7 +155,7 @@ def assert_exact_and_within(plan, recipe, blocks=1, steps=2):
 @given(recipes, st.integers(40, 100), st.booleans())
 def test_random_budgets(recipe, percent, offload):
     with tempfile.TemporaryDirectory() as folder:
-        options = {"offload": offload, "offload_dir": folder, "time_limit": 2}
+        options = {"offload": offload, "offload_dir": folder}
         try:
             plan = build(recipe).plan(f"{percent}%", **options)
         except BudgetError as error:

@@ -9,7 +9,17 @@ from torch import nn
 from torch.nn import functional as F
 
 from tests.meter import assert_same
-from tests.rig import WIDE, assert_exact, data, network, one_step, plan_for, run, with_actions
+from tests.rig import (
+    LAYERS,
+    WIDE,
+    assert_exact,
+    data,
+    network,
+    one_step,
+    plan_for,
+    run,
+    with_actions,
+)
 
 
 def inner(make):
@@ -146,7 +156,7 @@ def test_keeping_one_random_op_does_not_shift_the_next():
     def twist(layer, h):
         return h * torch.rand_like(h) * torch.randn_like(h)
 
-    actions = {f"{layer}:randn_like": "checkpoint" for layer in range(5)}
+    actions = {f"{layer}:randn_like": "checkpoint" for layer in range(LAYERS)}
     edited = with_actions(plan_for(network(twist), "100%"), actions)
     assert_same(run(edited.apply(network(twist))), run(network(twist)))
 

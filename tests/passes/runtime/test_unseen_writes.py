@@ -2,8 +2,10 @@
 
 import copy
 import ctypes
+import functools
 import io
 import random
+import tempfile
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from passes.introspect.checksums import Comparisons, device_checksum
 from passes.runtime.originals import Original
 from planner import PlannerError, sliced_loss
 from tests.meter import assert_same, mean_square
-from tests.rig import WIDE, assert_exact, data, network, one_step, planned, run
+from tests.rig import WIDE, assert_exact, data, network, one_step, plan_for, planned, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::planner.PlanWarning")
 
@@ -45,18 +47,24 @@ PLANS = {
 }
 
 
+@functools.cache
+def shared_plan(name):
+    return plan_for(network(), offload_dir=tempfile.gettempdir(), **PLANS[name])
+
+
 def exact_or_refused(step, plan, folder):
     """Also that the write matters: without it, the unplanned model ends otherwise."""
     expected = run(network(), step)
     assert not torch.equal(expected["grads"][0], run(network())["grads"][0])
     try:
-        actual = run(planned(network(), offload_dir=folder, **PLANS[plan]), step)
+        actual = run(shared_plan(plan).apply(network(), offload_dir=folder), step)
     except PlannerError as error:
         assert plan != "kept" and ("changed" in str(error) or "changes" in str(error))
     else:
         assert_same(actual, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plan", PLANS)
 @pytest.mark.parametrize("write", WRITES)
 def test_a_write_to_a_saved_activation(write, plan, tmp_path):
@@ -72,6 +80,7 @@ def test_a_write_to_a_saved_activation(write, plan, tmp_path):
     exact_or_refused(step, plan, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plan", ["recomputed", "regions"])
 @pytest.mark.parametrize("write", ["data", "pointer", "two rows swapped"])
 def test_a_small_write_to_a_weight_before_backward(write, plan):

@@ -224,6 +224,7 @@ def run(place, use, time, entry, folder, monkeypatch):
     return {"losses": main["losses"], "left": main["left"], **state_of(main["model"])}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::planner.PlanWarning")
 @pytest.mark.parametrize(("place", "use", "time", "entry"), list(programs()))
 def test_a_program_ends_the_same(place, use, time, entry, tmp_path, monkeypatch):

@@ -18,6 +18,8 @@ from passes.solve.selection import Candidate, least_peak, select
 from planner import analyze, optimize
 from tests import models
 
+pytestmark = pytest.mark.full_search
+
 
 class RandomGraph(nn.Module):
     def __init__(self, rng, size):
@@ -44,6 +46,7 @@ def every_choice(problem):
     return itertools.product(*([Choice(how) for how in node.allowed] for node in problem.nodes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", range(12))
 def test_the_node_ilp_finds_the_least_time_for_every_amount_held(number, tmp_path):
     space = random_step(number, tmp_path).space
@@ -136,6 +139,7 @@ def test_the_selection_ilp_beats_its_hint_where_the_hosts_memory_binds_too():
     assert improved >= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", range(12))
 def test_the_whole_search_matches_brute_force(number, tmp_path):
     solver = random_step(number, tmp_path)
@@ -178,6 +182,7 @@ def test_blocks_that_all_differ_a_little_are_solved_in_the_time_of_a_few(monkeyp
     assert shared.predicted_overhead <= 1.01 * plan_for_widths(widths, 100).predicted_overhead
 
 
+@pytest.mark.slow
 def test_only_spans_of_one_outline_and_of_near_sizes_share_a_menu():
     def span(width, activation=nn.GELU):
         model = nn.Sequential(nn.Linear(256, width), activation(), nn.Linear(width, 256))

@@ -61,7 +61,7 @@ def test_a_short_host_budget_is_spent_on_what_is_dearest_to_recompute():
         model = nn.Sequential(*(nn.Sequential(*layer) for layer in layers))
         batch = torch.empty(1 << 15, 8192)
     options = {"hardware": "h100", "optimizer": "none", "host_budget": 30 * batch.nbytes}
-    plan = optimize(model, batch, 48 * batch.nbytes, **options)
+    plan = optimize(model, batch, 48 * batch.nbytes, time_limit=30, **options)
     assert sum(decision.action == "offload" for decision in plan.decisions) <= 30
     recomputed = {d.node.rpartition(":")[2] for d in plan.decisions if d.action == "checkpoint"}
     assert recomputed == {"gelu"}

@@ -39,6 +39,7 @@ def train_scaled_and_clipped(job, dtype, make_optimizer):
     return Run(peak, {"scales": scales, **state_of(job.model)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16], ids=str)
 def test_autocast_with_a_scaler_and_clipping(dtype):
     job = models.mlp()

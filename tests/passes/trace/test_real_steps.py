@@ -192,7 +192,7 @@ def built(name):
 @pytest.mark.parametrize("name", STEPS)
 def test_it_plans_is_exact_and_fits(name):
     plain, job = train(built(name)), built(name)
-    plan = job.plan("min", time_limit=2)
+    plan = job.plan("min")
     plan.apply(job.model)
     run = train(job)
     assert_same(run.results, plain.results)

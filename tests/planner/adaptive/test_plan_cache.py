@@ -35,6 +35,7 @@ def run(shapes):
     return cache, used
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DRAWS)
 def test_ten_thousand_batches_cause_a_few_dozen_plannings(name):
     draw = random.Random(0)

@@ -54,7 +54,7 @@ def trained(story, decorator):
 def holds(story, share=0.6, **options):
     plain, expected, _ = trained(story, unplanned)
     budget = int(share * plain)
-    peak, results, function = trained(story, partial(within, budget, time_limit=1, **options))
+    peak, results, function = trained(story, partial(within, budget, **options))
     assert_same(results, expected)
     assert peak <= budget, peak / budget
     return function
@@ -81,6 +81,7 @@ def test_several_models_forwards_optimizers_and_loose_parameters():
     assert plan.assumptions.optimizer == "AdamW+SGD"
 
 
+@pytest.mark.slow
 def test_short_batches_run_unplanned_and_similar_ones_share_a_plan(tmp_path):
     used = []
 
@@ -134,6 +135,7 @@ def test_accumulation_is_noticed():
     assert holds(story, 0.75).plan.assumptions.grad_accumulation
 
 
+@pytest.mark.slow
 def test_a_number_that_matters_gets_plans_and_a_counter_does_not():
     def story(within):
         class Learner:
@@ -201,6 +203,7 @@ def test_a_length_past_the_models_own_is_not_planned_for():
     assert holds(story).plan.assumptions.inputs == ("input float32[1100x16]",)
 
 
+@pytest.mark.slow
 def test_the_first_call_is_refused_and_a_later_one_warns():
     model = net()
     twin, batches = copy.deepcopy(model), [rows(count) for count in (100, 4000, 5000)]
@@ -225,6 +228,7 @@ def test_two_calls_before_one_backward_warn():
         (first + loss_of(rows(1000))).backward()
 
 
+@pytest.mark.slow
 def test_two_functions_take_turns_with_offloaded_states(tmp_path):
     def story(within):
         maker, critic = net(4, 256), net(4, 256)
@@ -278,10 +282,11 @@ def test_ranks_with_batches_of_other_lengths_plan_apart(on_two_ranks):
     assert first != second
 
 
+@pytest.mark.slow
 def test_a_short_batch_runs_its_own_plan_though_fixed_costs_are_a_larger_share_of_it(tmp_path):
     model = nn.Sequential(nn.Linear(16, 256), *(nn.Linear(256, 256) for _ in range(8)))
     optimizer = AdamW(model.parameters())
-    options = {"offload_states": True, "offload_dir": tmp_path, "time_limit": 1}
+    options = {"offload_states": True, "offload_dir": tmp_path}
     loss_of = within("min", optimizer=optimizer, **options)(lambda x: mean_square(model(x)))
     for count in (1024, 16):
         update(loss_of(rows(count)), optimizer)

@@ -41,6 +41,7 @@ def test_the_largest_batch_of_sparse_rows(run, layout):
     assert status == 0 and 500 < int(said.partition("fits has ")[2].split()[0]) < 2500, said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zero", ["0", "0GB"])
 def test_a_host_budget_of_zero_means_no_offload(run, zero):
     flags = "--no-recompute", "--offload-dir=.", f"--host-budget={zero}"
@@ -54,6 +55,7 @@ def test_a_file_pasted_with_its_fence_loads(tmp_path):
     assert Plan.load(path) == plan
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("field", "value"),
     [

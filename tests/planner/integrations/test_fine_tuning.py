@@ -22,7 +22,7 @@ def llama():
 
 def planned_and_plain(build, budget):
     plain, trainer = run_trainer(build()), build()
-    planner = plan_trainer(trainer, budget, time_limit=1)
+    planner = plan_trainer(trainer, budget)
     run = run_trainer(trainer)
     assert_same(run.results, plain.results)
     assert run.peak <= planner.plan.budget_bytes

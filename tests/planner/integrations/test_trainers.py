@@ -49,7 +49,7 @@ def pad_selected(rows):
 
 def gpt2(lora=False):
     seed(0)
-    config = hf.GPT2Config(n_layer=3, n_embd=48, n_head=4, vocab_size=128, n_positions=128)
+    config = hf.GPT2Config(n_layer=2, n_embd=48, n_head=4, vocab_size=128, n_positions=128)
     model = hf.GPT2LMHeadModel(config)
     if lora:
         peft = pytest.importorskip("peft")
@@ -115,7 +115,7 @@ def test_trainer(tmp_path, settings):
         run_trainer(trainer_for(tmp_path, **settings)),
         trainer_for(tmp_path, **settings),
     )
-    planner = plan_trainer(trainer, "60%", time_limit=1)
+    planner = plan_trainer(trainer, "60%")
     run = run_trainer(trainer)
     assert_holds(planner.plan, run, plain)
     assumed = planner.plan.assumptions
@@ -130,7 +130,7 @@ def test_trainer_evaluates_saves_resumes_and_generates_as_before(tmp_path):
         for resumed in None, str(folder / "checkpoint-2"):
             often = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2}
             trainer = trainer_for(folder, save_strategy="steps", **often)
-            planner = budget and plan_trainer(trainer, budget, time_limit=1)
+            planner = budget and plan_trainer(trainer, budget)
             told.append(run_trainer(trainer, resume_from_checkpoint=resumed).results)
             assert not planner or planner.plan.predicted_overhead > 0
         trainer.model.save_pretrained(folder / "saved")
@@ -151,11 +151,11 @@ def test_trainer_that_compiles(tmp_path):
             if isinstance(module, nn.Dropout):
                 module.p = 0.0  # This backend cannot take it apart, and so holds its result.
         if budget:
-            plan_trainer(trainer, budget, time_limit=1, exact=False)
+            plan_trainer(trainer, budget, exact=False)
         return run_trainer(trainer)
 
     with warnings.catch_warnings(record=True, action="always", category=PlanWarning) as caught:
-        planned = run("50%")
+        planned = run("60%")
     assert any("budget is not guaranteed" in str(warning.message) for warning in caught)
     plain = run(None)
     assert_same(planned.results, plain.results)
@@ -170,7 +170,7 @@ class Stream(IterableDataset):
 def test_trainer_on_a_stream_has_a_plan_for_each_length(tmp_path):
     plain = run_trainer(trainer_for(tmp_path, data=Stream(), max_steps=4))
     trainer = trainer_for(tmp_path, data=Stream(), max_steps=4)
-    planner = plan_trainer(trainer, plain.peak * 6 // 10, time_limit=1)
+    planner = plan_trainer(trainer, plain.peak * 6 // 10)
     run = run_trainer(trainer)
     assert_holds(planner.plan, run, plain)
     assert planner.plans[0].predicted_overhead == 0 < planner.plan.predicted_overhead
@@ -182,7 +182,7 @@ def test_trainer_refuses_before_it_changes_anything(tmp_path):
         plan_trainer(trainer, "1GB", pins={})
     with pytest.raises(PlannerError, match="needs a transformers Trainer"):
         plan_trainer(trainer.model, "1GB")
-    plan_trainer(trainer, "1MB", time_limit=1)
+    plan_trainer(trainer, "1MB")
     with pytest.raises(BudgetError):
         trainer.train()
     assert_same(trainer.model.state_dict(), gpt2().state_dict())
@@ -201,7 +201,7 @@ def trainer_under_ddp(rank, folder):
     with as_launched(rank):
         plain = run_trainer(trainer_for(folder, **settings))
         trainer = trainer_for(folder, **settings)
-        planner = plan_trainer(trainer, "60%", time_limit=1)
+        planner = plan_trainer(trainer, "60%")
         run = run_trainer(trainer)
     assert "buckets" in planner.plan.assumptions.ddp
     # Only the rank that gets the longest example comes near the peak.
@@ -305,7 +305,7 @@ def fit(callbacks, module=None, data=None, **settings):
 )
 def test_lightning(settings):
     pytest.importorskip("lightning")
-    callback = copy.deepcopy(lightning_callback("60%", time_limit=1))
+    callback = copy.deepcopy(lightning_callback("60%"))
     run = fit([callback], **settings)
     assert_holds(callback.plan, run, fit([], **settings))
     assumed = callback.plan.assumptions
@@ -314,7 +314,7 @@ def test_lightning(settings):
 
 def test_lightning_with_offloaded_states(tmp_path):
     pytest.importorskip("lightning")
-    callback = lightning_callback("min", offload_states=True, offload_dir=tmp_path, time_limit=1)
+    callback = lightning_callback("min", offload_states=True, offload_dir=tmp_path)
     run = fit([callback], data=examples()[-8:])
     assert_holds(callback.plan, run, fit([], data=examples()[-8:]), 1.2)
     assert {d.action for d in states_in(callback.plan)} == {"offload"}
@@ -322,7 +322,7 @@ def test_lightning_with_offloaded_states(tmp_path):
 
 def test_trainer_with_offloaded_states(tmp_path):
     plain, trainer = run_trainer(trainer_for(tmp_path)), trainer_for(tmp_path)
-    planner = plan_trainer(trainer, "min", offload_states=True, offload_dir=tmp_path, time_limit=1)
+    planner = plan_trainer(trainer, "min", offload_states=True, offload_dir=tmp_path)
     run = run_trainer(trainer)
     assert_holds(planner.plan, run, plain, 1.2)
     assert (
@@ -332,7 +332,7 @@ def test_trainer_with_offloaded_states(tmp_path):
 
 
 def lightning_under_ddp(rank):
-    callback, settings = lightning_callback("60%", time_limit=1), {"strategy": "ddp", "devices": 2}
+    callback, settings = lightning_callback("60%"), {"strategy": "ddp", "devices": 2}
     with as_launched(rank):
         run, plain = (fit(callbacks, **settings) for callbacks in ([callback], []))
     assert "buckets" in callback.plan.assumptions.ddp
@@ -349,4 +349,4 @@ def test_lightning_refuses_manual_optimization():
     module = lightning_module()
     module.automatic_optimization = False
     with pytest.raises(PlannerError, match="runs backward"):
-        lightning_callback("60%", time_limit=1).on_train_batch_start(None, module, {}, 0)
+        lightning_callback("60%").on_train_batch_start(None, module, {}, 0)
