@@ -2,7 +2,6 @@
 
 import ctypes
 import dataclasses
-import functools
 import sys
 import types
 import weakref
@@ -128,7 +127,7 @@ def fields_of(value: Any) -> dict[str, Any]:
     """Those of an object that may be part of a batch."""
     if isinstance(value, _NO_PART_OF_A_BATCH):
         return {}
-    names = [slot.__name__ for slot in slots_of(type(value))]  # type: ignore[arg-type]
+    names = [slot.__name__ for slot in slots_of(type(value))]
     return {
         **getattr(value, "__dict__", {}),
         **{name: getattr(value, name, None) for name in names},
@@ -138,7 +137,6 @@ def fields_of(value: Any) -> dict[str, Any]:
 _NO_PART_OF_A_BATCH = (int, float, str, type, types.ModuleType, nn.Module, Dataset, Optimizer)
 
 
-@functools.lru_cache(maxsize=1024)
 def slots_of(kind: type) -> list[Any]:
     declared = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
     return [m for own in declared for m in own.values() if type(m) is types.MemberDescriptorType]

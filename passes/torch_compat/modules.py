@@ -1,6 +1,5 @@
 """A module's tables and hooks, and the wrappers of DDP and `torch.compile`."""
 
-import functools
 import itertools
 import operator
 from collections.abc import Callable
@@ -54,12 +53,7 @@ def call_slot(module: nn.Module) -> Slot:
 
 def is_a(module: nn.Module, class_name: str) -> bool:
     """By name, since importing the compiler or FSDP takes seconds."""
-    return class_name in _class_names(type(module))  # type: ignore[arg-type]
-
-
-@functools.lru_cache(maxsize=1024)
-def _class_names(kind: type) -> frozenset[str]:
-    return frozenset(base.__name__ for base in kind.__mro__)
+    return any(base.__name__ == class_name for base in type(module).__mro__)
 
 
 def is_sharded(module: nn.Module) -> bool:

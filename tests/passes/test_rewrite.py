@@ -98,6 +98,22 @@ def test_deleting_the_model_frees_it_at_once():
         gc.enable()
 
 
+def test_a_model_that_only_its_own_class_refers_to_is_freed():
+    def trained():
+        class Local(nn.Sequential):
+            def itself(self):
+                return job.model
+
+        job = models.mlp(2)
+        job.model = Local(*job.model)
+        job.plan("80%").apply(job.model)(job.batch).sum().backward()
+        return weakref.ref(job.model)
+
+    reference = trained()
+    gc.collect()
+    assert reference() is None
+
+
 def test_whole_modules_run_inside_stock_checkpoint(monkeypatch):
     calls = []
 
