@@ -15,7 +15,7 @@ from ..ir.errors import PlannerError
 from ..ir.names import NO_GRAD, is_passive, module_of
 from ..ir.transforms import Installed
 from ..torch_compat.autograd import current_backward
-from ..torch_compat.modes import DispatchMode
+from ..torch_compat.modes import DispatchMode, has_dispatch_mode
 from ..torch_compat.ops import kernel_of
 from ..torch_compat.tensors import handles_dispatch
 from .composites import WATCHED_OPS, CompositeWatch, untraced
@@ -89,6 +89,8 @@ class Recorder(DispatchMode):
     def can_step_aside(self, path: str) -> bool:
         """Whether it would follow a call of this module, with gradients, on the traced path."""
         is_here = threading.get_ident() == self._thread and torch.is_grad_enabled()
+        if has_dispatch_mode() > self._on:  # Under a user's mode, a node need not be its op's.
+            return False
         return is_here and not (self._is_paused or self.strayed or path in self.scopes.skipped)
 
     @contextmanager

@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 from ..introspect.ops import changes_under_a_mode
 from ..introspect.tensors import DATA
 from ..ir.transforms import CallHandler, call_through
+from ..torch_compat.modes import has_dispatch_mode
 from .layer_drop import CoinFlips
 from .observer import Observer
 
@@ -28,6 +29,7 @@ class CallWatcher(TorchFunctionMode):
         if torch.compiler.is_compiling():  # As `torch.cond` does, even in eager code.
             return func(*args, **(kwargs or {}))
         observer, name, kwargs = self._observer, getattr(func, "__name__", ""), kwargs or {}
+        observer.is_under_another_mode = has_dispatch_mode() > 1
         if name in _HANDS_OUT_MEMORY:
             observer.on_exposed(args[0], name)
         elif name == "__set__" and func == DATA.__set__ and observer.builder.phase == "forward":

@@ -49,6 +49,8 @@ class Observer(DispatchMode):
         self.legality = Legality(self.builder, self.planned)
         self.save_count = 0
         """How many tensors autograd has saved."""
+        self.is_under_another_mode = False
+        """A dispatch mode of the user's may give autograd other results than an op's own."""
         self.between_nodes = False
         """Backward is outside any autograd node, so an `add` sums two gradients."""
         self.sums: list[tuple[int, Storage]] = []
@@ -133,7 +135,8 @@ class Observer(DispatchMode):
             self._note_op(SeenOp(info.name, record.line, record.call, sources), info, args)
         if builder.phase == "forward":
             self.legality.judge(record, info, args, (given, results, written), self._unrecorded)
-            record.sequence_number = next_sequence_number() - 1
+            if not self.is_under_another_mode:
+                record.sequence_number = next_sequence_number() - 1
             if info.reads_values and (info.name != "index" or _indexes_by_mask(record)):
                 self.value_readers[record.scope] = None
         elif self.between_nodes and info.name == "add" and _can_take_a_sum(args, results[0]):

@@ -1,5 +1,7 @@
 """Forwards that run under autocast, modes, and the user's own checkpoints and hooks."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
@@ -19,6 +21,13 @@ class CoarseProducts(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
         return result.half().float() if op is torch.ops.aten.addmm.default else result
+
+
+class CoarseOperands(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten.addmm.default:
+            args = [operand.half().float() for operand in args]
+        return op(*args, **(kwargs or {}))
 
 
 class CountingCalls(TorchFunctionMode):
@@ -69,6 +78,18 @@ def test_a_context_inside_the_model(context):
         return h * inside.float().sin()
 
     assert_exact(lambda: network(twist, projection))
+
+
+@pytest.mark.parametrize("where", ["around", "inside"])
+def test_what_a_dispatch_mode_changes_is_not_rebuilt_from_its_autograd_node(where):
+    def twist(layer, h):
+        with CoarseOperands() if where == "inside" else nullcontext():
+            return layer.projection(h)
+
+    pin = {"*": "keep", "[0-2].projection:addmm": "checkpoint"}
+    step = around_forward(CoarseOperands) if where == "around" else one_step
+    plan = assert_exact(lambda: network(twist, projection), step, None, budget="150%", pin=pin)
+    assert any(decision.grad_fn for decision in plan.decisions) == (where == "around")
 
 
 @pytest.mark.parametrize("context", [lossy_hooks, save_on_cpu])
