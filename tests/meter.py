@@ -65,8 +65,10 @@ def allocator_levels(work):
     gc.disable()
     try:
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+            torch.autograd._enable_record_function(False)  # Only the allocator's events are read.
             work()
     finally:
+        torch.autograd._enable_record_function(True)
         gc.enable()
     waiting, events = list(profiler.profiler.kineto_results.experimental_event_tree()), []
     for event in waiting:
