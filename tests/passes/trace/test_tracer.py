@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from passes.ir.graph import NEVER, storages_in
+from passes.ir.graph import NEVER, ops_of, readers_of, storages_in
 from passes.step.workload import describe_step
 from passes.trace import trace_step
 from planner import PlannerError, optimize
@@ -122,3 +122,18 @@ def test_leaves_everything_as_it_was(real, fails):
         assert ("Traced on real tensors" in plan.notes[0]) if real else not plan.notes
     assert_same(snapshot(), before)
     assert (model.history, seen, scale.grad) == ([], [], None)
+
+
+def test_edges_lead_from_the_last_write_to_each_read():
+    class Overwriting(nn.Linear):
+        def forward(self, x):
+            hidden = super().forward(x)
+            early = hidden * 2
+            return early + hidden.relu_()
+
+    trace = trace_step(describe_step(Overwriting(4, 4), torch.ones(3, 4)))
+    addmm, mul, relu, add = ops_of(trace.graph)[: trace.forward_end]
+    assert mul.node.args == relu.node.args == (addmm.node,)
+    assert add.node.args == (mul.node, relu.node)
+    assert add.reads == (*mul.makes, *addmm.makes)
+    assert readers_of(addmm.makes[0])[:3] == [mul, relu, add]

@@ -47,6 +47,20 @@ def test_each_format_still_opens_and_holds(version):
     assert_same(run.results, train(models.mlp()).results)
 
 
+@pytest.mark.parametrize(
+    ("name", "section", "expected"),
+    [
+        ("sliced-loss", "sliced_loss", {"upcasts": {":cross_entropy": ":to_copy"}}),
+        ("states", "offload", {"window_bytes": 2084864, "drain_at": "3.3"}),
+        ("states", "states", {"steps_in_buckets": True}),
+    ],
+)
+def test_format_3_keeps_its_predictions_and_what_its_actions_need(load, name, section, expected):
+    old = Plan.load(SAMPLES / f"plan-format-3-{name}.yaml")
+    assert old.predicted_peak_bytes and load(to_yaml(old)) == old
+    assert expected.items() <= old.layout.sections[section].items()
+
+
 def test_format_1_still_opens_with_its_sharding():
     old = Plan.load(SAMPLES / "plan-format-1-fsdp.yaml")
     assert (old.assumptions.fsdp, old.assumptions.fsdp_dtype) == (2, "bfloat16")
@@ -105,6 +119,9 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (lambda text: text + "budget_bytes: 5\n", "'budget_bytes' is repeated"),
         (lambda text: text.replace("{0-11}", "{0-99999999999}"), "enormous range"),
         (lambda text: text.replace("  modules:", "  nodules:"), "layout.modules"),
+        (lambda text: text.replace("as_bits: true", "as_bits: maybe"), "as_bits"),
+        (lambda text: text.replace("as_bits: true", "as_bytes: true"), "as_bytes"),
+        (lambda text: text.replace("  modules:", "  sections: {tiles: {}}\n  modules:"), "tiles"),
         (lambda text: text.replace("  modules:", "  modules: 1\n  nodules:"), "damaged"),
         (lambda text: "a: !!python/object/apply:os.getcwd []", "not plain"),
         (lambda text: "[" * 40 + "]" * 40, "nests deeper"),

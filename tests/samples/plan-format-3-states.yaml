@@ -1,0 +1,72 @@
+format: 3
+budget_bytes: 12120446  # 12.12 MB
+
+# Predictions for the plan as it was written. Any edit voids them; to price it
+# again, run `python -m planner check model.py plan.yaml`.
+predicted:
+  peak_bytes: 11758448  # 11.76 MB
+  baseline_peak_bytes: 34629848  # 34.63 MB
+  overhead: 0.148
+  solver_gap: 0.0
+  peak_breakdown:
+    activations: 8335360  # 8.34 MB
+    temporaries: 2605572  # 2.61 MB
+    inputs: 520192  # 520.2 kB
+    gradients: 259080  # 259.1 kB
+    optimizer state: 25520  # 25.52 kB
+    parameters: 12720  # 12.72 kB
+    held output: 4
+  checkpointing_peak_bytes: 18211544  # 18.21 MB
+  checkpointing_overhead: 0.38237
+  priced_for: sha256-9b7e93a0f69499d6
+assumptions:
+  inputs:
+  - input float32[1024x127]
+  optimizer: adamw
+  grad_accumulation: false
+  precision: float32 weights
+  hardware: cpu
+  device: cpu
+  offload_states: true
+notes: []
+
+# Each action is keep, offload or checkpoint. A layer may be in several groups
+# such as {0-7}. To change it alone, copy the group and split its numbers.
+decisions:
+  '{0-4}':
+    :weights: {action: offload, size_bytes: 517144, recompute_flops: 0, only: [keep, offload], reason: copying is its cheapest way off the device}  # 517.1 kB
+    :gradients: {action: keep, size_bytes: 517144, recompute_flops: 0, only: [keep, offload], reason: fits the budget}  # 517.1 kB
+    :optimizer_state: {action: offload, size_bytes: 1034288, recompute_flops: 0, only: [keep, offload], reason: copying is its cheapest way off the device}  # 1.03 MB
+  '{0-3}':
+    0:addmm: {action: offload, size_bytes: 2084864, recompute_flops: 132388864, reason: copying is its cheapest way off the device}  # 2.08 MB
+    3:tanh: {action: keep, size_bytes: 520192, recompute_flops: 130048, reason: fits the budget}  # 520.2 kB
+  '{0-2}':
+    1:gelu: {action: offload, size_bytes: 2084864, recompute_flops: 521216, reason: copying is its cheapest way off the device}  # 2.08 MB
+  '{3-4}':
+    1:gelu: {action: keep, size_bytes: 2084864, recompute_flops: 521216, reason: fits the budget}  # 2.08 MB
+  '4':
+    0:addmm: {action: keep, size_bytes: 2084864, recompute_flops: 132388864, reason: fits the budget}  # 2.08 MB
+    3:tanh: {action: keep, size_bytes: 520192, recompute_flops: 130048, only: [keep], reason: 'not recomputed, since the output, the loss or a Python object holds it anyway'}  # 520.2 kB
+  .:
+    :output: {action: offload, size_bytes: 520192, recompute_flops: 0, only: [keep, offload], reason: copying is its cheapest way off the device}  # 520.2 kB
+
+# How the plan finds its way in the model. Not for editing.
+layout:
+  modules:
+    '{0-4}': {.: Sequential, '0': Linear 509x127 509, '1': GELU, '2': Linear 127x509 127, '3': Tanh}
+    .: {.: Sequential}
+  unneeded:
+    '{0-4}': ['2:addmm']
+  roomy:
+    '4': [.]
+  window_bytes: 2084864
+  drain_at: '3.3'
+  fetch_order: ['3.0:addmm', '2.1:gelu', '2.0:addmm', '1.1:gelu', '1.0:addmm', '0.1:gelu', '0.0:addmm']
+  steps_in_pieces: true
+  no_grad_apart: true
+  buffer_bytes: 0
+  varying_bytes: 11461128
+  widths: [2084864, 5210112, 20840448]
+  held_bytes: 10416128
+  input_elements: 130048
+end: of plan
