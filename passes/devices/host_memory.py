@@ -141,7 +141,7 @@ class _OnDevice:
     """The storage that torch makes of it keeps it alive."""
 
     def __init__(self, host_array: Bytes) -> None:
-        self._home = host_array
+        self._host_array = host_array
         self.__cuda_array_interface__ = host_array.__array_interface__ | {"version": 2}
 
 

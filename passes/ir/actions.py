@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     from .plan import PlanData, Section
     from .problem import PackedCost
 
-    pass
-
 
 class Variant(NamedTuple):
     """One form of the whole problem, such as "with copies that overlap". Each is solved apart."""

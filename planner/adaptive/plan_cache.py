@@ -104,10 +104,8 @@ class PlanCache:
         return are_numbers and self.plannings >= _MOST_REFINEMENTS and value <= planned  # type: ignore[operator]
 
     def _covering(self, call: Signature, held: int) -> list[CachedPlan]:
-        drop_on_return = (
-            entry for entry in self.entries if entry.fits and held <= entry.output_room
-        )
-        return [entry for entry in drop_on_return if self._covers(entry.call, call)]
+        with_room = (entry for entry in self.entries if entry.fits and held <= entry.output_room)
+        return [entry for entry in with_room if self._covers(entry.call, call)]
 
     def fastest(self, call: Signature, held: int) -> CachedPlan | None:
         """`held` is what the loop still holds of earlier outputs."""

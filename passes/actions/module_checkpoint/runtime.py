@@ -37,13 +37,15 @@ _SLOTS = ("forward", "_compiled_call_impl")
 
 
 class CheckpointedModules(Installed):
+    wrapped: Regions
+
     def __init__(self, regions: Regions, drawing: Collection[str]) -> None:
-        self.wrapped, self._regions, self._drawing = regions, regions, drawing
+        self.wrapped, self._drawing = regions, drawing
 
     def wrappers(self, model: nn.Module) -> Iterator[Wrapper]:
-        slots = region_slots(model, self._regions) if self._regions else {}
+        slots = region_slots(model, self.wrapped) if self.wrapped else {}
         for path, (module, slot) in slots.items():
-            region = ModuleRegion(path, module, self._regions[path], path in self._drawing)
+            region = ModuleRegion(path, module, self.wrapped[path], path in self._drawing)
             yield Wrapper(path, slot, partial(region.around, slot))
 
 
