@@ -67,7 +67,7 @@ class _Cuda(DeviceKind):
         return int(_MIB // 2 * math.sqrt(sum(size > _MIB for size in sizes)))
 
     def offloaded_bytes(self, nbytes: int) -> int:
-        """Pinned blocks round up to a power of two."""
+        """Under stock `save_on_cpu`, whose pinned blocks round up to a power of two."""
         return nbytes and 1 << (nbytes - 1).bit_length()
 
     def footprint(self, call: Call, multiprocessors: int) -> Footprint:

@@ -20,6 +20,7 @@ from cost_models.roofline import moved_bytes, signature
 from passes.actions.bits import PackedMask
 from passes.actions.offload.scheduler import Scheduler
 from passes.devices.base import Device, Store
+from passes.devices.extents import HostBudget
 from passes.ir import PathLike, Progress, no_progress
 from passes.ir.graph import calls_in
 from passes.probe import can_time, runnable
@@ -86,7 +87,9 @@ def calibrate_here(
             with _float32_as("tf32"):
                 square = torch.rand(256 * scale, 256 * scale)
                 seconds["tf32"] = clock(partial(torch.mm, square, square))
-        link = _link_rates(device.new_store(offload_dir or tempfile.gettempdir(), True), clock)
+        link = _link_rates(
+            device.new_store(offload_dir or tempfile.gettempdir(), HostBudget()), clock
+        )
         host = host_seconds(device, partial(_cold_seconds, device=device))
     own = _time_calls(workload, progress) if workload else {}
     streaming = [call for call in reference if family(call) in _STREAMING]

@@ -15,6 +15,7 @@ from cost_models.devices import DeviceKind
 
 from ..introspect.ops import OpInfo
 from ..ir import PathLike
+from .extents import HostBudget
 
 Wait = Callable[[], None]
 """After it returns, the training thread may use or free the copy's device storage."""
@@ -24,7 +25,10 @@ class Store(Protocol):
     """Where offloaded storages wait. It only starts copies, and never decides when."""
 
     def copy_out(self, storage: UntypedStorage) -> tuple[Any, Wait]:
-        """Also returns the host buffer, which goes back to the pool when it is dropped."""
+        """Also returns the host buffer, which goes back to the pool when it is dropped.
+
+        It raises `HostIsFull` rather than pass its budget.
+        """
 
     def copy_in(self, buffer: Any) -> tuple[UntypedStorage, Wait]:
         """Into a new storage. The buffer's `copy_out` has been waited for."""
@@ -115,7 +119,7 @@ class Device(ABC):
         """Give back what its allocator holds unused."""
 
     @abstractmethod
-    def new_store(self, directory: PathLike | None, overlaps: bool) -> Store: ...
+    def new_store(self, directory: PathLike | None, budget: HostBudget) -> Store: ...
 
     @abstractmethod
     def host_memory(self, directory: PathLike | None) -> HostMemory: ...

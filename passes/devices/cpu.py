@@ -14,6 +14,7 @@ from ..ir import PathLike
 from ..ir.errors import PlannerError
 from ..torch_compat.backends import allocator_changes, profiler_is_running
 from .base import Device, HostMemory, Store
+from .extents import HostBudget
 from .file_store import FileStore
 from .host_memory import MappedFile
 
@@ -34,8 +35,8 @@ class Cpu(Device):
     def taken_bytes(self, work: Callable[[], object]) -> int:
         return max(accumulate(allocator_changes(work), initial=0))
 
-    def new_store(self, directory: PathLike | None, overlaps: bool) -> Store:
-        return FileStore(_checked(directory))
+    def new_store(self, directory: PathLike | None, budget: HostBudget) -> Store:
+        return FileStore(_checked(directory), budget)
 
     def host_memory(self, directory: PathLike | None) -> HostMemory:
         return MappedFile(_checked(directory))

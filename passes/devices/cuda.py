@@ -20,8 +20,9 @@ from ..ir.errors import PlannerError
 from ..patches import Patch
 from ..torch_compat.backends import allocator_settings, current_cuda_stream, set_allocator_settings
 from .base import Device, HostMemory, Store
+from .extents import HostBudget
 from .host_memory import PinnedMemory
-from .pinned_stores import PinnedStore, StockStore
+from .pinned import PinnedStore
 
 
 class Cuda(Device):
@@ -110,10 +111,8 @@ class Cuda(Device):
     def release_cache(self) -> None:
         torch.cuda.empty_cache()
 
-    def new_store(self, directory: PathLike | None, overlaps: bool) -> Store:
-        # In deterministic mode, stock `save_on_cpu` would first fill each buffer on the host.
-        is_stock = not (overlaps or _is_deterministic())
-        return StockStore() if is_stock else PinnedStore(self.place)
+    def new_store(self, directory: PathLike | None, budget: HostBudget) -> Store:
+        return PinnedStore(self.place, budget)
 
     def host_memory(self, directory: PathLike | None) -> HostMemory:
         return PinnedMemory(self.place)

@@ -4,7 +4,6 @@ import functools
 import os
 import tempfile
 import weakref
-from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import IO
@@ -14,13 +13,12 @@ from torch import UntypedStorage
 from ..introspect.tensors import memory_of
 from ..ir.errors import PlannerError
 from .base import Wait
+from .extents import ExtentPool, HostBudget, Lease
 
 
-class _Extent:
-    """A place in the file."""
-
+class _Chunk:
     def __init__(self, offset: int, nbytes: int) -> None:
-        self.offset, self.nbytes, self.process = offset, nbytes, os.getpid()
+        self.offset, self.process = offset, os.getpid()
 
 
 @functools.cache
@@ -32,31 +30,24 @@ def _worker(process: int) -> ThreadPoolExecutor:
 class FileStore:
     """One file without a name, so a crash leaves nothing behind and processes cannot collide."""
 
-    def __init__(self, directory: str | os.PathLike[str]) -> None:
-        self._directory = os.path.abspath(directory)
+    def __init__(self, directory: str | os.PathLike[str], budget: HostBudget) -> None:
+        self._directory, self._budget = os.path.abspath(directory), budget
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         self._process = os.getpid()
         self._file: IO[bytes] | None = None
-        self._free: dict[int, list[int]] = defaultdict(list)
-        self.reserved_bytes = 0
+        self._pool = ExtentPool(_Chunk, self._budget)
 
-    def copy_out(self, storage: UntypedStorage) -> tuple[_Extent, Wait]:
+    def copy_out(self, storage: UntypedStorage) -> tuple[Lease[_Chunk], Wait]:
         if self._process != os.getpid():  # A forked child must not share its parent's file.
             self._start_afresh()
-        # Sizes round up so that other batches reuse the extents. What is unwritten takes no disk.
-        size = 1 << (storage.nbytes() - 1).bit_length()
-        if not self._free[size]:
-            self._free[size].append(self.reserved_bytes)
-            self.reserved_bytes += size
-        extent = _Extent(self._free[size].pop(), storage.nbytes())
-        # The one worker goes in order, so the extent's next writer cannot overtake its last user.
-        weakref.finalize(extent, self._free[size].append, extent.offset)
-        return extent, self._start("write", extent, storage)
+        # The one worker goes in order, so an extent's next writer cannot overtake its last user.
+        lease = self._pool.lease(storage.nbytes())
+        return lease, self._start("write", lease, storage)
 
-    def copy_in(self, buffer: _Extent) -> tuple[UntypedStorage, Wait]:
-        if buffer.process != os.getpid():
+    def copy_in(self, buffer: Lease[_Chunk]) -> tuple[UntypedStorage, Wait]:
+        if any(chunk.process != os.getpid() for chunk, _, _ in buffer.parts):
             raise PlannerError(
                 "This process was forked between a forward and its backward, and what that "
                 "forward offloaded belongs to the parent. Run both in one process."
@@ -64,7 +55,7 @@ class FileStore:
         storage = UntypedStorage(buffer.nbytes)
         return storage, self._start("readinto", buffer, storage)
 
-    def _start(self, method: str, extent: _Extent, storage: UntypedStorage) -> Wait:
+    def _start(self, method: str, lease: Lease[_Chunk], storage: UntypedStorage) -> Wait:
         try:
             if self._file is None:
                 self._file = tempfile.TemporaryFile(buffering=0, dir=self._directory)  # noqa: SIM115
@@ -72,7 +63,9 @@ class FileStore:
         except OSError as error:
             raise self._failure(error) from error
         # The worker gets bare memory, so that storages are freed by the training thread alone.
-        job = self._file, method, memory_of(storage), extent.offset
+        memory = memory_of(storage)
+        parts = [(chunk.offset + there.start, memory[here]) for chunk, there, here in lease.parts]
+        job = self._file, method, parts
         return partial(self._finish, _worker(os.getpid()).submit(_move_all, *job))
 
     def _finish(self, copy: Future[OSError | None]) -> None:
@@ -86,14 +79,15 @@ class FileStore:
         )
 
 
-def _move_all(file: IO[bytes], method: str, memory: memoryview, offset: int) -> OSError | None:
+def _move_all(file: IO[bytes], method: str, parts: list[tuple[int, memoryview]]) -> OSError | None:
     try:
-        file.seek(offset)
-        while memory:
-            moved = getattr(file, method)(memory)
-            if not moved:
-                return OSError(0, "the file was cut short")
-            memory = memory[moved:]
+        for offset, memory in parts:
+            file.seek(offset)
+            while memory:
+                moved = getattr(file, method)(memory)
+                if not moved:
+                    return OSError(0, "the file was cut short")
+                memory = memory[moved:]
     except OSError as error:
         return error.with_traceback(None)
     return None

@@ -8,7 +8,6 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from typing import IO, Any
 
 import numpy as np
@@ -21,9 +20,7 @@ from ..ir.errors import PlannerError
 from ..torch_compat.modes import Unobserved
 from ..torch_compat.tensors import CAN_SWAP_MEMORY
 from .base import Bytes, Wait
-from .pinned_stores import SideStreams
-
-_PORTABLE_AND_MAPPED = 3
+from .pinned import SideStreams, pinned_bytes
 
 
 def why_no_host_memory() -> str | None:
@@ -78,27 +75,10 @@ class MappedFile:
 
 
 class PinnedMemory(SideStreams):
-    """Registered at its exact size. torch's own pinned blocks round up to a power of two."""
-
     _is_tried = False
 
     def reserve(self, nbytes: int) -> Bytes:
-        runtime: Any = torch.cuda.cudart()
-        try:
-            mapping = mmap.mmap(-1, nbytes)
-            region = np.frombuffer(mapping, np.uint8)
-            status = runtime.cudaHostRegister(region.ctypes.data, nbytes, _PORTABLE_AND_MAPPED)
-            torch.cuda.check_error(int(status))
-        except (OSError, torch.cuda.CudaError) as error:
-            _clear_last_error(self.place)
-            raise PlannerError(
-                f"Cannot pin {nbytes} more bytes of host memory to offload to: {error}. Free some "
-                "RAM, or plan again with a smaller host_budget."
-            ) from error
-        unpin = weakref.finalize(
-            region, _unpin, self.place, region.ctypes.data, mapping, os.getpid()
-        )
-        unpin.atexit = False
+        region = pinned_bytes(self.place, nbytes)
         if _device_pointer(region.ctypes.data) != region.ctypes.data:
             raise _cannot_map("it gives registered memory another address on the device")
         if not self._is_tried:
@@ -143,16 +123,3 @@ class _OnDevice:
     def __init__(self, host_array: Bytes) -> None:
         self._host_array = host_array
         self.__cuda_array_interface__ = host_array.__array_interface__ | {"version": 2}
-
-
-def _unpin(place: torch.device, address: int, mapping: mmap.mmap, process: int) -> None:
-    if process == os.getpid():
-        torch.cuda.synchronize(place)  # Queued kernels may still use it.
-        runtime: Any = torch.cuda.cudart()
-        runtime.cudaHostUnregister(address)
-
-
-def _clear_last_error(place: torch.device) -> None:
-    """CUDA keeps it for the next launch, which should be ours and not the user's."""
-    with suppress(RuntimeError):
-        torch.ones(1, device=place)

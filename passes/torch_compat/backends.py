@@ -73,4 +73,3 @@ def set_allocator_settings(settings: str) -> None:
 
 current_cuda_stream: Callable[[int], tuple[int, int, int]] = _CUDA._cuda_getCurrentStream
 """By the device's index, or -1. It builds no `Stream` object."""
-pinned_allocator: Callable[[], int] = _CUDA._cuda_cudaHostAllocator

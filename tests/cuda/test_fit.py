@@ -9,9 +9,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from passes.actions import REGISTRY
 from passes.actions.module_checkpoint.nodes import regions_in
-from planner import PlanWarning, sliced_loss
+from planner import PlanWarning, sliced_loss, within
 from tests.cuda.rig import (
     assert_fits,
     autocast,
@@ -21,6 +20,7 @@ from tests.cuda.rig import (
     decoder,
     encoder,
     gpu_only,
+    in_a_fresh_process,
     peak_of,
     stand_in_only,
 )
@@ -227,19 +227,24 @@ def test_copies_run_beside_the_compute_stream():
     assert moved[2:] == [8, 0]  # The verdict on the checksums.
 
 
-def test_synchronous_copies_are_made_by_stock_save_on_cpu(monkeypatch):
-    class Counting(torch.autograd.graph.save_on_cpu):
-        def __init__(self, **options):
-            super().__init__(**options)
-            pack = self.pack_hook
-            self.pack_hook = lambda tensor: packed.append(tensor.nbytes) or pack(tensor)
+def pinned_on_varying_lengths(options):
+    with torch.device("cuda"):
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(512, 512), nn.GELU()) for _ in range(8)))
+    optimizer, pinned, limit = torch.optim.AdamW(model.parameters()), [], 330 * 10**6
+    budgeted = within("min", optimizer=optimizer, host_budget=limit, time_limit=0, **options)
+    loss_of = budgeted(lambda x: model(x).square().mean())
+    for rows in (20_000, 9_000, 4_000, 15_000, 17_000, 20_000):
+        loss_of(torch.randn(rows, 512, device="cuda")).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        pinned.append(counter("pinned") / limit)
+    return max(pinned)
 
-    job, packed = encoder(), []
-    monkeypatch.setattr(torch.autograd.graph, "save_on_cpu", Counting)
-    plan = job.plan("min", recompute=False, time_limit=2)
-    assert_fits(plan, job)
-    offloaded = sum(d.size_bytes for d in REGISTRY.choices_in(plan) if d.action == "offload")
-    assert sum(packed) == pytest.approx(3 * offloaded, rel=0.02) and offloaded
+
+@stand_in_only
+@pytest.mark.parametrize("options", [{"recompute": False}, {"regions": "modules"}], ids=str)
+def test_pinned_memory_keeps_to_the_host_budget_on_varying_lengths(options):
+    assert 0.3 < in_a_fresh_process(pinned_on_varying_lengths, options) <= 1
 
 
 def test_a_model_may_be_moved_to_the_card_after_apply():

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from passes.devices import device_at
-from passes.devices.pinned_stores import pinned_buffer
+from passes.devices.pinned import pinned_bytes
 from passes.ir.graph import storages_in
 from passes.step.workload import describe_step
 from passes.trace import trace_step
@@ -85,20 +85,9 @@ def test_a_trace_on_real_tensors_does_not_copy_them_to_the_host():
     assert counter("out_line") - before < 2.1 * job.batch.nbytes  # The input's, for each run.
 
 
-def test_a_pinned_buffer_is_not_filled_in_deterministic_mode(deterministic):
-    torch.empty(12345, dtype=torch.uint8, pin_memory=True).zero_()  # The next one takes its block.
-    buffer = pinned_buffer(12345)
-    assert buffer.is_pinned() and not buffer.any()
-
-
-def test_a_failed_pinned_allocation_names_the_way_out(monkeypatch):
-    def fail(nbytes):
-        raise RuntimeError("CUDA error: out of memory")
-
-    if IS_STAND_IN:  # It pins any amount.
-        monkeypatch.setattr("passes.devices.pinned_stores.as_bytes", fail)
+def test_a_failed_pinned_allocation_names_the_way_out():
     with pytest.raises(PlannerError, match="host_budget"):
-        pinned_buffer(1 << 60)
+        pinned_bytes(torch.device("cuda", 0), 1 << 60)
 
 
 def saved_nodes(job, absent=None):

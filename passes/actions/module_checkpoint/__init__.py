@@ -6,6 +6,7 @@ of its own around the usual one, which is in `search.py`.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ...ir.actions import KEEP, Resources
@@ -14,6 +15,7 @@ from ...ir.plan import Decision, Names, PlanData, Section
 from ...ir.transforms import Transform
 from ...lower import SearchSpace
 from ...simulate import Solution
+from ..host import store_of
 from .estimates import ModuleEstimate
 from .nodes import MODULE_CALL, WORDS, is_region, regions_in
 from .runtime import CheckpointedModules
@@ -78,7 +80,11 @@ class ModuleCheckpoint(Transform):
         return "whole modules"
 
     def install(self, plan: PlanData, resources: Resources) -> CheckpointedModules:
-        return CheckpointedModules(regions_in(plan), Randomness.of(plan).drawing)
+        return CheckpointedModules(
+            regions_in(plan),
+            Randomness.of(plan).drawing,
+            partial(store_of, plan, resources=resources),
+        )
 
 
 MODULE_CHECKPOINT = ModuleCheckpoint()

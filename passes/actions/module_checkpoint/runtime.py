@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from cost_models.op_facts import SAVE_UNWRITTEN_BYTES
 
-from ...devices.base import Device
+from ...devices.base import Device, Store
 from ...introspect.checksums import Checksum, Comparisons, checksum, checksum_of_elements
 from ...introspect.tensors import covers, find_tensors, is_plain
 from ...ir.errors import PlannerError
@@ -29,7 +29,10 @@ from ...torch_compat.compiler import never_a_compiled_frame
 from ...torch_compat.modes import Unobserved
 from ...torch_compat.modules import buffers_of, children_of, forward_hooks_of, parameters_of
 from ...torch_compat.tensors import base_of, version_of
+from .inputs import save_in
 from .nodes import Regions, region_slots
+
+StoreOn = Callable[[Device], Store]
 
 _PLAIN = (bool, int, float, str)
 # The region itself is in one of these while the forward runs.
@@ -39,20 +42,22 @@ _SLOTS = ("forward", "_compiled_call_impl")
 class CheckpointedModules(Installed):
     wrapped: Regions
 
-    def __init__(self, regions: Regions, drawing: Collection[str]) -> None:
-        self.wrapped, self._drawing = regions, drawing
+    def __init__(self, regions: Regions, drawing: Collection[str], store_on: StoreOn) -> None:
+        self.wrapped, self._drawing, self._store_on = regions, drawing, store_on
 
     def wrappers(self, model: nn.Module) -> Iterator[Wrapper]:
         slots = region_slots(model, self.wrapped) if self.wrapped else {}
         for path, (module, slot) in slots.items():
-            region = ModuleRegion(path, module, self.wrapped[path], path in self._drawing)
+            store_on = self._store_on if self.wrapped[path] else None
+            region = ModuleRegion(path, module, store_on, path in self._drawing)
             yield Wrapper(path, slot, partial(region.around, slot))
 
 
 class ModuleRegion:
-    def __init__(self, path: str, module: nn.Module, offloads: bool, draws: bool) -> None:
+    def __init__(self, path: str, module: nn.Module, store_on: StoreOn | None, draws: bool) -> None:
+        """With `store_on`, its inputs are offloaded."""
         self.name, self.modules, self.draws = path, list(module.modules()), draws
-        self._offloads = offloads
+        self._store_on = store_on
 
     def around(self, slot: Slot, device: Device, is_compiled: bool) -> Callable[..., Any]:
         function = slot.holder.get(slot.key) or self.modules[0].forward
@@ -68,8 +73,8 @@ class ModuleRegion:
         held: tuple[Any, ...] = ()
         if repeats_a_tensor(args, kwargs):
             held, args = args, ()
-        offloads = self._offloads and not device.kind.is_host and survives_the_host(args)
-        with torch.autograd.graph.save_on_cpu(pin_memory=True) if offloads else nullcontext():
+        store_on = self._store_on if not device.kind.is_host and survives_the_host(args) else None
+        with save_in(store_on(device), device) if store_on else nullcontext():
             call = _Call(self, function, held, kwargs, device)
             return checkpoint(call, *args, use_reentrant=False, preserve_rng_state=False)
 

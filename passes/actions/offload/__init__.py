@@ -15,6 +15,7 @@ from ...lower import SearchSpace
 from ...lower.problem import Lowered
 from ...simulate import Solution
 from ...simulate.references import Outcome
+from ..host import store_of
 from ..states.nodes import OUTPUT, state_kind
 from .overlap import add_overlap, fetch_order
 from .scheduler import Scheduler
@@ -49,7 +50,7 @@ class Offload(SavedTensorAction):
         nbytes, hardware = saved.storage.nbytes, saved.hardware
         return PackedCost(
             self,
-            host_bytes=hardware.kind.offloaded_bytes(nbytes),
+            host_bytes=nbytes,
             seconds=(2 * saved.record_seconds, 0.0),
             link_seconds=(offload_seconds(nbytes, hardware), fetch_seconds(nbytes, hardware)),
         )
@@ -96,11 +97,8 @@ class Offload(SavedTensorAction):
 
     def packers(self, plan: PlanData, device: Device, resources: Resources) -> Callable[[], Packer]:
         schedule = Schedule.of(plan)
-        key = self, device, (overlaps := bool(schedule.window_bytes))
-        if key not in resources.shared:
-            resources.shared[key] = device.new_store(resources.offload_dir, overlaps)
         order = {node: rank for rank, node in enumerate(schedule.fetch_order)}
-        return partial(Scheduler, resources.shared[key], schedule.window_bytes, order)
+        return partial(Scheduler, store_of(plan, device, resources), schedule.window_bytes, order)
 
 
 OFFLOAD = Offload()

@@ -16,7 +16,8 @@ from typing import Any
 from torch import UntypedStorage
 
 from ...devices.base import Store, Wait
-from ...ir.actions import Packer
+from ...devices.extents import HostIsFull
+from ...ir.actions import Packed, Packer
 from ...ir.errors import PlannerError
 
 
@@ -47,9 +48,12 @@ class Scheduler(Packer):
         self._by_rank: dict[int, weakref.ref[Offloaded]] = {}
         self._ahead: weakref.WeakSet[Offloaded] = weakref.WeakSet()
 
-    def pack(self, name: str, storage: UntypedStorage) -> Offloaded:
+    def pack(self, name: str, storage: UntypedStorage) -> Packed:
         copy = _Copy(storage)
-        buffer, copy.wait = self.store.copy_out(storage)
+        try:
+            buffer, copy.wait = self.store.copy_out(storage)
+        except HostIsFull:
+            return _OnDevice(storage)
         offloaded = Offloaded(self, buffer, storage, self._order.get(name))
         if offloaded.rank is not None:
             self._by_rank[offloaded.rank] = weakref.ref(offloaded)
@@ -93,6 +97,13 @@ class Scheduler(Packer):
                     return
                 offloaded.start()
                 self._ahead.add(offloaded)
+
+
+class _OnDevice:
+    """For what `host_budget` has no room for. The forward and replays may overwrite their own."""
+
+    def __init__(self, storage: UntypedStorage) -> None:
+        self.unpack = storage.clone().clone
 
 
 class Offloaded:

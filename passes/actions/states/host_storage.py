@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from ...devices.base import Bytes, Device, HostMemory, Wait
+from ...devices.extents import HostBudget, HostIsFull
 from ...introspect.checksums import Checksum, checksum
 from ...introspect.tensors import HOST_STORAGE, as_bytes, is_bare, is_offloaded, is_plain, viewing
 from ...ir import PathLike
@@ -46,14 +47,21 @@ class Move:
 class HostPool:
     """Hands out host memory, and takes it back when its storage dies."""
 
-    def __init__(self, device: Device, directory: PathLike | None) -> None:
-        self.device, self._directory = device, directory
-        self.start_afresh()
+    def __init__(
+        self, device: Device, directory: PathLike | None, budget: HostBudget | None = None
+    ) -> None:
+        """With a `budget`, it raises `HostIsFull` rather than pass it."""
+        self.device, self._directory, self._budget = device, directory, budget
+        self._free: list[Bytes] = []
+        self.release_unused()
+        if budget:
+            budget.pools.add(self)
 
-    def start_afresh(self) -> None:
+    def release_unused(self) -> None:
         """Give unused memory back to the system. What is in use follows when it dies."""
         self._memory: HostMemory = self.device.host_memory(self._directory)
-        self._free: list[Bytes] = []
+        self._free.clear()
+        self._free = []
         self.process = os.getpid()
 
     def can_move(self, tensor: object) -> bool:
@@ -114,10 +122,18 @@ class HostPool:
         free = self._free
         fitting = (at for at, region in enumerate(free) if len(region) >= skew + nbytes)
         best = min(fitting, key=lambda at: len(free[at]), default=None)
-        region = self._memory.reserve(skew + nbytes) if best is None else free.pop(best)
+        region = self._reserve(skew + nbytes) if best is None else free.pop(best)
         host_array = region[skew : skew + nbytes]
-        weakref.finalize(host_array, free.append, region)
+        weakref.finalize(host_array, self._free.append, region)
         return host_array
+
+    def _reserve(self, nbytes: int) -> Bytes:
+        if self._budget and not self._budget.has_room(nbytes):
+            raise HostIsFull
+        region = self._memory.reserve(nbytes)
+        if self._budget:
+            self._budget.charge(region, nbytes)
+        return region
 
 
 def adopt_parameters(model: nn.Module, device: Device) -> None:

@@ -1,6 +1,7 @@
 """Send what a model returns to the host, where the loop may go on holding and reading it."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +9,13 @@ import torch
 from torch import nn
 
 from ...devices.base import Device
+from ...devices.extents import HostIsFull
 from ...introspect.tensors import all_storages, find_tensors, tensors_of_batch
 from ...ir.actions import Resources
 from ...ir.plan import PlanData
 from ...torch_compat.modes import Unobserved
 from ...torch_compat.tensors import base_of
+from ..host import host_budget_of
 from .host_storage import HostPool
 from .nodes import offloaded_in, output_node
 
@@ -30,7 +33,9 @@ class Outputs:
         self._planned = offloaded_in(plan, outputs=True)
         pools = resources.shared.setdefault(Pool, {})
         for node in (node for node in self._planned if (device, node) not in pools):
-            pools[device, node] = Pool(HostPool(device, resources.offload_dir))
+            pools[device, node] = Pool(
+                HostPool(device, resources.offload_dir, host_budget_of(plan, resources))
+            )
         self._pools: dict[str, Pool] = {node: pools[device, node] for node in self._planned}
 
     def send(self, output: Any, inputs: Any) -> None:
@@ -51,5 +56,6 @@ class Outputs:
                 if storage.resizable() and storage not in given and not is_small:
                     if storage.nbytes() > pool.largest or pool.host_pool.process != os.getpid():
                         pool.largest = storage.nbytes()
-                        pool.host_pool.start_afresh()
-                    pool.host_pool.send(storage)
+                        pool.host_pool.release_unused()
+                    with suppress(HostIsFull):
+                        pool.host_pool.send(storage)

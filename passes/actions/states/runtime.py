@@ -19,6 +19,7 @@ from ...ir.plan import PlanData
 from ...ir.transforms import Installed
 from ...step.distributed import Parallelism, find_parallelism
 from ...torch_compat.modes import Unobserved
+from ..host import host_budget_of
 from .host_storage import HostPool
 from .nodes import offloaded_in
 from .outputs import Outputs
@@ -44,6 +45,7 @@ class InstalledStates(Installed):
         moves = offloaded_in(plan) or offloaded_in(plan, outputs=True)
         if moves and (refusal := why_no_host_memory()):
             raise PlannerError(f"This plan offloads states or outputs, but {refusal}.")
+        host_budget_of(plan, self._resources).set_aside(sum(offloaded_in(plan).values()))
         self._outputs = Outputs(plan, device, self._resources)
         if self._is_on:
             if not (States in shared and shared[States].serves(plan, device)):

@@ -17,7 +17,7 @@ from passes.introspect.tensors import memory_of
 from planner import BudgetError, PlannerError, measure
 from planner.hardware import load_hardware, save_hardware
 from tests import models
-from tests.meter import assert_holds, assert_same, train
+from tests.meter import assert_holds, assert_same, seed, state_of, train
 
 
 def job():
@@ -36,9 +36,10 @@ def plan(tmp_path_factory):
     return found
 
 
-def store_of(model):
+def file_bytes(model):
     shared = model.forward.runner.resources.shared.values()
-    return next(each for each in shared if isinstance(each, file_store.FileStore))
+    store = next(each for each in shared if isinstance(each, file_store.FileStore))
+    return os.fstat(store._file.fileno()).st_size
 
 
 def applied(plan, folder):
@@ -82,7 +83,7 @@ class LateStore:
 
 def test_copies_overlap_and_may_finish_late_and_out_of_order(plan, tmp_path, monkeypatch):
     store = LateStore(tmp_path)
-    monkeypatch.setattr(cpu, "FileStore", lambda _: store)
+    monkeypatch.setattr(cpu, "FileStore", lambda *_: store)
     assert_holds(plan, train(applied(plan, tmp_path)), plain())
     assert store.most_pending["out"] > 1 and store.most_pending["in"] > 1 and not store.pending
 
@@ -93,10 +94,8 @@ def test_disk_use_stays_flat_and_nothing_is_left(plan, tmp_path):
     for step in range(200):
         planned.model(planned.batch[: 1024 - step]).sum().backward()
         planned.model.zero_grad()
-        store = store_of(planned.model)
-        sizes.append((store.reserved_bytes, os.fstat(store._file.fileno()).st_blocks))
-    assert sizes[-1][0] <= 1.5 * sizes[0][0] and sizes[-1][1] <= 1.5 * sizes[0][1]
-    assert sizes[-1][0] == sizes[-20][0]
+        sizes.append(file_bytes(planned.model))
+    assert max(sizes) == sizes[0] <= offloaded_bytes(plan)
     assert_nothing_left(tmp_path)
 
 
@@ -195,6 +194,20 @@ def test_a_faster_link_never_gives_a_slower_plan(tmp_path):
 def test_measuring_leaves_the_pool_in_step_with_the_file(plan, tmp_path):
     planned = applied(plan, tmp_path)
     measure(planned.model, planned.batch, loss_fn=planned.loss_fn)
-    store = store_of(planned.model)
-    assert store.reserved_bytes == sum(size * len(free) for size, free in store._free.items()) > 0
     assert_same(train(planned).results, plain().results)
+    assert file_bytes(planned.model) <= offloaded_bytes(plan)
+
+
+@pytest.mark.filterwarnings("ignore::planner.PlanWarning")
+def test_no_sequence_of_shapes_passes_the_host_budget(plan, tmp_path):
+    limit, rng = offloaded_bytes(plan), random.Random(0)
+    assumptions = plan.assumptions.model_copy(update={"host_budget_bytes": limit})
+    planned, twin = applied(plan.model_copy(update={"assumptions": assumptions}), tmp_path), job()
+    for _ in range(12):
+        batches = [torch.randn(rng.randint(1, 1500), twin.batch.shape[1]) for _ in range(2)]
+        for model in (planned.model, twin.model):
+            seed(0)
+            sum(model(batch).square().mean() for batch in batches).backward()
+        assert file_bytes(planned.model) <= limit
+    assert_same(state_of(planned.model), state_of(twin.model))
+    assert file_bytes(planned.model) > 0.9 * limit
