@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from passes.solve import Work, greedy, nesting, selection, similar_spans, solver
+from passes.solve import Work, candidates, greedy, nesting, selection, similar_spans, solver
 from passes.solve.search import Search
 from planner import analyze
 
@@ -18,19 +18,19 @@ from .planning import unequal
 
 LAYERS = {
     "The ILP over nodes (greedy instead)": (
-        solver,
+        candidates,
         "pareto_front",
         lambda s, *_: greedy.greedy_front(s.problem),
     ),
     "Pareto fronts for spans of 2 to 4 segments": (
-        solver,
+        candidates,
         "_FRONT_POINTS",
-        solver._FRONT_POINTS[:1],
+        candidates._FRONT_POINTS[:1],
     ),
-    "Local search": (solver, "local_search", lambda *_: []),
-    "A front that prices host memory": (solver, "_HOST_PRICE", 0.0),
+    "Local search": (candidates, "local_search", lambda *_: []),
+    "A front that prices host memory": (candidates, "_HOST_PRICE", 0.0),
     "Rebuilding nodes twice": (nesting, "_descend", lambda *_: []),
-    "Spans of over 4 segments": (solver, "_long_lengths", lambda _: []),
+    "Spans of over 4 segments": (candidates, "_long_lengths", lambda _: []),
     "CP-SAT over the fronts (its hint alone)": (
         solver,
         "select",

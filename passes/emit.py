@@ -4,25 +4,20 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from .introspect.modules import buffer_bytes, describe_modules
-from .introspect.tensors import count_elements
+from .introspect.modules import describe_modules
 from .ir.actions import KEEP, KEPT, SavedTensorAction
 from .ir.errors import PlannerError, plan_mismatch
-from .ir.graph import NEVER, Storage, Trace, op_nodes, ops_of, results_of, storages_in
+from .ir.graph import NEVER, Storage, forward_ops, results_of, storages_in
 from .ir.names import module_in, op_of
 from .ir.plan import Decision, Layout, PlanData
 from .ir.registry import Registry
 from .lower import SearchSpace
-from .lower.fixed import freed_without_our_saves
 from .lower.problem import why_immovable
 from .simulate import Solution, evaluate
 from .simulate.drop_on_return import writing_scopes
+from .simulate.levels import transient_bytes
 from .step.distributed import describe_units
 from .step.workload import Workload
-
-_VARYING = ("inputs", "activations", "temporaries", "held output")
 
 
 def name_choices(
@@ -32,8 +27,8 @@ def name_choices(
     lowered, trace, outcome = solution.lowered, solution.lowered.trace, solution.outcome
     flops: Counter[Storage] = Counter()
     runs: Counter[int] = Counter()
-    for node in op_nodes(trace.graph)[: trace.forward_end]:
-        flops.update(dict.fromkeys(results_of(node), node.meta["cost"].flops))
+    for op in forward_ops(trace):
+        flops.update(dict.fromkeys(results_of(op.node), op.node.meta["cost"].flops))
     for value in lowered.problem.values:
         runs[value.node] = max(runs[value.node], outcome.runs[value.op])
     without_replay = tuple(dict.fromkeys(a.word for a in registry.actions if not a.replays))
@@ -90,7 +85,7 @@ def describe_layout(
         modules=describe_modules(workload.model),
         units=describe_units(workload.parallelism, workload.model),
         unneeded=tuple(traced - {op_of(decision.node) for decision in decisions}),
-        writers=tuple(writing_scopes(ops_of(trace.graph)[: trace.forward_end])),
+        writers=tuple(writing_scopes(forward_ops(trace))),
         unhooked=tuple(trace.unhooked),
         intercepted=tuple(trace.intercepted),
         drop_on_return=tuple(drop_on_return),
@@ -99,29 +94,10 @@ def describe_layout(
         sections={key: own for key, own in stored.items() if own},
         no_grad_apart=workload.no_grad_apart,
         replaces_checkpointing=trace.replaces_checkpointing,
-        buffer_bytes=buffer_bytes(workload.model),
-        varying_bytes=int(np.max(sum(p for k, p in solution.by_kind().items() if k in _VARYING))),
-        widths=trace.graph_size.widths,
-        unfolded_bytes=trace.graph_size.unfolded_bytes,
-        held_bytes=_held_after_forward(trace, solution),
-        input_elements=count_elements((workload.args, workload.kwargs)),
-    )
-
-
-def _held_after_forward(trace: Trace, solution: Solution) -> int:
-    """All that the runtime could find once the model has returned, which leaves out parameters."""
-    op_index = trace.forward_end
-    planned = sum(
-        lifetime.nbytes
-        for lifetime in solution.outcome.lifetimes
-        if lifetime.start <= op_index < lifetime.end
-    )
-    return planned + sum(
-        storage.nbytes
-        for storage in storages_in(trace.graph)
-        if storage.kind not in ("parameters", "gradients", "communication")
-        and (storage.born < op_index or not storage.made_by_step)
-        and op_index <= freed_without_our_saves(storage)
+        calls_backward=trace.calls_backward,
+        has_forward_in_backward=trace.has_forward_in_backward,
+        graph_size=trace.graph_size,
+        transient_bytes=transient_bytes(solution),
     )
 
 

@@ -1,25 +1,25 @@
 """Find the memory that kernels really take by running each distinct call once, on zeros."""
 
-import math
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, UntypedStorage, fx
 
 from cost_models import CostModel
 from cost_models.call import Call, TensorSpec
 from cost_models.flops import family, flops
 from cost_models.hardware import Hardware
 from cost_models.memory import Footprint
+from cost_models.op_facts import OF_A_SLICED_LOSS
 from cost_models.roofline import Roofline
 
 from .devices.base import Device
 from .introspect.ops import OPS
-from .introspect.tensors import all_storages, tensors_in
-from .ir.graph import calls_in
+from .introspect.tensors import all_storages, is_bare, tensors_in
+from .ir.graph import calls_in, ops_of
 from .sandbox import without_effects
 from .sandbox.rng import private_rng, run_with_private_rng
 from .sandbox.threads import on_a_new_thread
@@ -27,6 +27,7 @@ from .torch_compat.modes import run_as_inside_a_mode
 
 MAX_BYTES = 256 << 20
 MAX_FLOPS = 5 * 10**10
+_ALIGNMENT = 64
 
 
 def can_probe(call: Call, device: Device) -> bool:
@@ -56,10 +57,16 @@ def _nbytes(call: Call) -> int:
 class Probed:
     """A cost model that has run the small calls on a device, and asks `base` about the rest."""
 
-    def __init__(self, base: CostModel, calls: Iterable[Call], device: Device) -> None:
+    def __init__(
+        self,
+        base: CostModel,
+        calls: Iterable[Call],
+        device: Device,
+        readable: UntypedStorage | None,
+    ) -> None:
         self.seconds, self._estimate, self._kind = base.seconds, base.footprint, device.kind.name
         own = [call for call in calls if self._is_own(call) and can_probe(call, device)]
-        self._measured = probe(own, device)
+        self._measured = probe(own, device, readable)
         self._ratios: dict[Any, tuple[int, float]] = {}
         """No formula knows a custom op. One too large to run is taken to be like its largest."""
         for call, footprint in self._measured.items():
@@ -82,18 +89,35 @@ class Probed:
 
 
 def cost_model_for(
-    graph: fx.Graph, hardware: Hardware, device: Device | None, spare_bytes: float = math.inf
+    graph: fx.Graph, hardware: Hardware, device: Device | None, resident: Iterable[Tensor] = ()
 ) -> CostModel:
-    """`device` is the model's, or None if that is on `meta`."""
+    """`device` is the model's, or None if that is on `meta`.
+
+    Planning has to fit the budget too, so a probe takes no more than its op does in any plan. It
+    reads the weights or batch that are `resident` instead of a copy, and leaves a large loss or
+    embedding to its formula.
+    """
     if device is None or device.kind is not hardware.kind:
         return Roofline(hardware)
-    calls = (call for call in calls_in(graph) if _nbytes(call) <= spare_bytes)
-    return Probed(Roofline(hardware), calls, device)
+    always = (op for op in ops_of(graph) if op.call and op.call.name not in OF_A_SLICED_LOSS)
+    touched = ({*op.reads, *op.makes} for op in always)
+    room = max((sum(s.nbytes for s in own if s.made_by_step) for own in touched), default=0)
+    skipped = OF_A_SLICED_LOSS | {"embedding"}
+    calls = (call for call in calls_in(graph) if call.name not in skipped or _nbytes(call) <= room)
+    storages = (t.untyped_storage() for t in resident if is_bare(t) and device.holds(t))
+    aligned = (storage for storage in storages if not storage.data_ptr() % _ALIGNMENT)
+    largest = max(aligned, key=UntypedStorage.nbytes, default=None)
+    return Probed(Roofline(hardware), calls, device, largest)
 
 
-def probe(calls: Iterable[Call], device: Device) -> dict[Call, Footprint]:
-    """Calls that fail on zeros, or for which there is no room, are left out."""
-    found = ((call, footprint) for call in calls if (footprint := _footprint(call, device)))
+def probe(
+    calls: Iterable[Call], device: Device, readable: UntypedStorage | None = None
+) -> dict[Call, Footprint]:
+    """Calls that fail on zeros, or for which there is no room, are left out.
+
+    Those that only read their operands, and never branch on them, may read `readable`.
+    """
+    found = ((call, own) for call in calls if (own := _footprint(call, device, readable)))
 
     def run() -> dict[Call, Footprint]:
         with private_rng(device):
@@ -128,9 +152,12 @@ def runnable(call: Call, device: Device) -> Callable[[], object]:
     return partial(_attempt, call, args, kwargs)
 
 
-def _footprint(call: Call, device: Device) -> Footprint | None:
+def _footprint(call: Call, device: Device, readable: UntypedStorage | None) -> Footprint | None:
+    info = OPS[call.op]
+    is_product = family(call).startswith(("matmul", "convolution"))
+    only_reads = is_product and not (info.is_custom or info.written)
     try:
-        args, kwargs = _arguments(call, device)
+        args, kwargs = _arguments(call, device, readable if only_reads else None)
     except torch.OutOfMemoryError:
         return None
     outcome: list[list[torch.Tensor] | None] = []
@@ -153,12 +180,22 @@ def _attempt(call: Call, args: list[Any], kwargs: dict[str, Any]) -> list[torch.
         return None
 
 
-def _arguments(call: Call, device: Device) -> tuple[list[Any], dict[str, Any]]:
-    def build(value: Any) -> Any:
-        if isinstance(value, TensorSpec):
-            place = "cpu" if value.device == "cpu" else device.place
-            flat = torch.zeros(value.span, dtype=value.dtype, device=place)
-            return flat.as_strided(value.shape, value.stride)
-        return [build(item) for item in value] if isinstance(value, tuple) else value
-
+def _arguments(
+    call: Call, device: Device, readable: UntypedStorage | None = None
+) -> tuple[list[Any], dict[str, Any]]:
+    build = partial(_made_up, device, readable)
     return build(call.args), {key: build(value) for key, value in call.kwargs}
+
+
+def _made_up(device: Device, readable: UntypedStorage | None, value: Any) -> Any:
+    if isinstance(value, tuple) and not isinstance(value, TensorSpec):
+        return [_made_up(device, readable, item) for item in value]
+    if not isinstance(value, TensorSpec):
+        return value
+    place = "cpu" if value.device == "cpu" else device.place
+    nbytes = value.span * value.dtype.itemsize
+    if readable is not None and value.device == readable.device.type and nbytes <= len(readable):
+        empty = torch.empty(0, dtype=value.dtype, device=place)
+        return empty.set_(readable, 0, value.shape, value.stride)
+    flat = torch.zeros(value.span, dtype=value.dtype, device=place)
+    return flat.as_strided(value.shape, value.stride)

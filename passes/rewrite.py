@@ -24,6 +24,7 @@ from .ir import PathLike
 from .ir.actions import Resources
 from .ir.errors import PlannerError
 from .ir.plan import PlanData
+from .runtime.forwards import finish_open_forwards
 from .runtime.runner import Runner
 from .runtime.wrappers import check_wrappers
 from .torch_compat.compiler import is_exporting, is_under_the_compiler, outside_the_graph
@@ -169,6 +170,7 @@ def _lift(model: nn.Module) -> None:
 @contextmanager
 def plans_lifted(model: nn.Module) -> Iterator[None]:
     """Let a model, or parts of it, that already have a plan run plainly for a while."""
+    finish_open_forwards()
     planned = [
         (m, f, vars(m).get("forward")) for m in model.modules() if (f := _planned_forward(m))
     ]

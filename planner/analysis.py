@@ -110,6 +110,10 @@ class Analysis:
             _write_report(path, plan, solution, self.search)
 
     def plan_alone(self, budget: Budget) -> Plan:
+        return self.plan_of(*self.solution_for(budget))
+
+    def solution_for(self, budget: Budget) -> tuple[Solution, int]:
+        """With the budget in bytes."""
         room = self.room.auto_bytes
         if budget.kind == "auto" and room <= 0:
             raise PlannerError(
@@ -129,7 +133,7 @@ class Analysis:
                 f"A budget of {format_bytes(nbytes)} leaves the device less than its headroom for "
                 f"the context and fragmentation. Use at most {format_bytes(room)}, or 'auto'."
             )
-        return self.plan_of(solution, nbytes)
+        return solution, nbytes
 
     def _suggestions(self, is_hopeless: bool) -> list[Suggestion]:
         return list(

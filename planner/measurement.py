@@ -14,6 +14,7 @@ from passes.devices.base import Device
 from passes.introspect.tensors import all_storages, tensors_of_batch
 from passes.ir.errors import PlannerError
 from passes.patches import Slot, replaced
+from passes.runtime.monitor import as_a_trial
 from passes.sandbox import state_restored
 from passes.sandbox.journal import unwatched
 from passes.sandbox.rng import private_rng
@@ -148,6 +149,7 @@ def training(original: Workload, optimizers: Optimizers) -> Iterator[Loop]:
         root = original.model, original.loss_fn, args, kwargs, target
         with (
             torch.enable_grad(),
+            as_a_trial(),
             gradients_restored([t for t in tensors_of_batch(batch) if t.is_leaf]),
             CachedCasts() as casts,
             # cuDNN draws their dropout from a state of its own, which could not be put back.

@@ -15,6 +15,7 @@ from passes.actions.states.optimizer import check_states_can_leave, offloading_s
 from passes.annotate import annotate
 from passes.emit import describe_layout, name_choices
 from passes.introspect.modules import present_modes
+from passes.introspect.tensors import tensors_of_batch
 from passes.ir import Progress
 from passes.ir.errors import IllegalTransform, PlannerError
 from passes.ir.graph import Trace
@@ -29,7 +30,7 @@ from passes.simulate.drop_on_return import modules_that_drop_on_return
 from passes.step.optimizers import checked_optimizers
 from passes.step.workload import Workload
 from passes.trace import trace_step
-from passes.trace.optimizer import memory_of_update
+from passes.trace.optimizer import all_optimizers, memory_of_update, size_updates
 
 from .assumptions import permissions
 from .hardware import check_is_plausible, load_hardware
@@ -51,7 +52,7 @@ def capture(workload: Workload, options: Options, progress: Progress) -> SearchS
     update = memory_of_update(optimizers, trace, workload, hardware)
     space = SearchSpace(trace, hardware, update, REGISTRY, allowed, host_budget)
     if options.offload_states:
-        space = offloading_states(space, workload, optimizers)
+        space = offloading_states(space, workload, all_optimizers(optimizers, trace, workload))
     return replace(space, pins=resolve_pins(options.pin or {}, space))
 
 
@@ -66,7 +67,9 @@ def annotated_trace(
         trace = trace_step(workload, progress, absent, transforms)
     progress("Measuring kernels", 0, 1)
     on_meta = any(parameter.is_meta for parameter in workload.model.parameters())
-    model = cost_model_for(trace.graph, hardware, None if on_meta else device, workload.spare_bytes)
+    resident = *workload.model.parameters(), *tensors_of_batch((workload.args, workload.kwargs))
+    model = cost_model_for(trace.graph, hardware, None if on_meta else device, resident)
+    size_updates(trace, workload, hardware)
     annotate(trace.graph, model, hardware.kind)
     return trace
 

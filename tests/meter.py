@@ -5,13 +5,15 @@ import random
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from planner import optimize
+
+_MARK = 987_653
 
 
 def mean_square(output):
@@ -85,6 +87,22 @@ def allocator_levels(work):
 
 def allocator_peak(work):
     return max(allocator_levels(work))
+
+
+def peaks_of_steps(loop):
+    """`loop` is a generator that yields after each step. Planning counts in its step."""
+
+    def work():
+        for _ in loop:
+            torch.empty(_MARK, dtype=torch.uint8)
+
+    peaks = [0]
+    for before, level in pairwise(allocator_levels(work)):
+        if level - before == _MARK:
+            peaks.append(0)
+        else:
+            peaks[-1] = max(peaks[-1], level)
+    return peaks[:-1]
 
 
 def train(job, make_optimizer=torch.optim.AdamW, steps=2, micro_batches=1, autocast=None):

@@ -63,11 +63,10 @@ def planned(model, **options):
 
 
 def with_actions(plan, actions):
-    """The plan as a reviewer might edit it. Its guard is told to expect anything."""
+    """The plan as a reviewer might edit it. Its budget is raised, so that no edit goes over."""
     assert actions.keys() <= {decision.node for decision in plan.decisions}
     edits = (d.model_copy(update={"action": actions.get(d.node, d.action)}) for d in plan.decisions)
-    layout = plan.layout.model_copy(update={"held_bytes": 10**9})
-    return plan.model_copy(update={"decisions": tuple(edits), "layout": layout})
+    return plan.model_copy(update={"decisions": tuple(edits), "budget_bytes": 10**9})
 
 
 def assert_exact(build, step=one_step, saves=0.25, **options):

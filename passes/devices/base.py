@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -52,6 +52,11 @@ class HostMemory(Protocol):
 
     def beside(self, work: Callable[[], Any]) -> tuple[Any, Wait]:
         """Queue work that reads this memory, without holding up the training thread's own."""
+
+
+class Allocated(NamedTuple):
+    now: int
+    peak: int
 
 
 class Device(ABC):
@@ -114,6 +119,10 @@ class Device(ABC):
     @abstractmethod
     def taken_bytes(self, work: Callable[[], object]) -> int:
         """At least the most that `work` had taken at once. The user's statistics are not reset."""
+
+    def allocated(self) -> Allocated:
+        """Only an accelerator keeps this count. The user's statistics are not reset."""
+        raise NotImplementedError
 
     def release_cache(self) -> None:  # noqa: B027
         """Give back what its allocator holds unused."""

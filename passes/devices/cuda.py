@@ -19,7 +19,7 @@ from ..ir import PathLike
 from ..ir.errors import PlannerError
 from ..patches import Patch
 from ..torch_compat.backends import allocator_settings, current_cuda_stream, set_allocator_settings
-from .base import Device, HostMemory, Store
+from .base import Allocated, Device, HostMemory, Store
 from .extents import HostBudget
 from .host_memory import PinnedMemory
 from .pinned import PinnedStore
@@ -107,6 +107,11 @@ class Cuda(Device):
         before = ever_requested()
         work()
         return ever_requested() - before
+
+    def allocated(self) -> Allocated:
+        # `memory_allocated` would first flatten all statistics, which takes five times as long.
+        own = torch.cuda.memory_stats_as_nested_dict(self.place)["allocated_bytes"]["all"]
+        return Allocated(own["current"], own["peak"])
 
     def release_cache(self) -> None:
         torch.cuda.empty_cache()

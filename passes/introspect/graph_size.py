@@ -1,17 +1,15 @@
 """Size up a forward from its autograd graph, in the same way in the trace and in a run."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
-from ..ir.graph import GraphSize
-from ..torch_compat.autograd import results_metadata, save_named, saved_scalar, sequence_number
+from ..torch_compat.autograd import results_metadata, save_named, saved_scalar
 from ..torch_compat.backends import convolution_backend
 
-_RUNS = (1, 4, 16)
 # A plan may spare these, by slicing a loss.
 _OPTIONAL = ("LogSoftmax", "NllLoss", "ToCopy", "DeferredUpcast", "_Rows", "AccumulateGrad")
 _VIEWS = (
@@ -21,31 +19,41 @@ _VIEWS = (
 _SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 
 
-def graph_size_of(nodes: list[Any], on_host: bool, shape_of: Callable[[Any], Any]) -> GraphSize:
-    """`shape_of` takes what a pack hook returned."""
-    sizes, unfolded = [0], 0
-    for node in sorted(nodes, key=sequence_number):
-        name, parents = type(node).__name__, node.next_functions
-        # What is made of a weight alone does not grow with the batch.
-        is_weight = len(parents) == 1 and hasattr(parents[0][0], "variable")
-        if not (is_weight or name.startswith(_OPTIONAL + _VIEWS)):
-            dense = (made for made in results_metadata(node) if not made.is_nested_tensor)
-            sizes.append(sum(map(_nbytes, dense)))
-        if on_host and name == "ConvolutionBackward0":
-            saved = (save_named(node, operand).data for operand in ("input", "weight"))
-            if all(shapes := list(map(shape_of, saved))):
-                settings = [saved_scalar(node, setting) for setting in _SETTINGS]
-                dtype = results_metadata(node)[0].dtype
-                unfolded = max(unfolded, unfolded_bytes(shapes[0], shapes[1], dtype, settings))
-    totals = np.cumsum(sizes)
-    runs = (min(run, len(totals) - 1) for run in _RUNS)
-    widths = (int((totals[run:] - totals[: len(totals) - run]).max()) for run in runs)
-    return GraphSize(tuple(widths), unfolded)
+@functools.cache
+def _is_counted(name: str) -> bool:
+    return not name.startswith(_OPTIONAL + _VIEWS)
+
+
+def node_sizes(
+    nodes: list[Any], on_host: bool, shape_of: Callable[[Any], Any]
+) -> tuple[list[int], int]:
+    """The bytes that each node makes, and the most that one unfolds. It may run in each step.
+
+    `shape_of` takes what a pack hook returned.
+    """
+    sizes, unfolded = [], 0
+    for node in nodes:
+        if _is_counted(name := type(node).__name__):
+            sizes.append(sum(map(_nbytes, results_metadata(node))))
+            if on_host and name == "ConvolutionBackward0":
+                unfolded = max(unfolded, _unfolded_by(node, shape_of))
+    return sizes, unfolded
+
+
+def _unfolded_by(node: Any, shape_of: Callable[[Any], Any]) -> int:
+    try:
+        saved = [save_named(node, operand).data for operand in ("input", "weight")]
+    except RuntimeError:  # A backward pass has released them.
+        return 0
+    if not all(shapes := list(map(shape_of, saved))):
+        return 0
+    settings = [saved_scalar(node, setting) for setting in _SETTINGS]
+    return unfolded_bytes(shapes[0], shapes[1], results_metadata(node)[0].dtype, settings)
 
 
 def _nbytes(made: Any) -> int:
     try:
-        return int(math.prod(made.shape)) * made.dtype.itemsize
+        return 0 if made.is_nested_tensor else int(math.prod(made.shape)) * made.dtype.itemsize
     except (RuntimeError, TypeError):  # It is undefined, or ragged.
         return 0
 

@@ -62,10 +62,6 @@ def module_paths(model: nn.Module) -> dict[int, str]:
     return {id(module): path for path, module in named_modules(model).items()}
 
 
-def buffer_bytes(model: nn.Module) -> int:
-    return sum(buffer.numel() * buffer.element_size() for buffer in model.buffers())
-
-
 def present_modes(model: nn.Module) -> Callable[[], AbstractContextManager[None]]:
     """A way to go back, for a while, to the autocast and the training modes that hold now."""
     kinds = [kind for kind in ("cpu", "cuda") if kind == "cpu" or torch.cuda.is_initialized()]

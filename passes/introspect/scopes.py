@@ -26,7 +26,9 @@ class Scopes:
         """The same, except that it stays put while an error unwinds the modules."""
         self.skipped: Container[str] = ()
         """Modules that are not followed for now, so that their ops fall to their caller."""
-        self._paths, self._no_grad_apart = paths, no_grad_apart
+        self.paths, self._no_grad_apart = paths, no_grad_apart
+        self.thread: int | None = threading.get_ident()
+        """The one whose modules are followed. None between a step's forwards."""
         self._op_counts: dict[str, int] = {}
         self._callers: list[tuple[nn.Module, str, dict[str, int]]] = []
         self._calls = {"": 1}
@@ -49,16 +51,25 @@ class Scopes:
         """One that is not followed."""
         self._calls[path] = self._calls.get(path, 0) + 1
 
+    def rest(self) -> None:
+        """A forward has ended, even if some of its modules have not returned."""
+        if self._callers:
+            self._op_counts = self._callers[0][2]
+        self._callers.clear()
+        self.current, self.skipped, self.thread = "", (), None
+
+    def resume(self) -> None:
+        self.thread = threading.get_ident()
+
     def following(self, on_change: Callable[[], None], root: nn.Module) -> GlobalHooks:
         """Use global hooks, so that nothing is ever stored on the user's submodules."""
-        thread, outer_error = threading.get_ident(), sys.exception()
-
-        paths, callers, calls = self._paths, self._callers, self._calls
+        outer_error = sys.exception()
+        paths, callers, calls = self.paths, self._callers, self._calls
         is_compiling, this_thread = torch.compiler.is_compiling, threading.get_ident
 
         @never_a_compiled_frame
         def enter(module: nn.Module, args: Any) -> None:
-            if is_compiling() or this_thread() != thread:
+            if is_compiling() or this_thread() != self.thread:
                 return
             path = paths.get(id(module))
             if path is not None and path not in self.skipped and module is not root:
@@ -72,7 +83,7 @@ class Scopes:
 
         @never_a_compiled_frame
         def leave(module: nn.Module, args: Any, output: Any) -> None:
-            if is_compiling() or this_thread() != thread:
+            if is_compiling() or this_thread() != self.thread:
                 return
             if callers and callers[-1][0] is module:
                 _, self.current, self._op_counts = callers.pop()

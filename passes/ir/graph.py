@@ -13,6 +13,7 @@ autograd saved nothing. Its `saves` say how much longer autograd needs it.
 from __future__ import annotations
 
 import sys
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
 
 NEVER = sys.maxsize
 REBOUND = "the forward assigns to a tensor's .data"
-"""A value of `Storage.must_keep`."""
 
 Kind = Literal[
     "parameters", "buffers", "inputs", "activations", "gradients", "temporaries", "communication"
@@ -41,6 +41,8 @@ class Save:
     unpacked: list[int] = field(default_factory=list)
     order: int = 0
     """Among the saves of one op."""
+    is_retained: bool = False
+    """It stands for the copy that a backward pass got, and that pass keeps the graph."""
 
 
 @dataclass(slots=True, eq=False)
@@ -57,6 +59,8 @@ class Storage:
     no_recompute: str | None = None
     max_bytes: int | None = None
     """Set where the size depends on the data: its bound, or `NEVER` if there is none."""
+    rebound: int | None = None
+    """The op index at which a tensor that viewed it was given other `data`."""
     on_context: bool = False
     """A custom Function keeps it as an attribute, so it lives as long as the loss does."""
     group: str = ""
@@ -124,12 +128,29 @@ class ModuleCall(NamedTuple):
 
 
 class GraphSize(NamedTuple):
-    """How large a forward is, as far as its autograd graph shows."""
+    """How large a step's forwards are, as far as their autograd graphs show."""
 
-    widths: tuple[int, ...]
-    """The most bytes that 1, 4, 16, ... ops in a row make."""
-    unfolded_bytes: int
+    nodes: int = 0
+    total_bytes: int = 0
+    widest_bytes: int = 0
+    """These two are of the nodes' results."""
+    unfolded_bytes: int = 0
     """The most that a convolution copies its input out to."""
+
+    def plus(self, sizes: Sequence[int], unfolded_bytes: int) -> GraphSize:
+        return GraphSize(
+            self.nodes + len(sizes),
+            self.total_bytes + sum(sizes),
+            max(self.widest_bytes, max(sizes, default=0)),
+            max(self.unfolded_bytes, unfolded_bytes),
+        )
+
+
+class Forward(NamedTuple):
+    """A stretch of the step in which a plan acts. `introspect.forwards` says where they lie."""
+
+    op_indices: range
+    backward_start: int
 
 
 @dataclass
@@ -138,8 +159,12 @@ class Trace:
     forward_end: int
     """The first op after the model has returned."""
     backward_start: int
-    trained: list[TensorSpec]
-    """Each parameter that got a gradient, or this rank's shard of it."""
+    """Of the backward that the loop then runs, if any."""
+    forwards: list[Forward]
+    trained: dict[int, TensorSpec]
+    """By its id, each parameter that got a gradient, or this rank's shard of it."""
+    updates: Mapping[Any, list[Storage]]
+    """By optimizer, the temporaries of each step that it takes before backward has ended."""
     unhooked: list[str]
     """Modules that cannot run under saved-tensor hooks."""
     intercepted: list[str]
@@ -159,6 +184,8 @@ class Trace:
     """Modules that ran inside a transform's wrapper."""
     replaces_checkpointing: bool
     """It ran without the checkpointing that was switched on in the model."""
+    calls_backward: bool = False
+    has_forward_in_backward: bool = False
     streams: int = 1
     """How many there are. Libraries keep a workspace for each."""
     wrapped_seconds: float = 0.0
@@ -167,8 +194,6 @@ class Trace:
     """All that transforms add to the step."""
     needs_recorder: bool = False
     """For a transform's sake, even if no node is dropped."""
-    earlier_output_bytes: int = 0
-    """By how much the output that the loop still holds is larger than this step's."""
     rewritten: dict[Any, Trace] = field(default_factory=dict, init=False, repr=False)
     """A cache of what transforms make of it, by their variant."""
 
@@ -180,6 +205,17 @@ def op_nodes(graph: fx.Graph) -> list[fx.Node]:
 
 def ops_of(graph: fx.Graph) -> list[Op]:
     return [node.meta["op"] for node in op_nodes(graph)]
+
+
+def forward_ops(trace: Trace) -> list[Op]:
+    ops = ops_of(trace.graph)
+    return [ops[op_index] for forward in trace.forwards for op_index in forward.op_indices]
+
+
+def forward_at(trace: Trace, op_index: int) -> Forward:
+    """The last one that has begun by then."""
+    at = bisect_right(trace.forwards, op_index, key=lambda forward: forward.op_indices.start)
+    return trace.forwards[at - 1]
 
 
 def costs_of(graph: fx.Graph) -> list[Cost]:

@@ -124,14 +124,12 @@ class Layout(Frozen):
     """Calls and ops under `no_grad` are counted apart in names. In plan format 1 they were not."""
     replaces_checkpointing: bool = False
     """The checkpointing that a library has switched on in the model is skipped."""
-    buffer_bytes: Count | None = None
-    varying_bytes: Count | None = None
-    """The most of the peak that grows with the batch."""
-    widths: tuple[Count, ...] = ()
-    unfolded_bytes: Count = 0
-    """These two are the sample's `GraphSize`."""
-    held_bytes: Count
-    input_elements: Count
+    calls_backward: bool = False
+    has_forward_in_backward: bool = False
+    graph_size: tuple[Count, Count, Count, Count] = (0, 0, 0, 0)
+    """The sample's `GraphSize`."""
+    transient_bytes: tuple[Count, Count] = (0, 0)
+    """By how much the forward, and then the loss and backward, rise above the forward's end."""
 
 
 NAME_LISTS = [name for name, field in Layout.model_fields.items() if _SORTED in field.metadata]

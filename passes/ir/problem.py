@@ -4,7 +4,7 @@ A node is a storage. A value is a node's content between two writes. Recomputing
 replaying the ops that made its values, from values that are held, packed or themselves replayed.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -38,6 +38,12 @@ class Node(NamedTuple):
     packed_costs: tuple[PackedCost, ...] = ()
     watch_seconds: float = 0.0
     """Unless it is kept, its saves need handles, and the hooks stay on while Python holds it."""
+    evictions: tuple[int, ...] = ()
+    """When each backward pass that keeps the graph is done with it."""
+
+    def renumbered(self, value_at: Mapping[int, int]) -> "Node":
+        costs = (cost._replace(value=value_at.get(cost.value, -1)) for cost in self.packed_costs)
+        return self._replace(final=value_at[self.final], packed_costs=tuple(costs))
 
     def packed_cost(self, action: SavedTensorAction, value: int) -> PackedCost | None:
         for packed_cost in self.packed_costs:
@@ -79,6 +85,13 @@ class Replayable(NamedTuple):
     @property
     def results(self) -> tuple[int, ...]:
         return self.makes + tuple(new for _, new in self.overwrites)
+
+    def renumbered(self, value_at: Mapping[int, int]) -> "Replayable":
+        return self._replace(
+            reads=tuple(value_at[value] for value in self.reads),
+            makes=tuple(value_at[value] for value in self.makes),
+            overwrites=tuple((value_at[old], value_at[new]) for old, new in self.overwrites),
+        )
 
 
 class Problem(NamedTuple):

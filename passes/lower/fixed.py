@@ -45,8 +45,6 @@ def fixed_memory(
             hold("held output", storage.nbytes, start, end)
         else:
             hold(storage.kind, storage.nbytes, start, end)
-    if trace.earlier_output_bytes:
-        hold("held output", trace.earlier_output_bytes, 0, trace.forward_end)
     lasting = (s.nbytes for s in storages if s.saves or s.freed == NEVER)
     spare = trace.streams * hardware.workspace_bytes + hardware.kind.scalar_bytes
     if not hardware.kind.is_host:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,14 @@ from ..ir.actions import KEEP, SavedStorage, SavedTensorAction, Technique
 from ..ir.graph import (
     NEVER,
     Cost,
-    Edge,
+    Forward,
     Op,
+    Save,
     Storage,
     Trace,
     costs_of,
-    edges_into,
-    ops_of,
+    forward_at,
+    forward_ops,
     results_of,
     storages_in,
 )
@@ -58,6 +60,12 @@ class Lowered:
     variants: Mapping[Technique, Any] = field(default_factory=dict)
 
     @property
+    def forward(self) -> Forward:
+        """For a problem that has just one."""
+        (forward,) = self.trace.forwards
+        return forward
+
+    @property
     def step_seconds(self) -> float:
         return int(self.clock[-1]) / 1e9
 
@@ -80,7 +88,7 @@ def lower(
     actions: Sequence[SavedTensorAction],
     allowed: Collection[SavedTensorAction],
 ) -> Lowered:
-    costs, forward = costs_of(trace.graph), ops_of(trace.graph)[: trace.forward_end]
+    costs, forward = costs_of(trace.graph), forward_ops(trace)
     op_count, host_share = len(costs) + 1, _host_share(costs, hardware)
     record_seconds = host_share * hardware.record_seconds
     written = {storage for op in forward for storage in op.writes}
@@ -90,27 +98,27 @@ def lower(
     node_of = {storage: number for number, storage in enumerate(storages)}
     why_kept = [why_immovable(storage, trace) or storage.no_recompute for storage in storages]
     values: list[Value] = []
-    value_of: dict[Edge, int] = {}
     final: dict[Storage, int] = {}
     writes: dict[Storage, list[tuple[int, Op]]] = defaultdict(list)
     replayables: list[Replayable] = []
 
-    def new_value(edge: Edge, storage: Storage, maker: int, op_index: int) -> int:
+    def new_value(storage: Storage, maker: int, op_index: int) -> int:
         if storage in final:
             values[final[storage]] = values[final[storage]]._replace(until=op_index)
-        value_of[edge] = final[storage] = len(values)
+        final[storage] = len(values)
         values.append(Value(node_of[storage], maker, op_index, min(freed[storage], op_count)))
         return final[storage]
 
-    for storage in storages:
-        if not storage.made_by_step:
-            new_value((storage.node, 0), storage, -1, 0)
-    for op_index, (op, cost) in enumerate(zip(forward, costs, strict=False)):
+    made = {storage for op in forward for storage in op.makes}
+    for storage in (storage for storage in storages if storage not in made):
+        new_value(storage, -1, storage.born * storage.made_by_step)
+    for op in forward:
+        op_index, cost = op.op_index, costs[op.op_index]
         number = len(replayables) if op.call and not op.refusal else -1
         needs_data = op.call and op.call.name not in ALLOCATIONS
-        reads = tuple(value_of[e] for e in edges_into(op.node) if e in value_of and needs_data)
+        reads = tuple(final[storage] for storage in op.reads if storage in final and needs_data)
         old, results = [final[storage] for storage in op.writes], results_of(op.node)
-        new = [new_value((op.node, at), s, number, op_index) for at, s in enumerate(results)]
+        new = [new_value(storage, number, op_index) for storage in results]
         makes = tuple(new[: len(op.makes)])
         overwrites = tuple(zip(old, new[len(op.makes) :], strict=True))
         for storage in results:
@@ -132,7 +140,8 @@ def lower(
         packed_costs = [_with_checksum(c, hardware.kind) for a in possible if (c := a.price(saved))]
         legal = {cost.action for cost in packed_costs} | {a for a in possible if not a.packs}
         legal = set() if why_immovable(storage, trace) else legal.intersection(allowed)
-        watched = max(0, min(freed[storage], trace.forward_end) - storage.born - _NEARBY_OPS)
+        end = forward_at(trace, storage.born).op_indices.stop
+        watched = max(0, min(freed[storage], end) - storage.born - _NEARBY_OPS)
         nodes.append(
             Node(
                 nbytes=storage.nbytes,
@@ -143,6 +152,7 @@ def lower(
                 packed_costs=tuple(packed_costs),
                 watch_seconds=record_seconds * (len(saves) + _WATCH_SHARE * watched)
                 + bool(saves) * 2 * checksum_seconds(storage.nbytes, hardware),
+                evictions=_evictions(saves, op_count),
             )
         )
     prices = record_seconds, host_share * hardware.region_seconds
@@ -153,17 +163,25 @@ def lower(
         why_kept,
         fixed_memory(trace, hardware, optimizer),
         np.cumsum([0, *(round(1e9 * cost.seconds) for cost in costs), 0]),
-        {t: op.scope for t, op in enumerate(forward) if t and op.scope != forward[t - 1].scope},
+        {op.op_index: op.scope for last, op in pairwise(forward) if op.scope != last.scope},
     )
+
+
+def _evictions(saves: list[Save], op_count: int) -> tuple[int, ...]:
+    """The runtime lets go of what it has brought back once each save has been unpacked."""
+    copies = sorted(min(save.released, op_count) for save in saves if save.is_retained)
+    count = max(1, sum(bool(save.unpacked) for save in saves))
+    return tuple(copies[count - 1 :: count])
 
 
 def why_immovable(storage: Storage, trace: Trace) -> str | None:
     """Why it can only be kept."""
     if not storage.made_by_step:
         return "it was not made by an op of this step"
-    if freed_without_our_saves(storage) > trace.backward_start:
+    backward_start = forward_at(trace, storage.born).backward_start
+    if freed_without_our_saves(storage) > backward_start:
         return "the output, the loss or a Python object holds it anyway"
-    if any(op_index < trace.backward_start for save in storage.saves for op_index in save.unpacked):
+    if any(op_index < backward_start for save in storage.saves for op_index in save.unpacked):
         return "the forward itself differentiates through it"
     if not storage.name:
         return "a checkpointed module makes it, or it is part of a sparse or subclassed tensor"

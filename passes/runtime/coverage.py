@@ -1,4 +1,4 @@
-"""Say when a model is not the one that was planned, or trains past its planned forward."""
+"""Say when a model is not on the device that was planned, or trains past its planned forward."""
 
 import weakref
 from collections.abc import Iterator
@@ -10,18 +10,14 @@ from torch import Tensor, nn
 
 from ..compile import LEFT_TO_THE_COMPILER
 from ..devices import device_of
-from ..introspect.modules import buffer_bytes, describe_precision
 from ..introspect.user_code import Warner
 from ..ir.plan import PlanData
-from ..ir.units import format_bytes
 from ..patches import remove_hooks
 from ..torch_compat.compiler import at_compile_time
 from ..torch_compat.modes import Unobserved
 from ..torch_compat.tensors import version_of
 
 _WATCHED = 3
-# Buffers such as caches come and go, and this share of the budget is not worth a word.
-_BUFFER_SHARE = 0.001
 
 
 class CoverageWatch:
@@ -33,20 +29,15 @@ class CoverageWatch:
         self.close = weakref.finalize(self, remove_hooks, self._handles)
 
     def compare(self, model: nn.Module) -> None:
-        assumed, parameters = self._plan.assumptions, list(model.parameters())
-        pairs = {"dtype": (assumed.precision, describe_precision(model))}
-        if parameters and not parameters[0].is_meta:
-            pairs["device"] = assumed.device, device_of(parameters).kind.name
-        planned, actual = self._plan.layout.buffer_bytes, buffer_bytes(model)
-        if planned is not None and abs(actual - planned) > _BUFFER_SHARE * self._plan.budget_bytes:
-            pairs["buffers"] = f"{format_bytes(planned)} of buffers", f"{format_bytes(actual)}"
-        for topic, (theirs, ours) in pairs.items():
-            if theirs != ours:
-                self._warner.warn(
-                    topic,
-                    f"The plan is for {theirs}, and this model has {ours}, so the step may exceed "
-                    f"the budget. Change the model's {topic} before apply, or plan again.",
-                )
+        """Other differences show in the step's memory, which the monitor measures."""
+        planned, parameters = self._plan.assumptions.device, list(model.parameters())
+        is_placed = parameters and not parameters[0].is_meta
+        if is_placed and (actual := device_of(parameters).kind.name) != planned:
+            self._warner.warn(
+                "device",
+                f"The plan is for {planned}, and this model has {actual}, so the step may exceed "
+                "the budget. Change the model's device before apply, or plan again.",
+            )
 
     def watch(self, model: nn.Module) -> None:
         """A few weights tell of each backward, whichever method led to it."""

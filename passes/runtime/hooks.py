@@ -47,6 +47,8 @@ class Dropped:
         value = self.node.value
         value.tape.check_stream(value.scope)
         tensor = rebuild(value, self.view)
+        if value.tape.on_rebuilt:
+            value.tape.on_rebuilt([tensor])
         if not value.unpacks or self.node() is not None:
             _check(self.node, tensor.untyped_storage())
         value.unpacks += 1

@@ -30,10 +30,15 @@ class Policy:
         self.keeps_all = not (busy or any(each.needs_recorder for each in installed))
         self.watched = {scope for action in self.actions for scope in action.scopes(plan)}
         """Module calls whose start the packers are told of."""
-        self.unseen: ResultChoices | None = None
+        self.recompute: ResultChoices = {
+            0: Choice(next(a for a in registry.actions if a.only_replays))
+        }
+        self.unseen = self.recompute if any(action.replays for action in self.actions) else None
         """An op that the trace did not see is replayed, so that another branch holds little."""
-        if any(action.replays for action in self.actions):
-            self.unseen = {0: Choice(next(a for a in registry.actions if a.only_replays))}
+        word = self.recompute[0].action.word
+        self.unreplayable = {
+            split_name(d.node)[:2] for d in plan.decisions if d.only and word not in d.only
+        }
         # A parent's own ops stay watched too: an untraced branch there may belong to a busy block.
         parents = {outer for scope in busy for outer in enclosing(module_of(scope))}
         busy.update(layout.writers)

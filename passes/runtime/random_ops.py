@@ -16,19 +16,19 @@ from ..torch_compat.modes import Unobserved
 class RandomOp:
     """Each has its own state, so keeping one random op does not shift the next."""
 
-    __slots__ = ("_checksum", "_end", "_generator", "_info", "_start")
+    __slots__ = ("_checksum", "_end", "_generator", "_info", "start")
 
     def __init__(self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Make it just before the op runs."""
         self._info, self._generator = info, generator_of(info, args, kwargs)
-        self._start = self._generator.get_state()
+        self.start = self._generator.get_state()
 
     def ran(self, result: Any) -> bool:
         """Whether it has to be repeated from the same state."""
         self._end = self._checksum = None
         if not self._info.is_random:  # Nothing says whether such a custom op draws.
             with Unobserved():
-                if torch.equal(self._start, self._generator.get_state()):
+                if torch.equal(self.start, self._generator.get_state()):
                     return False
         if has_other_threads():
             self._end = digest(self._generator)
@@ -38,11 +38,11 @@ class RandomOp:
 
     def repeat(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if self._info.seeded:
-            private = generator_at(self._start, self._generator.device)
+            private = generator_at(self.start, self._generator.device)
             result = run_with(private, self._info, args, kwargs)
             end = self._end and digest(private)
         else:
-            with rng_state_set(self._generator, self._start):
+            with rng_state_set(self._generator, self.start):
                 result, end = op(*args, **kwargs), self._end and digest(self._generator)
         # A draw just after the op moved the generator too, but did no harm.
         is_excused = self._info.seeded and self._checksum is not None

@@ -45,12 +45,12 @@ class Recorder(DispatchMode):
         self.hooks = Hooks(tape)
         handlers = [handler for each in installed if (handler := each.call_handler(self))]
         self._interceptor = Interceptor(handlers, self.paused)
-        self._on = self._is_paused = False
+        self._on = self._is_paused = self._is_resting = self._drops_all = False
+        tape.unplanned = policy.recompute[0], policy.layout.transient_bytes[1]
         self._composites, self._backward = CompositeWatch(), current_backward()
         self.strayed = False
         """The forward has left the traced path, so no module can be trusted to be idle."""
         self._here: Mapping[str, ResultChoices] | None = None
-        self._thread = threading.get_ident()
 
     @contextmanager
     def recording(self, root: nn.Module) -> Iterator[None]:
@@ -59,8 +59,6 @@ class Recorder(DispatchMode):
             with self.module_hooks:
                 self._follow()
                 yield
-            for packer in self.tape.packers.values():
-                packer.finish()
         except RuntimeError as error:
             if rejects_hooks(error):
                 raise PlannerError(
@@ -69,11 +67,33 @@ class Recorder(DispatchMode):
                 ) from error
             raise
         finally:
+            self._stop()
+            del self._interceptor, self.module_hooks  # They refer back to this object.
+
+    def rest(self) -> None:
+        """A forward has ended."""
+        for packer in () if self._is_resting else self.tape.packers.values():
+            packer.finish()
+        self._stop()
+
+    def resume(self) -> None:
+        """Another begins with the module that is being called."""
+        self._is_resting, self._backward = False, current_backward()
+        self.scopes.resume()
+
+    def _stop(self) -> None:
+        if not self._is_resting:
+            self._is_resting = True
             self._switch(False)
             self._interceptor.set(False)
             self.hooks.set(False)
+            self.scopes.rest()
             self.tape.close()
-            del self._interceptor, self.module_hooks  # They refer back to this object.
+
+    def drop_all(self) -> None:
+        """From now on, recompute whatever the plan would keep."""
+        self.strayed = self._drops_all = True
+        self._follow()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -88,7 +108,7 @@ class Recorder(DispatchMode):
 
     def can_step_aside(self, path: str) -> bool:
         """Whether it would follow a call of this module, with gradients, on the traced path."""
-        is_here = threading.get_ident() == self._thread and torch.is_grad_enabled()
+        is_here = threading.get_ident() == self.scopes.thread and torch.is_grad_enabled()
         if has_dispatch_mode() > self._on:  # Under a user's mode, a node need not be its op's.
             return False
         return is_here and not (self._is_paused or self.strayed or path in self.scopes.skipped)
@@ -106,7 +126,7 @@ class Recorder(DispatchMode):
                 self.module_hooks.restore()
 
     def _follow(self) -> None:
-        if self._is_paused:
+        if self._is_paused or self._is_resting:
             return
         scope, policy = self.scopes.current, self._policy
         if scope in policy.watched:
@@ -152,12 +172,13 @@ class Recorder(DispatchMode):
         if info.allocates and self._here is not None:
             key = self.scopes.name_op(info.label)
             known = self._here.get(key)
-            if known is not None:
+            if known or (known is not None and not self._drops_all):
                 choices = known
-            elif self._policy.unseen and NO_GRAD not in key:
-                self.strayed = True
+            elif unseen := self._policy.recompute if self._drops_all else self._policy.unseen:
+                is_kept = NO_GRAD in key or (self.scopes.current, key) in self._policy.unreplayable
+                self.strayed |= not is_kept
                 # Whatever fills an `empty` tensor here may be a kernel that the tape cannot see.
-                choices = _NOTHING if info.only_allocates else self._policy.unseen
+                choices = _NOTHING if is_kept or info.only_allocates else unseen
         if choices or info.written:
             return self.tape.run(op, info, args, kwargs, choices, self.scopes.current, key)
         return op(*args, **kwargs)

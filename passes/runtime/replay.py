@@ -63,6 +63,8 @@ class _Replay:
             entry.draw.repeat(entry.op, args, kwargs) if entry.draw else entry.op(*args, **kwargs)
         )
         results = (made,) if type(made) is Tensor else tensors_in([made])
+        if on_rebuilt := self._target.tape.on_rebuilt:
+            on_rebuilt(results)
         if entry.checksum is not None:
             again, error = checksum_of_elements(results[0]), partial(mismatch, self._target.name)
             self._target.tape.comparisons.compare(entry.checksum, again, error)

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -22,15 +22,19 @@ from ..ir.plan import PlanData
 from ..ir.registry import Registry
 from ..patches import Slot, replaced
 from ..step.checkpointing import in_eager_code
-from ..torch_compat.autograd import active_pack_hook, in_functorch_transform, next_sequence_number
+from ..torch_compat.autograd import active_pack_hook, in_functorch_transform
 from ..torch_compat.compiler import modes_off_while_compiling
 from ..torch_compat.fsdp import fsdp_syncs
 from ..torch_compat.modes import Unobserved
-from .budget_monitor import BudgetMonitor
 from .coverage import CoverageWatch, covered
-from .diagnostics import LeakWatch, explaining_out_of_memory
+from .forwards import RunningForwards, finish_open_forwards, leave_open
 from .from_graph import around_modules
+from .monitor import IS_A_TRIAL, Monitor
+from .monitor.checked import CheckedSteps
+from .monitor.step import Step, StepRecord
+from .monitor.warning import OVER, warn_if_over
 from .originals import watching_assignments
+from .out_of_memory import explaining_out_of_memory
 from .policy import Policy
 from .recorder import Recorder
 from .tape import Tape
@@ -43,6 +47,16 @@ _FRAGMENTS = (
 )
 
 
+class Call(NamedTuple):
+    model: nn.Module
+    forward: Function
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    compiled: Function | None
+    wrapping: Wrapping
+    device: Device
+
+
 class Runner:
     def __init__(self, plan: PlanData, registry: Registry, resources: Resources) -> None:
         self.plan, self.registry, self.resources = plan, registry, resources
@@ -50,14 +64,11 @@ class Runner:
         self.installed = [transform.install(plan, resources) for transform in registry.transforms]
         self._packers: dict[SavedTensorAction, Callable[[], Packer]] = {}
         self._device: Device | None = None
-        policy = Policy(plan, registry, self.installed)
-        self._policy = None if policy.keeps_all else policy
+        self._policy = Policy(plan, registry, self.installed)
         self._is_idle = all(decision.action == KEEP.word for decision in plan.decisions)
         self._wrapping: Wrapping | None = None
-        sizes_vary = any(decision.max_size_bytes for decision in plan.decisions)
-        self.monitor = BudgetMonitor(plan, sizes_vary)
-        self.coverage = CoverageWatch(plan)
-        self._leaks = LeakWatch(plan)
+        self._monitor: Monitor = resources.shared.get(Monitor) or Monitor()
+        self._checked, self.coverage = CheckedSteps(), CoverageWatch(plan)
         self._warner = Warner()
         self._running = self._is_prepared = self._has_run = False
         self._patches = ExitStack()
@@ -67,6 +78,8 @@ class Runner:
     def close(self) -> None:
         """Leave torch as it was found."""
         self._unpatch()
+        finish_open_forwards()
+        self._monitor.close()
         self.coverage.close()
         for each in self.installed:
             each.close()
@@ -75,15 +88,11 @@ class Runner:
     def _compiled(self) -> CompiledPlan:
         return CompiledPlan(self.plan, self.registry)
 
-    @property
-    def awaits_backward(self) -> bool:
-        return self._leaks.awaits_backward
-
     def move_to(self, device: Device) -> None:
         """A model may be moved at any time after `apply`."""
         if device is self._device:
             return
-        actions = self._policy.actions if self._policy else ()
+        actions = self._policy.actions
         self._packers = {a: a.packers(self.plan, device, self.resources) for a in actions}
         for each in self.installed:
             each.move_to(device)
@@ -137,16 +146,34 @@ class Runner:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         compiled: Function | None,
+        record: StepRecord | None = None,
     ) -> Any:
-        """If the whole model is being compiled, `compiled` runs a function under that compiler."""
+        """If the whole model is being compiled, `compiled` runs a function under that compiler.
+
+        A caller that can adapt gives a `record` to fill. Otherwise a step that is over warns.
+        """
         if not self._is_idle:
             refuse_graph_capture()
         self.coverage.on_forward()
-        with self._around_forward(model), covered():
-            if self._running or self._is_bypassed():
-                return forward(*args, **kwargs)
-            output = self._run(model, forward, args, kwargs, compiled)
-        return self._after_forward(output, (args, kwargs))
+        with ExitStack() as lasting:
+            with self._around_forward(model), covered():
+                if self._running or self._is_bypassed():
+                    return forward(*args, **kwargs)
+                wrapping, device = self._begin(model, (args, kwargs))
+                step = self._watch(wrapping, device, (args, kwargs), record)
+                call = Call(model, forward, args, kwargs, compiled, wrapping, device)
+                forwards = RunningForwards(wrapping.paths, step, (args, kwargs))
+                with ExitStack() as stack:
+                    output = self._run(call, forwards, step, stack)
+                    if self.plan.layout.has_forward_in_backward:
+                        lasting.enter_context(stack.pop_all())
+            output = self._after_forward(output, (args, kwargs))
+            forwards.finish(output)
+            if self.plan.layout.has_forward_in_backward:
+                leave_open(lasting, output)
+        if step and not record:
+            self._monitor.note_output(output, (args, kwargs))
+        return output
 
     @contextmanager
     def evaluating(self, model: nn.Module) -> Iterator[None]:
@@ -167,61 +194,85 @@ class Runner:
             output = forward(*args, **kwargs)
         return self._after_forward(output, (args, kwargs))
 
-    def _run(
-        self,
-        model: nn.Module,
-        forward: Function,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        compiled: Function | None,
-    ) -> Any:
-        wrapping, tape = self._wrapping_of(model), None
+    def _begin(self, model: nn.Module, inputs: Any) -> tuple[Wrapping, Device]:
+        finish_open_forwards()
+        wrapping = self._wrapping_of(model)
         with Unobserved():
-            device = device_of(wrapping.sample_parameters() or find_tensors((args, kwargs)))
+            device = device_of(wrapping.sample_parameters() or find_tensors(inputs))
         self._prepare(device)
-        if not (self._has_run or self.plan.assumptions.fsdp):  # It may have been cast since apply.
+        if not (self._has_run or self.plan.assumptions.fsdp):  # It may have moved since apply.
             with Unobserved():
                 self.coverage.compare(model)
         self._has_run = True
-        self._leaks.before_forward(model)
-        first_node, self._running = next_sequence_number(), True
-        call = partial(forward, *args, **kwargs)
+        return wrapping, device
+
+    def _watch(
+        self, wrapping: Wrapping, device: Device, inputs: Any, record: StepRecord | None
+    ) -> Step | None:
+        if self._warner.has_warned_of(OVER) or IS_A_TRIAL.get():
+            return None
+        with Unobserved():
+            on_change = None if record else partial(warn_if_over, self._warner)
+            record = record or StepRecord(
+                self.plan,
+                self._monitor.look(wrapping.tables, device, inputs),
+                self.plan.budget_bytes,
+            )
+            return self._monitor.begin(record, inputs, self._checked, on_change)
+
+    def _run(
+        self, call: Call, forwards: RunningForwards, step: Step | None, stack: ExitStack
+    ) -> Any:
+        """What it enters into `stack` is still needed if backward runs another forward."""
+        wrapping, layout = call.wrapping, self.plan.layout
         changes = list(wrapping.their_checkpoints)
-        changes += [(slot, build(device, bool(compiled))) for _, slot, build in wrapping.wrappers]
+        for _, slot, build in wrapping.wrappers:
+            ours = build(call.device, bool(call.compiled))
+            if layout.calls_backward or layout.has_forward_in_backward:
+                ours = partial(
+                    forwards.only_inside, ours, slot.holder.get(slot.key) or slot.function
+                )
+            changes.append((slot, ours))
+        stack.enter_context(replaced(in_eager_code(changes) if self.is_exact else changes))
+        if layout.calls_backward or layout.has_forward_in_backward:
+            stack.enter_context(forwards.following_modules())
+        self._running = True
         try:
-            with replaced(in_eager_code(changes) if self.is_exact else changes):
-                if compiled:
-                    with self._compiled.tagging("", wrapping.paths):
-                        output = compiled(call_with, forward, args, kwargs)
-                elif policy := self._policy:
-                    tape = self._new_tape(device)
-                    output = self._record(model, call, policy, wrapping, tape)
-                else:
-                    output = call()
+            with forwards.following_backward() if layout.calls_backward else nullcontext():
+                output = self._forward(call, forwards, step, stack)
         finally:
             self._running = False
-        is_compiled = bool(compiled or wrapping.compiled)
-        if is_compiled:
+        if call.compiled or wrapping.compiled:
             said = LEFT_TO_THE_COMPILER if self.is_exact else self._compiled.describe()
             self._warner.warn("compiled", said)
-        self.monitor.check(model, device, (args, kwargs), output, first_node, tape, is_compiled)
-        self._leaks.after_forward(output)
         return output
 
-    def _new_tape(self, device: Device) -> Tape:
-        packers = {action: new_packer() for action, new_packer in self._packers.items()}
-        tape = Tape(device, packers, self.resources.shared.setdefault(Tape, weakref.WeakSet()))
-        tape.before_reading = [e.before_reading for e in self.installed if e.before_reading]
-        return tape
-
-    def _record(
-        self,
-        model: nn.Module,
-        call: Callable[[], Any],
-        policy: Policy,
-        wrapping: Wrapping,
-        tape: Tape,
+    def _forward(
+        self, call: Call, forwards: RunningForwards, step: Step | None, stack: ExitStack
     ) -> Any:
+        if call.compiled:
+            with self._compiled.tagging("", call.wrapping.paths):
+                return call.compiled(call_with, call.forward, call.args, call.kwargs)
+        if not self._policy.keeps_all:
+            forwards.recorder = self._record(call, stack)
+
+        def fall_back() -> None:
+            forwards.recorder = forwards.recorder or self._record(call, stack)
+            forwards.recorder.drop_all()
+
+        is_eager = not (call.wrapping.compiled or self.plan.layout.compiled_calls)
+        with step.guarding(call.wrapping.paths, fall_back) if step and is_eager else nullcontext():
+            output = call.forward(*call.args, **call.kwargs)
+        if forwards.recorder:
+            forwards.recorder.rest()
+        return output
+
+    def _record(self, call: Call, stack: ExitStack) -> Recorder:
+        policy, wrapping = self._policy, call.wrapping
+        packers = {action: new_packer() for action, new_packer in self._packers.items()}
+        earlier = self.resources.shared.setdefault(Tape, weakref.WeakSet())
+        tape = Tape(call.device, packers, earlier)
+        tape.before_reading = [e.before_reading for e in self.installed if e.before_reading]
         recorder = Recorder(policy, wrapping.paths, tape, self.installed)
 
         def unrecorded(slot: Slot, /, *args: Any, **kwargs: Any) -> Any:
@@ -241,12 +292,14 @@ class Runner:
             )
         if not (wrapping.compiled or policy.layout.compiled or policy.layout.compiled_calls):
             changes += around_modules(wrapping.drop_on_return, policy, recorder)
-        with replaced(changes), recorder.recording(model):
-            return call()
+        stack.enter_context(replaced(changes))
+        stack.enter_context(recorder.recording(call.model))
+        return recorder
 
     def _is_bypassed(self) -> bool:
-        is_bypassed = in_functorch_transform() or bool(self._policy and active_pack_hook())
-        if is_bypassed and (self._policy or any(each.wrapped for each in self.installed)):
+        has_hooks = not self._policy.keeps_all
+        is_bypassed = in_functorch_transform() or bool(has_hooks and active_pack_hook())
+        if is_bypassed and (has_hooks or any(each.wrapped for each in self.installed)):
             self._warner.warn(
                 "bypass",
                 "The model runs inside torch.func, or inside saved-tensor hooks such as "

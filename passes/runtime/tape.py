@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
 from ..devices import cpu_shortcuts
 from ..devices.base import Device
@@ -21,14 +21,20 @@ from ..ir.names import split_name
 from ..sandbox import without_effects
 from ..torch_compat.compiler import never_a_compiled_frame
 from ..torch_compat.ops import kernel_of
-from ..torch_compat.tensors import address_of, version_of, versioned_alias
+from ..torch_compat.tensors import address_of, base_of, version_of, versioned_alias
 from .random_ops import RandomOp
-from .values import Argument, Entry, Tracked, Value, View, storage_of, view_of
+from .values import Argument, Entry, Tracked, Value, View, view_of
+
+_SHORTEST_RUN = 8
 
 
 class Tape:
     before_reading: Sequence[Callable[[UntypedStorage], None]] = ()
     """A replay calls these with each storage that it starts from."""
+    on_rebuilt: Callable[[Sequence[Tensor]], None] | None = None
+    """It calls this with each op's results, if the step is being measured."""
+    unplanned: tuple[Choice, int] | None = None
+    """The choice for ops that the plan does not know, and how many bytes one replay may make."""
 
     def __init__(
         self,
@@ -40,10 +46,9 @@ class Tape:
         self.tracked: dict[int, Tracked] = {}
         self.comparisons = Comparisons()
         self.length = 0
-        self.fallbacks: list[str] = []
+        self.departures: list[str] = []
         """Where this forward could not do what the plan counts on."""
-        self.refusal: str | None = None
-        """Why a node was kept instead of recomputed, which may or may not cost the budget."""
+        self._run, self._run_bytes = 0, 0
         self.device, self._stream = device, device.stream()
         self._held: dict[int, list[weakref.ref[Value]]] = {}
         self.packers = packers
@@ -63,10 +68,6 @@ class Tape:
         self.tracked.clear()
         for packer in self.packers.values():
             packer.close()
-
-    def held_storages(self) -> set[UntypedStorage]:
-        values = (reference() for references in self._held.values() for reference in references)
-        return {storage_of(value.data) for value in values if value and value.data is not None}
 
     def run(
         self,
@@ -174,7 +175,8 @@ class Tape:
         if refusal_for(info, tensors_in((*args, *kwargs.values()) if kwargs else args)):
             return None
         if refusal := self.device.why_not_replayed(info, args):
-            self.refusal = f"{scope or 'The root'} keeps what was to be recomputed, since {refusal}"
+            kept = f"{scope or 'The root'} keeps what was to be recomputed, since {refusal}"
+            self.departures += [kept] * (not self.departures)
             return None
         self.length += 1
         if info.only_allocates:  # It must not depend on the tensor that it takes its shape from.
@@ -207,6 +209,8 @@ class Tape:
         """The present content of a tensor's storage, for an entry to start from."""
         address = address_of(storage)
         node = self.tracked_of(tensor, storage) if address in self.tracked else None
+        if node and node.run is not None and node.run < self._run:
+            node = None
         value = node.value if node else Value(self, scope, "", 0, 0, view)
         if not node:
             self._hold(value, storage, None if is_copied(tensor) else versioned_alias(tensor))
@@ -224,6 +228,10 @@ class Tape:
 
     def tracked_of(self, tensor: Tensor, storage: UntypedStorage) -> Tracked | None:
         node = self.tracked.get(address_of(storage))
+        if node and version_of(tensor) > node.version and not node.is_a_weight:
+            # Once it is a weight's `data`, as after `Module.to`, it has that weight's counter.
+            node.is_a_weight = isinstance(base_of(tensor), nn.Parameter)
+            node.version = version_of(tensor) if node.is_a_weight else node.version
         # It was written to while the recorder was off, or has been given to NumPy.
         if node and (version_of(tensor) > node.version or not storage.resizable()):
             node.value = node.value.successor()
@@ -310,7 +318,16 @@ class Tape:
         node = self.tracked[address_of(storage)] = Tracked(storage, self._on_freed)
         node.address, node.choice, node.value = address_of(storage), choice, value
         node.nbytes, node.version = storage.nbytes(), version_of(tensor)
+        if self.unplanned and choice is self.unplanned[0]:
+            node.run = self._run_of(node.nbytes, self.unplanned[1])
         return node
+
+    def _run_of(self, nbytes: int, most_bytes: int) -> int:
+        """Unplanned ops are cut into runs. One holds its inputs, so no replay goes further back."""
+        run, self._run_bytes = self._run, self._run_bytes + nbytes
+        if self._run_bytes > max(most_bytes, _SHORTEST_RUN * nbytes):
+            self._run, self._run_bytes = run + 1, 0
+        return run
 
 
 def _addresses(args: tuple[Any, ...]) -> set[int]:

@@ -85,6 +85,9 @@ class Tracked(weakref.ref[UntypedStorage]):
     value: Value
     version: int
     """The most that the writes which the recorder saw can have made its version."""
+    is_a_weight = False
+    run: int | None = None
+    """Set if the plan does not know its op."""
     original: Original | None = None
     """Set once autograd has saved it."""
     written: Checksum | None = None

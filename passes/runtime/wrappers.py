@@ -23,6 +23,7 @@ from ..torch_compat.modules import (
     is_sharded,
     parameters_of,
 )
+from .monitor.resident import Tables
 
 
 class Wrapping:
@@ -33,7 +34,7 @@ class Wrapping:
         root, *others = modules = list(model.modules())
         self._families = list(filter(None, map(children_of, modules)))
         self._fingerprint = self._take_fingerprint(root)
-        self.paths = module_paths(model)
+        self.paths, self.tables = module_paths(model), Tables(modules)
         tables = [
             table
             for table in map(parameters_of, modules)

@@ -47,7 +47,7 @@ class RngState(NamedTuple):
         """Without a device, only Python's and NumPy's."""
         generators = {torch.default_generator, device.generator()} if device else ()
         with Unobserved():
-            states = {generator.device: generator.get_state() for generator in generators}
+            states = {generator.device: _state_of(generator) for generator in generators}
         return RngState(random.getstate(), np.random.get_state(legacy=False), states)
 
     def digest(self) -> object:
@@ -55,11 +55,17 @@ class RngState(NamedTuple):
         return self.python, pickle.dumps(self.numpy), states
 
 
+def _state_of(generator: torch.Generator) -> Tensor:
+    """In NumPy's memory, like all that planning keeps to put back. The least budget has no room."""
+    with Unobserved():
+        return torch.from_numpy(generator.get_state().numpy().copy())
+
+
 @contextmanager
 def rng_state_set(generator: torch.Generator, start: Tensor) -> Iterator[None]:
     """Afterwards the generator is where it is now."""
     if generator.device.type == "cpu":
-        before = generator.get_state()
+        before = _state_of(generator)
         generator.set_state(start)
         undo = partial(generator.set_state, before)
     else:  # After `set_state`, cuDNN's RNNs would seed their dropout anew.

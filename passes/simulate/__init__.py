@@ -1,7 +1,8 @@
 """Play a set of choices over a problem, to find its peak and its time."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -23,14 +24,18 @@ class Solution:
     """The share of the added time by which a better pick from the Pareto fronts might be faster."""
     moved: Moved = ()
     lasting: LastingCost = _NO_COST
+    beside: Mapping[str, Profile] = field(default_factory=dict)
+    """By kind, the part of `profile` that the loop has on the device and no trace shows."""
 
     @property
     def peak(self) -> int:
         return int(self.profile.max())
 
     def by_kind(self) -> dict[str, Profile]:
-        kinds = _after_moving(self.lowered, self.moved, self.lasting)
-        return kinds | {"activations": kinds.get("activations", 0) + self.outcome.profile()}
+        kinds = dict(_after_moving(self.lowered, self.moved, self.lasting))
+        for kind, profile in (("activations", self.outcome.profile()), *self.beside.items()):
+            kinds[kind] = kinds.get(kind, 0) + profile
+        return kinds
 
     @property
     def seconds(self) -> float:

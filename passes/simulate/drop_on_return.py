@@ -9,7 +9,7 @@ import numpy as np
 from ..introspect.grad_fns import RECIPES
 from ..introspect.ops import OPS
 from ..ir.actions import KEEP
-from ..ir.graph import NEVER, ModuleCall, Op, Storage, ops_of, readers_of
+from ..ir.graph import NEVER, ModuleCall, Op, Storage, forward_ops, ops_of, readers_of
 from ..ir.names import enclosing, module_of, numbered
 from ..lower.fixed import freed_without_our_saves, is_ours
 from . import Solution
@@ -19,10 +19,10 @@ def modules_that_drop_on_return(solution: Solution) -> tuple[list[str], dict[Sto
     """The outermost, and the `grad_fn` of each result that they drop."""
     lowered, profile, peak = solution.lowered, solution.profile, solution.peak
     trace, storages = lowered.trace, lowered.storages
-    ops = ops_of(trace.graph)[: trace.forward_end]
+    ops, forward = ops_of(trace.graph), forward_ops(trace)
     chosen = zip(storages, solution.choices, strict=True)
     actions = {storage: choice.action for storage, choice in chosen if choice.action is not KEEP}
-    written = {storage for op in ops for storage in op.writes}
+    written = {storage for op in forward for storage in op.writes}
     saves = sorted(
         (save.packed, number)
         for number, storage in enumerate(storages)
@@ -52,6 +52,8 @@ def modules_that_drop_on_return(solution: Solution) -> tuple[list[str], dict[Sto
             path, name = module_of(op.scope), (call.grad_fns or {}).get(op.sequence_number, "")
             if op.call is None or op.side_stream or call.path not in (path, *enclosing(path)):
                 return None
+            if any(storage.rebound is not None for storage in op.reads):
+                return None  # Its node would hold other operands by then.
             for storage in actions.keys() & op.makes:
                 is_its_op = name and op.call.op is RECIPES[name.split()[0]].op
                 is_plain = actions[storage].only_replays and storage not in written
@@ -67,7 +69,7 @@ def modules_that_drop_on_return(solution: Solution) -> tuple[list[str], dict[Sto
         *solution.outcome.watched.values(),
         "",
     )
-    taped = {module_of(scope) for scope in (*watched, *writing_scopes(ops))}
+    taped = {module_of(scope) for scope in (*watched, *writing_scopes(forward))}
     taped |= {outer for path in taped for outer in enclosing(path)}
     counts: Counter[str] = Counter()
     drops: dict[str, dict[Storage, str]] = {}
@@ -100,7 +102,7 @@ def writing_scopes(forward: list[Op]) -> set[str]:
         for storage in op.writes:
             maker = storage.node.meta.get("op")
             # A second forward precedes the first one's backward, so any read of a buffer counts.
-            before = op.op_index if storage.made_by_step else len(forward)
+            before = op.op_index if storage.made_by_step else forward[-1].op_index + 1
             if first_reads(storage) < before or (maker and maker.scope != op.scope):
                 scopes.add(op.scope)
     return scopes

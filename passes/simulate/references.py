@@ -5,6 +5,7 @@ It knows nothing of the solver's models. Its peak is the one that a plan reports
 
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from numpy.typing import NDArray
 
 from ..ir.actions import KEEP, Choices, SavedTensorAction
 from ..ir.problem import PackedCost, Problem
+
+_RELEASE, _EVICT, _UNPACK = range(3)
 
 
 class Lifetime(NamedTuple):
@@ -65,6 +68,7 @@ class _Simulation:
         self.on_tape: set[int] = set()
         self.packed: dict[int, PackedCost] = {}
         self.fetched: list[tuple[int, PackedCost]] = []
+        self.forgotten: dict[int, int] = {}  # Value -> when its packed form is freed.
         self.resident: dict[int, int] = {}  # Value -> the op index from which it costs memory.
 
         for number, value in enumerate(problem.values):
@@ -83,16 +87,20 @@ class _Simulation:
 
     def run(self) -> Outcome:
         problem = self.problem
-        events = [(value.until, False, number) for number, value in enumerate(problem.values)]
+        events = [(value.until, _RELEASE, number) for number, value in enumerate(problem.values)]
         for number, node in enumerate(problem.nodes):
             self.value_refs[node.final] += len(node.releases)
-            events += [(op_index, False, node.final) for op_index in node.releases]
-            events += [(op_index, True, node.final) for op_index in node.unpacks]
+            events += [(op_index, _RELEASE, node.final) for op_index in node.releases]
+            events += [(op_index, _UNPACK, node.final) for op_index in node.unpacks]
+            if node.evictions and self.choices[number].action is not KEEP:
+                events += [(op_index, _EVICT, node.final) for op_index in node.evictions]
             if node.releases:
                 self.outcome.needed.add(number)
-        for op_index, is_unpack, value in sorted(events):
-            if not is_unpack:
+        for op_index, event, value in sorted(events):
+            if event == _RELEASE:
                 self._release(value, op_index)
+            elif event == _EVICT:
+                self._evict(value, op_index)
             elif value not in self.resident:
                 self._rebuild(value, op_index)
         self._price_the_forward()
@@ -111,11 +119,14 @@ class _Simulation:
 
     def _price_the_packing(self) -> None:
         problem, outcome, packed = self.problem, self.outcome, dict(self.fetched)
+        on_host: list[tuple[int, int]] = []
         for value, packed_cost in packed.items():
             born = problem.values[value].born
-            outcome.host_bytes += packed_cost.host_bytes
+            if nbytes := packed_cost.host_bytes:
+                on_host += (born, nbytes), (self.forgotten[value], -nbytes)
             if packed_cost.scratch_bytes[0]:
                 outcome.lifetimes.append(Lifetime(packed_cost.scratch_bytes[0], born, born + 1))
+        outcome.host_bytes = max(accumulate(change for _, change in sorted(on_host)), default=0)
         for way, packed_costs in enumerate((packed.values(), [each for _, each in self.fetched])):
             busy = sum(packed_cost.link_seconds[way] for packed_cost in packed_costs)
             outcome.seconds += sum(packed_cost.seconds[way] for packed_cost in packed_costs)
@@ -141,9 +152,16 @@ class _Simulation:
             freed += self._forget_recipe(value, op_index, waiting)
         return freed
 
+    def _evict(self, value: int, op_index: int) -> None:
+        if value in self.resident and (value in self.on_tape or value in self.packed):
+            node = self.problem.values[value].node
+            self._hold(self.problem.nodes[node].nbytes, self.resident.pop(value), op_index, node)
+
     def _forget_recipe(self, number: int, op_index: int, released: list[int]) -> int:
         value = self.problem.values[number]
-        if (packed_cost := self.packed.pop(number, None)) and packed_cost.device_bytes:
+        if packed_cost := self.packed.pop(number, None):
+            self.forgotten[number] = op_index
+        if packed_cost and packed_cost.device_bytes:
             self._hold(packed_cost.device_bytes, value.born, op_index, value.node)
             return packed_cost.device_bytes
         if number in self.on_tape:
@@ -160,6 +178,8 @@ class _Simulation:
         problem, outcome = self.problem, self.outcome
         ops, uses = self._ops_leading_to(target)
         stage = self.choices[problem.values[target].node].stage
+        evictions = problem.nodes[problem.values[target].node].evictions
+        keeps_graph = bool(evictions) and op_index < evictions[-1]
         in_passing: set[int] = set()
         level = spike = 0
 
@@ -169,9 +189,12 @@ class _Simulation:
         def place(value: int) -> int:
             """Let a fresh value stay, pass or go, and return the bytes that this frees."""
             node = problem.values[value].node
-            wanted = value in self.on_tape or value in self.packed
+            wanted = (value in self.on_tape or value in self.packed) and value not in self.resident
             may_stay = problem.nodes[node].final == value and self.choices[node].stage in (0, stage)
-            if wanted and may_stay:
+            if wanted and may_stay and keeps_graph and problem.nodes[node].releases:
+                self.resident[value] = op_index + 1  # Its recipe stays too.
+                return 0
+            if wanted and may_stay and not keeps_graph:
                 self.resident[value] = op_index + 1
                 released: list[int] = []
                 freed = self._forget_recipe(value, op_index + 1, released)
@@ -219,7 +242,7 @@ class _Simulation:
         while waiting:
             value = waiting.pop()
             op = self.problem.values[value].op
-            if value in self.on_tape and op not in ops:
+            if value in self.on_tape and op not in ops and value not in self.resident:
                 ops.add(op)
                 uses.update(self.problem.ops[op].reads)
                 waiting += self.problem.ops[op].reads

@@ -8,7 +8,8 @@ from ..ir.actions import KEEP, Technique, Variant
 from ..lower import SearchSpace
 from ..lower.problem import Lowered
 from ..simulate import Solution, evaluate
-from .solver import ParetoCache, Solver
+from .candidates import ParetoCache
+from .solver import Solver
 
 _LONG_STEP = 5000
 

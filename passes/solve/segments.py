@@ -11,7 +11,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from itertools import accumulate, chain
 from typing import NamedTuple
 
@@ -70,10 +70,11 @@ class Span:
 
 class Segments:
     def __init__(self, lowered: Lowered) -> None:
-        problem, trace, storages = lowered.problem, lowered.trace, lowered.storages
-        uses = [_forward_uses(storage, trace.forward_end) for storage in storages]
+        problem, storages = lowered.problem, lowered.storages
+        forward, backward_start = lowered.forward
+        uses = [_forward_uses(storage, forward) for storage in storages]
         made = [(u, s.nbytes) for u, s in zip(uses, storages, strict=True) if s.made_by_step]
-        self.forward = [0, *_cuts(made, trace.forward_end), trace.forward_end]
+        self.forward = [forward.start, *_cuts(made, forward), forward.stop]
         self.count = len(self.forward) - 1
         self._born = [self._segment_at(use[0]) for use in uses]
         self._owner = [self._segment_at(use[-1]) for use in uses]
@@ -82,7 +83,7 @@ class Segments:
         opens = [problem.op_count] * (self.count + 1)
         for storage, use in zip(storages, uses, strict=True):
             for save in storage.saves if storage.made_by_step else ():
-                later = [op_index for op_index in save.unpacked if op_index >= trace.backward_start]
+                later = [op_index for op_index in save.unpacked if op_index >= backward_start]
                 if save.in_forward and later:
                     before = use[max(0, bisect_right(use, save.packed - 1) - 1)]
                     end = 1 + self._segment_at(save.packed if save.packed in use else before)
@@ -111,10 +112,13 @@ class Segments:
         self._traits = [self._traits_of(number) for number in range(len(problem.nodes))]
         self._ends = np.array([self._born, self._owner], np.int64)
 
-    @property
+    @cached_property
     def turn_bytes(self) -> int:
         """The peak between the last segment's forward and backward, besides what the spans hold."""
-        return int(self._fixed[self.forward[-1] : self.backward[-1]].max(initial=0))
+        # A retained graph frees nothing, so all that the spans hold is there throughout backward.
+        is_retained = any(node.evictions for node in self.problem.nodes)
+        end = self.backward[0 if is_retained else -1]
+        return int(self._fixed[self.forward[-1] : end].max(initial=0))
 
     def _segment_at(self, op_index: int) -> int:
         return min(bisect_right(self.forward, op_index) - 1, self.count - 1)
@@ -146,11 +150,13 @@ class Segments:
         ops = [problem.ops[value.op] for value in values if value.op >= 0]
         form = (
             node.nbytes, node.allowed, node.watch_seconds, len(node.releases), len(node.unpacks),
+            len(node.evictions),
             tuple(p._replace(value=[*own, -1].index(p.value)) for p in node.packed_costs),
             tuple(value.op >= 0 for value in values),
             tuple((len(op.reads), len(op.makes), len(op.overwrites), *op[4:]) for op in ops),
         )  # fmt: skip
-        times = [*node.releases, *node.unpacks, *(t for v in values for t in (v.born, v.until))]
+        times = [*node.releases, *node.unpacks, *node.evictions]
+        times += [op_index for value in values for op_index in (value.born, value.until)]
         linked = [v for op in ops for v in (*op.reads, *op.makes, *chain(*op.overwrites))]
         return self._forms.setdefault(form, len(self._forms)), times, own + linked
 
@@ -227,16 +233,13 @@ class Segments:
         for number in node_at:
             node, own = whole.nodes[number], self._owner[number] < end
             nodes.append(
-                node._replace(
-                    final=value_at[node.final],
+                node.renumbered(value_at)._replace(
                     releases=tuple(local(op_index, True) for op_index in node.releases)
                     if own
                     else (),
                     unpacks=tuple(local(t) for t in node.unpacks if own and t >= opens),
                     allowed=allowed(number),
-                    packed_costs=tuple(
-                        p._replace(value=value_at.get(p.value, -1)) for p in node.packed_costs
-                    ),
+                    evictions=tuple(local(op_index, True) for op_index in node.evictions if own),
                 )
             )
             for value in map(whole.values.__getitem__, self._values_of[number]):
@@ -251,14 +254,7 @@ class Segments:
                     )
                 )
         for op in map(whole.ops.__getitem__, op_at):
-            ops.append(
-                op._replace(
-                    op_index=local(op.op_index),
-                    reads=tuple(value_at[value] for value in op.reads),
-                    makes=tuple(value_at[value] for value in op.makes),
-                    overwrites=tuple((value_at[old], value_at[new]) for old, new in op.overwrites),
-                )
-            )
+            ops.append(op.renumbered(value_at)._replace(op_index=local(op.op_index)))
 
         problem = whole._replace(
             nodes=tuple(nodes),
@@ -282,10 +278,10 @@ class Segments:
         return found
 
 
-def _forward_uses(storage: Storage, forward_end: int) -> list[int]:
+def _forward_uses(storage: Storage, forward: range) -> list[int]:
     """The op indices of the ops that make or read it."""
     maker = [storage.node.meta["op"]] if "op" in storage.node.meta else []
-    return [op.op_index for op in (*maker, *readers_of(storage)) if op.op_index < forward_end]
+    return [op.op_index for op in (*maker, *readers_of(storage)) if op.op_index in forward]
 
 
 def _rebuilding_graph(problem: Problem) -> nx.DiGraph[int]:
@@ -301,15 +297,16 @@ def _seconds(clock: Profile, start: int, end: int) -> float:
     return _LINK_LOAD * int(clock[end] - clock[start]) / 1e9
 
 
-def _cuts(made: list[tuple[list[int], int]], op_count: int) -> list[int]:
+def _cuts(made: list[tuple[list[int], int]], forward: range) -> list[int]:
     """Op indices before which few tensors, and then few bytes, are in flight.
 
     The rule looks at nearby ops alone, so equal layers are cut alike whatever modules they use.
     """
+    start, op_count = forward.start, len(forward)
     changes = np.zeros((2, op_count + 1), np.int64)
     for use, nbytes in made:
-        changes[:, use[0] + 1] += 1, nbytes
-        changes[:, use[-1] + 1] -= 1, nbytes
+        changes[:, use[0] - start + 1] += 1, nbytes
+        changes[:, use[-1] - start + 1] -= 1, nbytes
     count, width = np.cumsum(changes, axis=1)
     count[0] = count[-1] = len(made) + 1  # The ends are cuts already, and must not outshine others.
 
@@ -333,4 +330,4 @@ def _cuts(made: list[tuple[list[int], int]], op_count: int) -> list[int]:
         since = op_index - cuts[-1]
         if (thinnest and since >= _SHORTEST) or since >= _LONGEST:
             cuts.append(op_index)
-    return cuts[1:]
+    return [start + cut for cut in cuts[1:]]

@@ -29,7 +29,7 @@ def _outline(span: Span) -> Hashable:
     """All but its bytes and seconds."""
     problem = span.problem
     nodes = tuple(
-        (n.final, n.releases, n.unpacks, n.allowed, *((p.action, p.value) for p in n.packed_costs))
+        (n.final, n.releases, n.unpacks, n.evictions, n.allowed, *(p[:2] for p in n.packed_costs))
         for n in problem.nodes
     )
     ops = tuple((op.op_index, op.reads, op.makes, op.overwrites) for op in problem.ops)

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 from torch import Tensor
@@ -26,6 +26,12 @@ def fresh_twin(optimizer: Optimizer, stand_in: Callable[[Tensor], Tensor | None]
     return twin
 
 
+def start_training(twin: Optimizer) -> None:
+    """Schedule-free optimizers have modes, as modules do, and step only in that of training."""
+    if callable(train := getattr(twin, "train", None)):
+        train()
+
+
 _BY_NAME: dict[str, Callable[[list[Tensor]], Optimizer]] = {
     "adafactor": Adafactor,
     "adam": Adam,
@@ -46,6 +52,18 @@ def checked_optimizers(given: object) -> Optimizers:
 
 def instances(optimizers: Optimizers) -> list[Optimizer]:
     return [each for each in optimizers if isinstance(each, Optimizer)]
+
+
+def held_by(optimizers: Iterable[Optimizer]) -> set[int]:
+    """The ids of their parameters."""
+    return {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
+
+
+def is_described(optimizer: Optimizer, given: Optimizers) -> bool:
+    """Whether its step takes no more temporaries than those do. With "none" it is not counted."""
+    is_adam = type(optimizer) in (Adam, AdamW) and not optimizer.defaults.get("foreach")
+    is_named = is_adam and not {"adam", "adamw"}.isdisjoint(given)
+    return is_named or optimizer in given or given == ["none"] or type(optimizer) is SGD
 
 
 def name_of(optimizers: Optimizers) -> str:
@@ -74,4 +92,5 @@ def build_optimizer(
         return None
     if isinstance(optimizer, str):
         return _BY_NAME[optimizer](trainable)
-    return fresh_twin(optimizer, lambda parameter: stand_ins.get(id(parameter)))
+    start_training(twin := fresh_twin(optimizer, lambda parameter: stand_ins.get(id(parameter))))
+    return twin

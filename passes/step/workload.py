@@ -1,13 +1,13 @@
 """The user's description of a step: a model, a batch and a loss."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ..devices import device_of
 from ..devices.base import Device
@@ -46,8 +46,14 @@ class Workload:
     """The batch was enlarged, so its indices may be out of range."""
     beside_bytes: int = 0
     """What else is in the storages of the batch that it was made from."""
-    spare_bytes: float = math.inf
-    """What planning itself may take."""
+    optimizers: tuple[Optimizer, ...] = ()
+    """Those that may step inside the call, or its backward."""
+    updating: tuple[Optimizer, ...] = ()
+    """Those that are known to update its weights, whatever the options say."""
+    is_a_function: bool = False
+    """Its plan follows it if it calls `backward` itself, or runs a model inside backward."""
+    retains_graph: bool = False
+    """The loop's backward keeps the graph until after the optimizer's step."""
 
     def forward(self) -> Any:
         return self.model(*self.args, **self.kwargs)

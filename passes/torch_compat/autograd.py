@@ -19,8 +19,12 @@ _FUNCTORCH = Private("torch._C._functorch")
 
 
 def autograd_nodes(outputs: Iterable[Tensor], since: int = 0) -> list[Any]:
+    return nodes_from([tensor.grad_fn for tensor in outputs], since)
+
+
+def nodes_from(waiting: list[Any], since: int = 0) -> list[Any]:
+    """These, and those that they lead to. A node made before the number `since` ends a path."""
     found: dict[Any, None] = {}
-    waiting: list[Any] = [tensor.grad_fn for tensor in outputs]
     while waiting:
         node = waiting.pop()
         if node is not None and node not in found and node._sequence_nr() >= since:
@@ -68,7 +72,7 @@ def in_functorch_transform() -> bool:
 
 
 @needs(PLANNING)
-def after_backward(callback: Callable[[], None]) -> None:
+def after_backward(callback: Callable[[], object]) -> None:
     engine: Any = torch.autograd.Variable._execution_engine
     engine.queue_callback(callback)
 

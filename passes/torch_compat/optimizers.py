@@ -1,11 +1,13 @@
 """An optimizer's hooks, and its choice of kernels."""
 
+import functools
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ..patches import Slot, replaced
@@ -47,3 +49,21 @@ def has_own_step(optimizer: Optimizer) -> bool:
     """On the instance. A scheduler's wrapper is not counted, since all it does is count."""
     own = vars(optimizer).get("step")
     return bool(own) and not hasattr(own, "_wrapped_by_lr_sched")
+
+
+def step_replaced(
+    optimizer: Optimizer, other: Callable[..., Any]
+) -> tuple[Slot, Callable[..., Any]]:
+    """`other` is called with the real step first. A scheduler notices no difference."""
+    slot = Slot(vars(optimizer), "step", optimizer.step)
+
+    @functools.wraps(slot.function)
+    def step(*args: Any, **kwargs: Any) -> Any:
+        vars(optimizer)["_opt_called"] = True
+        return other(slot.function, *args, **kwargs)
+
+    return slot, step
+
+
+def post_accumulate_hooks(parameter: Tensor) -> list[Callable[..., Any]]:
+    return list((parameter._post_accumulate_grad_hooks or {}).values())

@@ -12,12 +12,13 @@ from cost_models.op_facts import NEVER_REPEAT
 from ..introspect.user_code import failing_line
 from ..ir import Progress, no_progress
 from ..ir.errors import IllegalTransform, PlannerError
-from ..ir.graph import Trace, ops_of
+from ..ir.graph import Trace, forward_ops
 from ..ir.transforms import Transform
 from ..sandbox.journal import Exposed
 from ..sandbox.rng import RngState
 from ..step.workload import Workload, step_failure
 from .executors import FakeExecutor, NeedsRealData, RealExecutor
+from .frugal import FrugalExecutor
 from .layer_drop import HIGH, LOW
 from .tracer import RejectsHooks, Tracer
 from .verify import check_same, leak
@@ -34,7 +35,7 @@ def trace_step(
     `transforms` are matched. Each has the variant that the step is to run with, or None.
     """
     trace, may_have_skipped = _trace(workload, progress, absent, transforms, HIGH)
-    forward = ops_of(trace.graph)[: trace.forward_end] if trace.replaces_checkpointing else []
+    forward = forward_ops(trace) if trace.replaces_checkpointing else []
     # Their checkpointing updates a buffer twice, and reseeds cuDNN's RNNs. So must a plan.
     writes = any(not storage.made_by_step for op in forward for storage in op.writes)
     if writes or any(op.call and op.call.name in NEVER_REPEAT for op in forward):
@@ -54,13 +55,13 @@ def _trace(
     outcome: float,
 ) -> tuple[Trace, bool]:
     needs_real: str | None = None
+    kinds = [FakeExecutor, FrugalExecutor, RealExecutor]
     unhooked: list[str] = []
     start = RngState.now(workload.device)
 
     @contextmanager
     def new_tracer() -> Iterator[Tracer]:
-        kind = RealExecutor if needs_real else FakeExecutor
-        executor = kind(workload.device, workload.is_made_up, workload.is_apart)
+        executor = kinds[0](workload.device, workload.is_made_up, workload.is_apart)
         try:
             yield Tracer(workload, executor, progress, absent, outcome, transforms)
         finally:
@@ -76,10 +77,11 @@ def _trace(
         except (PlannerError, IllegalTransform):
             raise
         except (Exception, Exposed) as error:
-            if needs_real and isinstance(error, Exception):
-                raise step_failure(error) from error
+            if len(kinds) == 1:
+                raise step_failure(error) from error  # type: ignore[arg-type]
             known = isinstance(error, (NeedsRealData, Exposed))
-            needs_real = str(error) if known else f"fake tensors raised {type(error).__name__}"
+            cause = str(error) if known else f"fake tensors raised {type(error).__name__}"
+            needs_real, kinds = needs_real or cause, kinds[1:]
             if workload.is_on_meta:
                 raise PlannerError(
                     f"The step cannot be traced without values: {error}. If sample_input is "

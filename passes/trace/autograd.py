@@ -1,42 +1,68 @@
 """Follow autograd through a traced step: what it saves, and when its nodes run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from cost_models.call import TensorSpec
 
-from ..introspect.tensors import is_plain
+from ..introspect.tensors import is_plain, storages_of
 from ..ir.graph import Op, Save, Storage
 from ..sandbox.journal import unwatched
 from ..step.workload import gradients_restored
-from ..torch_compat.autograd import autograd_nodes, sequence_number
-from ..torch_compat.compiler import never_a_compiled_frame
+from ..torch_compat.autograd import (
+    autograd_nodes,
+    backward_keeps_graph,
+    current_backward,
+    sequence_number,
+)
+from ..torch_compat.compiler import count_compiled, never_a_compiled_frame
 from ..torch_compat.modes import Unobserved, without_function_modes
+from .executors import FakeExecutor, NeedsRealData
 from .graph_builder import GraphBuilder
 from .observer import Observer
+
+
+class NodeRun(NamedTuple):
+    number: int
+    """Its sequence number."""
+    start: int
+    end: int
+    backward: int
+    """The pass that ran it."""
 
 
 class BackwardWatch:
     def __init__(self, observer: Observer) -> None:
         self._observer, self._start = observer, 0
-        self.nodes: list[Any] = []
-        self.runs: list[tuple[int, int, int]] = []
-        """Sequence number, first op and end of each node, in the order in which they ran."""
+        self.leaves: list[Tensor] = []
+        """The stand-ins that may get gradients."""
+        self.nodes: dict[Any, None] = {}
+        self.runs: list[NodeRun] = []
         self.accumulated: dict[int, int] = {}
         """The op index at which each leaf, by its id, got its gradient."""
         self._outliving: list[Tensor | None] = []
-        """Gradients of other leaves. One that the forward made lives as long as its graph."""
+        """Gradients of other leaves."""
+        self._freed: set[int] = set()
+
+    def has_freed(self, outputs: Iterable[Tensor]) -> bool:
+        """Whether a backward pass has let go of any part of their graph."""
+        nodes = unwatched()(autograd_nodes)(outputs) if self._freed else ()
+        return not self._freed.isdisjoint(map(sequence_number, nodes))
 
     @contextmanager
-    def around(self, loss: Tensor, stand_ins: list[Tensor]) -> Iterator[None]:
-        self.nodes = unwatched()(autograd_nodes)([loss])
-        ours, foreign = set(map(id, stand_ins)), []
+    def around(self, roots: list[Tensor]) -> Iterator[None]:
+        observer, nodes = self._observer, unwatched()(autograd_nodes)(roots)
+        has_fakes = isinstance(observer.executor, FakeExecutor)
+        if has_fakes and observer.executor.has_real_weights and count_compiled(nodes):
+            raise NeedsRealData("compiled kernels take no fakes")
+        self.nodes |= dict.fromkeys(nodes)
+        ours, foreign, outer = set(map(id, self.leaves)), [], (self._start, observer.between_nodes)
         with ExitStack() as stack:
-            for node in self.nodes:
+            for node in nodes:
                 leaf = getattr(node, "variable", None)
                 if leaf is None:
                     stack.enter_context(node.register_prehook(self._before))
@@ -45,21 +71,29 @@ class BackwardWatch:
                 elif id(leaf) not in ours:
                     foreign.append(leaf)
             # Reentrant checkpoints and reversible layers reach weights outside the graph.
-            leaves = [leaf for leaf in stand_ins if leaf.requires_grad and leaf.is_leaf]
+            leaves = [leaf for leaf in self.leaves if leaf.requires_grad and leaf.is_leaf]
             for leaf in leaves:
                 stack.enter_context(leaf.register_post_accumulate_grad_hook(self._accumulated))
-            stack.enter_context(gradients_restored(foreign))
+            stack.enter_context(gradients_restored(list(filter(self._was_there, foreign))))
             yield
             for leaf in (leaf for leaf in leaves if leaf.grad is not None):
-                self.accumulated.setdefault(id(leaf), self._observer.builder.op_index - 1)
-            self._outliving = [leaf.grad for leaf in foreign]
+                self.accumulated.setdefault(id(leaf), observer.builder.op_index - 1)
+            self._outliving += [leaf.grad for leaf in foreign if self._was_there(leaf)]
+        self._start, observer.between_nodes = outer
+
+    def _was_there(self, leaf: Tensor) -> bool:
+        """The step may go on to read the gradient of a leaf that it has made."""
+        records = map(self._observer.builder.known, storages_of(leaf))
+        return not any(record and record.made_by_step for record in records)
 
     def _before(self, gradients: Any) -> None:
         self._observer.between_nodes, self._start = False, self._observer.builder.op_index
 
     def _after(self, number: int, *gradients: Any) -> None:
-        self._observer.between_nodes = True
-        self.runs.append((number, self._start, self._observer.builder.op_index))
+        self._observer.between_nodes, end = True, self._observer.builder.op_index
+        self.runs.append(NodeRun(number, self._start, end, current_backward()))
+        if not backward_keeps_graph():
+            self._freed.add(number)
 
     def _accumulated(self, leaf: Tensor) -> None:
         self.accumulated[id(leaf)] = self._observer.builder.op_index
@@ -110,7 +144,7 @@ class TracedSaves:
             if not is_plain(tensor) or tensor.is_meta:
                 return tensor.detach()
             record = builder.record_of(tensor)
-            observer.legality.look_for_raw_writes([tensor])
+            observer.legality.saved(tensor)
             save = Save(builder.op_index, builder.phase == "forward", order=observer.save_count)
             observer.save_count += 1
             record.saves.append(save)
@@ -148,7 +182,8 @@ class TracedSaves:
                 builder.watch(tensor.untyped_storage(), record, record, "freed")
                 return tensor
             # Autograd's copy may outlive the save itself.
-            alias = Save(save.packed, save.in_forward, order=save.order)
+            is_retained = builder.phase == "backward" and backward_keeps_graph()
+            alias = Save(save.packed, save.in_forward, order=save.order, is_retained=is_retained)
             record.saves.append(alias)
             builder.watch(tensor.untyped_storage(), record, alias, "released")
         return tensor

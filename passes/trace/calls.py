@@ -1,5 +1,6 @@
 """The function mode of a trace: it sees calls as Python makes them, before they are decomposed."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,11 +15,12 @@ from .observer import Observer
 
 # Triton, ctypes and NumPy take a tensor's memory through these.
 _HANDS_OUT_MEMORY = {"data_ptr", "numpy", "__array__", "__dlpack__"}
+_ASKED_BY_MODULE_TO = "_has_compatible_shallow_copy_type"
 
 
 class CallWatcher(TorchFunctionMode):
     def __init__(
-        self, observer: Observer, handlers: list[CallHandler], coin_flips: CoinFlips
+        self, observer: Observer, handlers: Sequence[CallHandler], coin_flips: CoinFlips
     ) -> None:
         super().__init__()
         self._observer, self._handlers, self._coin_flips = observer, handlers, coin_flips
@@ -34,6 +36,8 @@ class CallWatcher(TorchFunctionMode):
             observer.on_exposed(args[0], name)
         elif name == "__set__" and func == DATA.__set__ and observer.builder.phase == "forward":
             observer.legality.rebound(args[0])
+        elif name == _ASKED_BY_MODULE_TO:
+            observer.on_conversion()
         elif name == "tolist":
             observer.on_read(args[0], name)
         elif observer.builder.phase == "forward" and changes_under_a_mode(func, args, kwargs):

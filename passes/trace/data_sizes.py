@@ -7,13 +7,13 @@ import torch
 from cost_models.call import Call
 from cost_models.op_facts import SELECTIONS
 
-from ..ir.graph import NEVER, Storage, Trace, ops_of
+from ..ir.graph import NEVER, Storage, Trace, forward_ops
 
 
 def bound_data_sizes(trace: Trace) -> None:
     """Follow each such dimension through the forward, by its length in the sample."""
     bounds: dict[Storage, dict[int, float]] = {}  # Sampled length -> largest length.
-    for op in ops_of(trace.graph)[: trace.forward_end]:
+    for op in forward_ops(trace):
         if op.call is None:
             continue
         lengths = {n: most for read in op.reads for n, most in bounds.get(read, {}).items()}

@@ -4,13 +4,14 @@ import gc
 import weakref
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage, nn
 
 from cost_models.call import TensorSpec
 from cost_models.op_facts import OPAQUE_WORKSPACES
 
-from ..devices.base import Device
+from ..devices.base import Bytes, Device
 from ..introspect.checksums import checksum
 from ..introspect.ops import OpInfo
 from ..introspect.tensors import as_bytes, is_bare, is_plain, map_items, storages_of, tensors_in
@@ -32,11 +33,13 @@ class NeedsRealData(Exception):
 class RealExecutor:
     """Runs every op. The tracer drops what autograd saves, so few activations are ever held."""
 
+    has_real_weights = True
+
     def __init__(self, device: Device, is_made_up: bool = False, is_apart: bool = False) -> None:
         self.device, self._is_apart = device, is_apart
         self._checks_indices = is_made_up and not device.kind.is_host
         self._views: dict[int, tuple[Tensor, Tensor]] = {}
-        self._backups: dict[UntypedStorage, tuple[UntypedStorage, int]] = {}
+        self._backups: dict[UntypedStorage, tuple[Bytes, int]] = {}
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         """An alias with a version counter and a gradient of its own."""
@@ -67,7 +70,8 @@ class RealExecutor:
         """Call before the first write to a storage that was there before the step."""
         if storage.device.type != "meta" and storage not in self._backups:
             with Unobserved():
-                copy = as_bytes(storage).to("cpu", copy=True).untyped_storage()
+                copy = np.empty(storage.nbytes(), np.uint8)
+                torch.from_numpy(copy).copy_(as_bytes(storage))
                 self._backups[storage] = copy, int(checksum(storage))
 
     def back_up_view(self, tensor: Tensor) -> None:
@@ -81,11 +85,11 @@ class RealExecutor:
                 tensor, view = self._views.popitem()[1]
                 tensor.data = view
             for storage, (backup, before) in self._backups.items():
-                is_resized = storage.nbytes() != backup.nbytes()
+                is_resized = storage.nbytes() != backup.nbytes
                 if is_resized:
-                    storage.resize_(backup.nbytes())
+                    storage.resize_(backup.nbytes)
                 if is_resized or int(checksum(storage)) != before:  # It may be read-only.
-                    storage.copy_(backup)
+                    as_bytes(storage).copy_(torch.from_numpy(backup))
         self._backups.clear()
 
 
@@ -101,6 +105,8 @@ class FakeExecutor(RealExecutor):
 
     The fake mode is entered for one op at a time: libraries take other branches under it.
     """
+
+    has_real_weights = False
 
     def __init__(self, device: Device, is_made_up: bool = False, is_apart: bool = False) -> None:
         super().__init__(device, is_made_up, is_apart)

@@ -22,6 +22,8 @@ class GraphBuilder:
     def __init__(self, device: Device, scopes: Scopes) -> None:
         self.graph, self.op_index = fx.Graph(), 0
         self.phase: Literal["forward", "loss", "backward"] = "forward"
+        self.backward_op = 0
+        """The op index after the last one of a backward phase."""
         self.stopped = False
         """The step is over: what is freed from now on outlived it."""
         self._device, self._scopes = device, scopes
@@ -89,6 +91,7 @@ class GraphBuilder:
         for position, storage in enumerate(results_of(op.node)):
             self._last_writes[storage] = op.node, position
         self.op_index += 1
+        self.backward_op = self.op_index if self.phase == "backward" else self.backward_op
 
     def _placeholder(self, record: Storage) -> Storage:
         self._last_writes[record] = add_placeholder(self.graph, record)

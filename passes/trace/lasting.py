@@ -1,15 +1,16 @@
-"""Mark what outlives a traced step: gradients, cached results and inputs that the model holds."""
+"""Mark what outlives a traced step: gradients, cached results, new weights, a retained graph."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..introspect.reachable import reachable
 from ..introspect.tensors import find_tensors, is_plain, tensors_in, tensors_of_batch
-from ..ir.graph import Storage
+from ..ir.graph import Storage, readers_of, storages_in
 from ..sandbox.stand_ins import StandIns
 from ..step.workload import Workload
+from ..torch_compat.tensors import has_aliases
 from .graph_builder import GraphBuilder
 
 
@@ -61,3 +62,23 @@ def lasting_inputs(workload: Workload, stand_ins: StandIns) -> set[int]:
     inputs = {id(t) for t in tensors_of_batch((workload.args, workload.kwargs)) if t.requires_grad}
     held = reachable((workload.model, workload.loss_fn)) if inputs else ()
     return {id(stand_ins.of(thing)) for _, thing in held if id(thing) in inputs}
+
+
+def note_rebound_weights(
+    builder: GraphBuilder, originals: Mapping[Any, nn.Parameter], first: Mapping[Any, Storage]
+) -> None:
+    """A weight that was given other `data`, as by `module.to`, has let go of its `first`."""
+    for stand_in, old in first.items():
+        if old.rebound is not None and (new := builder.record_of(stand_in)) is not old:
+            if new.made_by_step:
+                new.kind = "parameters"
+            if not has_aliases(originals[stand_in].untyped_storage()):
+                old.freed = max([old.rebound, *(op.op_index + 1 for op in readers_of(old))])
+
+
+def note_retained(builder: GraphBuilder) -> None:
+    """A graph that backward has kept, and that is still alive, lasts through the update."""
+    for storage in storages_in(builder.graph):
+        if any(save.is_retained for save in storage.saves):
+            for save in storage.saves:
+                save.released = min(save.released, builder.op_index + 1)

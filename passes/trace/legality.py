@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..devices.base import Device
 from ..introspect.checksums import checksum
@@ -27,6 +28,7 @@ class Legality:
     def __init__(self, builder: GraphBuilder, planned: Device) -> None:
         self._builder, self._planned, self._raw_writes = builder, planned, RawWrites()
         self._unfilled: set[Storage] = set()
+        self._saved = WeakIdKeyDictionary()
         self._flags = backend_flags()
         self._on_side_streams: set[Storage] = set()
 
@@ -87,6 +89,7 @@ class Legality:
     def end_forward(self) -> None:
         for storage in self._unfilled:
             storage.no_recompute = "no op that the dispatcher sees fills it"
+        self._unfilled.clear()
 
     def exposed(self, tensor: Tensor) -> None:
         """Python has its pointer."""
@@ -96,9 +99,15 @@ class Legality:
             self._distrust(record)
 
     def rebound(self, tensor: Tensor) -> None:
-        """Its `data` is about to be another's, and a save of it will follow."""
+        """Its `data` is about to be another's. Autograd holds an op's input, and will follow."""
         for record in self._builder.records_of([tensor]):
-            record.must_keep = REBOUND
+            record.rebound = self._builder.op_index
+            if tensor in self._saved:
+                record.must_keep = REBOUND
+
+    def saved(self, tensor: Tensor) -> None:
+        self._saved[tensor] = None
+        self.look_for_raw_writes([tensor])
 
     def look_for_raw_writes(self, tensors: list[Tensor]) -> None:
         if self._builder.phase == "forward":

@@ -27,7 +27,7 @@ def module_calls(model: nn.Module, observer: Observer) -> Iterator[list[ModuleCa
     running: list[tuple[nn.Module, int, int, int]] = []
 
     def enter(module: nn.Module, args: tuple[Any, ...]) -> None:
-        if paths.get(id(module)) and torch.is_grad_enabled():
+        if paths.get(id(module)) and torch.is_grad_enabled() and builder.phase == "forward":
             with without_function_modes():
                 given = [arg for arg in args if isinstance(arg, Tensor)]
                 known = survives_the_host(args) and [
@@ -46,6 +46,8 @@ def module_calls(model: nn.Module, observer: Observer) -> Iterator[list[ModuleCa
     def leave(module: nn.Module, output: Any) -> None:
         if running and running[-1][0] is module:
             _, at, first_node, first_save = running.pop()
+            if builder.backward_op > calls[at].op_indices.start:  # It calls backward itself.
+                return
             calls[at] = calls[at]._replace(
                 op_indices=range(calls[at].op_indices.start, builder.op_index),
                 grad_fns=_grad_fns(output, first_node, observer.save_count - first_save),

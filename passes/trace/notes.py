@@ -19,7 +19,7 @@ _LSTSQ = (
 
 
 def notes_on(observer: Observer, workload: Workload, output: Any) -> Iterator[str]:
-    if workload.loss_fn is None and own_loss(output) is None:
+    if workload.loss_fn is None and output is not None and own_loss(output) is None:
         yield (
             "The model returns no loss, so the mean of each float output stands in for it. "
             "Pass loss_fn, so that the plan counts the memory of your own loss."

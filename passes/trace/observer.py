@@ -190,8 +190,13 @@ class Observer(DispatchMode):
         self.value_readers[self.scopes.current] = None
         self._has_diverged |= self._may_vary
 
+    def on_conversion(self) -> None:
+        """`Module.to` would put a new parameter in the place of a fake one."""
+        if not self.executor.has_real_weights:
+            raise NeedsRealData("the step converts a module's weights")
+
     def on_exposed(self, tensor: Tensor, how: str) -> None:
-        if isinstance(self.executor, FakeExecutor):
+        if not (self.executor.has_real_weights and self.executor.has_values(tensor)):
             raise NeedsRealData(f"the step calls {how}(), and may write through it")
         self._has_diverged |= self._may_vary
         self._back_up([tensor])

@@ -1,7 +1,7 @@
 """Find any optimizer's state and temporaries by stepping a copy of it on fake tensors."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Adafactor, Optimizer
 
+from cost_models.call import TensorSpec
 from cost_models.hardware import Hardware
 from cost_models.optimizer import OptimizerMemory, optimizer_memory, with_clipping
 
 from ..devices.base import Device
-from ..introspect.objects import is_framework_class
+from ..introspect.objects import ATOMS, is_framework_class
 from ..introspect.ops import OpInfo
 from ..introspect.scopes import Scopes
-from ..introspect.tensors import find_tensors, is_bare, is_plain
+from ..introspect.tensors import all_storages, find_tensors, is_bare, is_plain
 from ..ir.errors import PlannerError
 from ..ir.graph import NEVER, Trace, ops_of, storages_in
 from ..probe import cost_model_for
@@ -25,7 +26,7 @@ from ..sandbox import state_restored
 from ..sandbox.journal import unwatched
 from ..sandbox.rng import private_rng
 from ..step.distributed import Parallelism
-from ..step.optimizers import Optimizers, fresh_twin
+from ..step.optimizers import Optimizers, fresh_twin, held_by, instances, start_training
 from ..step.workload import Workload
 from ..torch_compat.optimizers import foreach_by_default, step_without_hooks
 from .executors import FakeExecutor, RealExecutor
@@ -82,6 +83,7 @@ def trace_optimizer(
             observer,
             unwatched() if is_framework_class(type(twin)) else nullcontext(),
         ):
+            start_training(twin)
             step_without_hooks(twin)
             step_without_hooks(twin)
             observer.builder.stopped = True
@@ -140,10 +142,33 @@ class _SizesOnly(FakeExecutor):
         return super().run(op, info, args, kwargs)
 
 
+def all_optimizers(given: Optimizers, trace: Trace, workload: Workload) -> Optimizers:
+    """With those that were seen to step. They take the place of a name if they hold all weights."""
+    if given == ["none"]:
+        return given
+    known = list(dict.fromkeys([*instances(given), *workload.updating, *trace.updates]))
+    names = [each for each in given if isinstance(each, str)]
+    return [*known, *(names if trace.trained.keys() - held_by(known) or not known else ())]
+
+
 def memory_of_update(
-    optimizers: Optimizers, trace: Trace, workload: Workload, hardware: Hardware
+    given: Optimizers, trace: Trace, workload: Workload, hardware: Hardware
 ) -> OptimizerMemory:
-    return in_turn([_memory_of_one(each, trace, workload, hardware) for each in optimizers])
+    """A name stands for the trained parameters that no instance holds."""
+    optimizers = all_optimizers(given, trace, workload)
+    held = held_by(known := instances(optimizers))
+    rest = [spec for key, spec in trace.trained.items() if key not in held]
+    names = [each for each in optimizers if isinstance(each, str)]
+    memories = [_memory_by_name(name, rest, trace, workload, hardware) for name in names]
+    for optimizer, memory in _memories(known, given, trace, workload, hardware).items():
+        memories.append(memory._replace(state_bytes=memory.state_bytes + _idle_bytes(optimizer)))
+    return with_clipping(in_turn(memories), len(trace.trained), hardware.kind)
+
+
+def size_updates(trace: Trace, workload: Workload, hardware: Hardware) -> None:
+    for optimizer, memory in _memories(trace.updates, [], trace, workload, hardware).items():
+        for temporaries in trace.updates[optimizer]:
+            temporaries.nbytes = memory.temporary_bytes
 
 
 def in_turn(memories: list[OptimizerMemory]) -> OptimizerMemory:
@@ -151,32 +176,71 @@ def in_turn(memories: list[OptimizerMemory]) -> OptimizerMemory:
     return OptimizerMemory(sum(states), max(temporaries))
 
 
-def _memory_of_one(
-    optimizer: str | Optimizer,
+def _idle_bytes(optimizer: Optimizer) -> int:
+    """The state that it keeps for parameters that are frozen now."""
+    idle = [own for p, own in optimizer.state.items() if not getattr(p, "requires_grad", True)]
+    return sum(storage.nbytes() for storage in set(all_storages(find_tensors(idle))))
+
+
+def _memory_by_name(
+    name: str, specs: list[TensorSpec], trace: Trace, workload: Workload, hardware: Hardware
+) -> OptimizerMemory:
+    if name != "adafactor" or not specs:
+        return optimizer_memory(name, [spec.dense_bytes for spec in specs], hardware.kind)
+    # No formula knows the scratch of its matmuls.
+    like = (torch.empty(s.shape, dtype=s.dtype, device="meta", requires_grad=True) for s in specs)
+    return _memory_of_one(Adafactor(like), trace, workload, hardware)
+
+
+def _memories(
+    optimizers: Iterable[Optimizer],
+    given: Optimizers,
     trace: Trace,
     workload: Workload,
     hardware: Hardware,
+) -> dict[Optimizer, OptimizerMemory]:
+    """There may be one for each parameter, and then most are alike."""
+    by_form: dict[Hashable, OptimizerMemory] = {}
+    found = {}
+    for optimizer in optimizers:
+        if (form := _form(optimizer, trace)) not in by_form:
+            try:
+                by_form[form] = _memory_of_one(optimizer, trace, workload, hardware)
+            except PlannerError:
+                if optimizer in given:
+                    raise
+                # Nobody has named it, so it must not stop training. Real steps show its state.
+                own = [p.nbytes for group in optimizer.param_groups for p in group["params"]]
+                by_form[form] = optimizer_memory("adamw", own, hardware.kind)
+        found[optimizer] = by_form[form]
+    return found
+
+
+def _form(optimizer: Optimizer, trace: Trace) -> Hashable:
+    def described(group: dict[str, Any]) -> str:
+        shapes = [
+            (p.shape, p.dtype, p.requires_grad, trace.sparse_rows.get(id(p)))
+            for p in group["params"]
+        ]
+        return repr((shapes, [item for item in group.items() if type(item[1]) in ATOMS]))
+
+    return type(optimizer), *map(described, optimizer.param_groups)
+
+
+def _memory_of_one(
+    optimizer: Optimizer, trace: Trace, workload: Workload, hardware: Hardware
 ) -> OptimizerMemory:
-    trained = trace.trained
-    if optimizer == "adafactor" and trained:  # No formula knows the scratch of its matmuls.
-        optimizer = Adafactor(
-            torch.empty(spec.shape, dtype=spec.dtype, device="meta", requires_grad=True)
-            for spec in trained
-        )
-    if isinstance(optimizer, str):
-        memory = optimizer_memory(optimizer, [spec.dense_bytes for spec in trained], hardware.kind)
-    elif history := _history_bytes(optimizer, hardware):
-        memory = OptimizerMemory(history, 0)
-    else:
-        rows = {key: n * (1 + workload.grad_accumulation) for key, n in trace.sparse_rows.items()}
-        place = workload.device, hardware, workload.parallelism
-        dense = fresh_twin(optimizer, lambda p: None if id(p) in rows else _cast(p, workload))
-        memory = trace_optimizer(dense, *place)[0]
-        if rows:
-            twin = fresh_twin(optimizer, lambda p: p if id(p) in rows else None)
-            sparse = trace_optimizer(twin, *place, sparse_rows=rows)[0]
-            memory = OptimizerMemory(*map(operator.add, memory, sparse))
-    return with_clipping(memory, len(trained), hardware.kind)
+    if history := _history_bytes(optimizer, hardware):
+        return OptimizerMemory(history, 0)
+    rows = {key: n * (1 + workload.grad_accumulation) for key, n in trace.sparse_rows.items()}
+    place = workload.device, hardware, workload.parallelism
+    dense = fresh_twin(optimizer, lambda p: None if id(p) in rows else _cast(p, workload))
+    memory = trace_optimizer(dense, *place)[0]
+    twin = fresh_twin(optimizer, lambda p: p if id(p) in rows else None)
+    if any(group["params"] for group in twin.param_groups):
+        sparse = trace_optimizer(twin, *place, sparse_rows=rows)[0]
+        memory = OptimizerMemory(*map(operator.add, memory, sparse))
+    return memory
 
 
 def _cast(parameter: Tensor, workload: Workload) -> Tensor:

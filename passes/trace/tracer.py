@@ -5,6 +5,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,13 +15,12 @@ from cost_models.hardware import Hardware
 
 from ..devices import device_at, emulating
 from ..introspect.grad_fns import context_of
-from ..introspect.graph_size import graph_size_of
 from ..introspect.modules import compiled_modules, module_paths, named_modules, unwrapped
 from ..introspect.saved_tensor_hooks import HookSwitch, rejects_hooks
 from ..introspect.scopes import Scopes
 from ..introspect.tensors import find_tensors, is_plain, storages_of, tensors_of_batch
 from ..ir import Progress
-from ..ir.graph import GraphSize, ModuleCall, Trace
+from ..ir.graph import ModuleCall, Storage, Trace
 from ..ir.names import module_of
 from ..ir.transforms import Transform
 from ..patches import Slot, replaced
@@ -30,9 +30,7 @@ from ..sandbox.rng import RngState
 from ..step.autocast import CachedCasts, outside_autocast
 from ..step.checkpointing import in_eager_code, their_checkpoints
 from ..step.workload import Workload
-from ..torch_compat.autograd import autograd_nodes
 from ..torch_compat.compiler import compiler_undisturbed, count_compiled
-from ..torch_compat.modes import without_function_modes
 from ..torch_compat.modules import parameters_of
 from .autograd import BackwardWatch, TracedSaves, sum_gradients_in_place
 from .calls import CallWatcher
@@ -40,12 +38,21 @@ from .cuda_kernels import cuda_kernels, cuda_kernels_registered
 from .data_sizes import bound_data_sizes
 from .ddp import replicas_emulated
 from .executors import FakeExecutor, NeedsRealData, RealExecutor
+from .forwards import TracedForwards
 from .fsdp import Shards, gathered
-from .lasting import Gradient, lasting_inputs, note_cached, note_gradients
+from .lasting import (
+    Gradient,
+    lasting_inputs,
+    note_cached,
+    note_gradients,
+    note_rebound_weights,
+    note_retained,
+)
 from .layer_drop import CoinFlips
 from .module_calls import module_calls
 from .notes import notes_on
 from .observer import Observer
+from .updates import Updates, updates_marked
 from .verify import SeenOp
 
 
@@ -64,19 +71,23 @@ class FinishedStep(NamedTuple):
 
 
 class _Step(NamedTuple):
-    """As it stands before backward."""
+    """As it stands before the loop's backward."""
 
     output: Any
-    loss: Tensor
-    leaves: list[Tensor]
+    loss: Tensor | None
+    """None if the call has differentiated it already."""
     originals: dict[Any, nn.Parameter]
     """The user's parameter for each stand-in."""
+    weights: dict[Any, Storage]
+    """What each plain one began with."""
     shards: Shards
+    forwards: TracedForwards
     forward_end: int
-    graph_size: GraphSize
     calls: list[ModuleCall]
+    updates: Updates
     compiled: list[str]
     replaces_checkpointing: bool
+    calls_backward: bool
 
 
 class Tracer:
@@ -94,18 +105,19 @@ class Tracer:
         self._absent = absent
         planned = device_at(absent.device) if absent else executor.device
         self._observer = observer = Observer(executor, self._scopes, progress, planned)
-        self._is_real = not isinstance(executor, FakeExecutor)
+        self._is_real = executor.has_real_weights
         self._saves, self._watch = TracedSaves(observer), BackwardWatch(observer)
         self._matchers = {t: t.matcher(observer, self._saves, v) for t, v in transforms.items()}
         self._coin_flips = CoinFlips(observer, outcome)
         self._casts, self._has_read_entropy = CachedCasts(), False
+        self._seen_ops: list[SeenOp] = []
         self.may_have_skipped = False
         """A draw was rigged, and some parameters were not reached."""
 
     @property
     def seen_ops(self) -> list[SeenOp] | None:
         """None if the step seeds itself from the system, so that no two runs are the same."""
-        return None if self._has_read_entropy else self._observer.seen_ops
+        return None if self._has_read_entropy else self._seen_ops
 
     def run(self, unhooked: list[str], start: RngState) -> Trace:
         builder = self._observer.builder
@@ -113,8 +125,10 @@ class Tracer:
             with self._up_to_the_loss(box, unhooked) as step:
                 backward_start, builder.phase = builder.op_index, "backward"
                 self._casts.release()
-                with outside_autocast(), self._watch.around(step.loss, step.leaves):
-                    step.loss.backward()
+                if step.loss is not None:
+                    with outside_autocast():
+                        backward = partial(Tensor.backward, retain_graph=self._users.retains_graph)
+                        step.forwards.backward(backward, step.loss)
                 step.shards.finish(step.forward_end)
             return self._finish(box, step, backward_start, unhooked)
 
@@ -142,7 +156,7 @@ class Tracer:
             sandbox(users, stand_in, start) as box,
         ):
             self._observer.before_op = box.journal.check_before
-            box.journal.is_secret = not (self._is_real or users.is_on_meta)
+            box.journal.is_secret = isinstance(executor, FakeExecutor) and not users.is_on_meta
             yield box
         self._has_read_entropy = box.journal.has_read_entropy
 
@@ -168,12 +182,16 @@ class Tracer:
         workload, stand_ins, observer = box.workload, box.stand_ins, self._observer
         model, inputs = workload.model, self._enter_tensors(box)
         originals: dict[Any, nn.Parameter] = {stand_ins.of(p): p for p in model.parameters()}
-        leaves = [*(parameter for parameter in originals if parameter.requires_grad), *inputs]
+        self._watch.leaves = [*(p for p in originals if p.requires_grad), *inputs]
+        weights = {p: observer.builder.record_of(p) for p in originals if is_plain(p)}
         shards, compiled = Shards(workload, originals, observer), compiled_modules(model)
         opaque = [path for path, _, _ in compiled if path and path not in workload.uncompiled]
-        if opaque and not (self._is_real or workload.is_on_meta):
+        if opaque and isinstance(observer.executor, FakeExecutor) and not workload.is_on_meta:
             raise NeedsRealData(f"{opaque[0]} is compiled")
         hooks = HookSwitch(self._saves.pack, self._saves.unpack)
+        handlers = [matcher.on_call for matcher in self._matchers.values()]
+        watcher = CallWatcher(observer, handlers, self._coin_flips)
+        forwards = TracedForwards(observer, hooks, unhooked, watcher, self._watch)
         theirs = list(their_checkpoints(model)) if workload.replaces_checkpointing else []
         with (
             cuda_kernels_registered if self._absent else nullcontext(),
@@ -182,24 +200,42 @@ class Tracer:
             replaced(_gathered_for_the_compiler(box, opaque if self._is_real else [])),
             replicas_emulated(workload, observer, stand_ins),
             shards.emulated(),
-            self._observing(),
+            updates_marked(box, observer.builder) as updates,
+            self._observing(watcher),
             stand_ins.swapping(),
+            ExitStack() as following,
         ):
+            if workload.is_a_function:
+                following.enter_context(forwards.following_modules())
+                following.enter_context(forwards.following_backward())
             with cuda_kernels(self._absent.capability) if self._absent else nullcontext():
-                with ExitStack() as stack:
-                    for matcher in self._matchers.values():
-                        stack.enter_context(matcher.around_forward(model))
-                    calls = stack.enter_context(module_calls(model, observer))
-                    output = self._forward(workload, hooks, unhooked)
+                for matcher in self._matchers.values():
+                    following.enter_context(matcher.around_forward(model))
+                calls = following.enter_context(module_calls(model, observer))
+                following.enter_context(self._following_scopes(model, forwards, hooks, unhooked))
+                output = self._forward(workload)
+                calls_backward, ends_here = bool(forwards.found), forwards.is_in_one
+                forwards.end(output)
+                if not workload.is_a_function:
+                    following.close()
                 forward_end, observer.builder.phase = observer.builder.op_index, "loss"
-                graph_size = self._graph_size(output)
                 with hooks.switched_on():
-                    loss = workload.loss(output)
+                    is_done = calls_backward and self._is_differentiated(output)
+                    loss = None if is_done else workload.loss(output)
+                if ends_here:
+                    forwards.found[-1] = forwards.found[-1]._replace(
+                        backward_start=observer.builder.op_index
+                    )
+            self._seen_ops = list(observer.seen_ops)
             yield _Step(
-                output, loss, leaves, originals, shards, forward_end, graph_size, calls, opaque,
-                bool(theirs),
+                output, loss, originals, weights, shards, forwards, forward_end, calls, updates,
+                opaque, bool(theirs), calls_backward,
             )  # fmt: skip
         observer.builder.stopped = True
+
+    def _is_differentiated(self, output: Any) -> bool:
+        trained = [tensor for tensor in find_tensors(output) if tensor.requires_grad]
+        return not trained or self._watch.has_freed(trained)
 
     @unwatched()
     def _finish(self, box: Sandbox, step: _Step, backward_start: int, unhooked: list[str]) -> Trace:
@@ -209,7 +245,14 @@ class Tracer:
         observer.builder.hold("buffers", stand_ins.rnn_dropout_bytes)
         accumulated, lasting = self._watch.accumulated, lasting_inputs(self._users, stand_ins)
         accumulates = workload.grad_accumulation
-        gradients = note_gradients(observer.builder, accumulated, step.leaves, accumulates, lasting)
+        leaves = self._watch.leaves
+        gradients = note_gradients(observer.builder, accumulated, leaves, accumulates, lasting)
+        cleared = (p for p in trainable if p.grad is None and id(p) in accumulated)
+        resident = (p for p in cleared if id(originals[p]) in workload.resident_gradients)
+        observer.builder.hold("gradients", (p.numel() * p.itemsize for p in resident))
+        note_rebound_weights(observer.builder, originals, step.weights)
+        note_retained(observer.builder)
+        step.forwards.keep_what_they_share()
         note_cached(observer.builder, box.journal.cached_results())
         for node in self._watch.nodes:
             for record in observer.builder.records_of(find_tensors(context_of(node))):
@@ -239,13 +282,17 @@ class Tracer:
             matches=matches,
             forward_end=forward_end,
             backward_start=backward_start,
-            trained=list(shapes.values()),
+            forwards=step.forwards.found,
+            trained={id(originals[p]): shape for p, shape in shapes.items()},
+            updates=step.updates,
             unhooked=sorted(unhooked),
             intercepted=sorted(observer.intercepted),
             compiled=step.compiled,
             compiled_calls=count_compiled(self._watch.nodes),
-            notes=list(notes_on(observer, workload, output)),
-            graph_size=step.graph_size,
+            notes=list(notes_on(observer, workload, None if step.loss is None else output)),
+            graph_size=step.forwards.size,
+            calls_backward=step.calls_backward,
+            has_forward_in_backward=step.forwards.is_any_in_backward,
             calls=step.calls,
             wrapped=sorted(observer.wrapped),
             replaces_checkpointing=step.replaces_checkpointing,
@@ -260,52 +307,40 @@ class Tracer:
         return trace
 
     @contextmanager
-    def _observing(self) -> Iterator[None]:
+    def _observing(self, watcher: CallWatcher) -> Iterator[None]:
         observer = self._observer
         observer.push_under_others()
         try:
-            with (
-                emulating(observer.planned if self._absent else None),
-                CallWatcher(
-                    observer, [m.on_call for m in self._matchers.values()], self._coin_flips
-                ),
-            ):
+            with emulating(observer.planned if self._absent else None), watcher:
                 yield
         finally:
             observer.pop_from_under_others()
 
-    def _forward(self, workload: Workload, hooks: HookSwitch, unhooked: list[str]) -> Any:
-        scopes, states_before = self._scopes, _generator_states()
-
-        def follow() -> None:
-            hooks.set(module_of(scopes.current) not in unhooked)
-
+    @contextmanager
+    def _following_scopes(
+        self, model: nn.Module, forwards: TracedForwards, hooks: HookSwitch, unhooked: list[str]
+    ) -> Iterator[None]:
         try:
-            with scopes.following(follow, unwrapped(workload.model)), self._coin_flips.rigged():
-                follow()
-                output = workload.forward()
+            with self._scopes.following(forwards.follow_scope, unwrapped(model)):
+                forwards.follow_scope()
+                yield
         except RuntimeError as error:
-            innermost = module_of(scopes.innermost)
-            if rejects_hooks(error) and innermost not in unhooked:
+            innermost = module_of(self._scopes.innermost)
+            if rejects_hooks(error) and forwards.is_in_one and innermost not in unhooked:
                 raise RejectsHooks(innermost) from error
             raise
         finally:
             hooks.set(False)
-        self._observer.legality.end_forward()
+
+    def _forward(self, workload: Workload) -> Any:
+        states_before = _generator_states()
+        with self._coin_flips.rigged():
+            output = workload.forward()
         stashed = _generator_states() - states_before  # The compiler collects, so it may fall.
         if stashed > 0 and self._observer.planned.kind.is_host:
             # The user's checkpoints each stash one, and make two more while they replay.
             self._observer.builder.hold("buffers", [(stashed + 2) * torch.get_rng_state().numel()])
         return output
-
-    @unwatched()
-    def _graph_size(self, output: Any) -> GraphSize:
-        def shape_of(saved: Any) -> Any:
-            return getattr(getattr(saved, "spec", saved), "shape", None)
-
-        with without_function_modes():
-            nodes = autograd_nodes(tensors_of_batch(output))
-            return graph_size_of(nodes, self._observer.planned.kind.is_host, shape_of)
 
 
 @unwatched()

@@ -9,10 +9,15 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
-from passes.introspect.modules import on_module_calls, unwrapped
+from passes.introspect.modules import on_module_calls, refuse_lazy_modules, unwrapped
 from passes.introspect.reachable import Place, reachable
+from passes.step.optimizers import checked_optimizers, instances
 from passes.torch_compat.modules import children_of, parameters_of
+
+from ..options import Options
+from .signature import Arguments
 
 Held = nn.Module | nn.Parameter
 
@@ -66,11 +71,68 @@ class Reach:
             free = (stem if n == 1 else f"{stem}_{n}" for n in range(1, len(parts) + 2))
             parts[next(name for name in free if name not in parts)] = part
         self.root = Function(function, parts)
+        things = (thing for _, thing in reachable([function, dict(arguments), others], False))
+        self.optimizers = weakref.WeakSet(t for t in things if issubclass(type(t), Optimizer))
         self.identity = tuple(weakref.ref(module) for module in self.root.children())
 
     def is_current(self) -> bool:
         """False once a variable has been given another model."""
         return all(place.get() is part for place, part in self._places)
+
+
+class Models:
+    """A function's `Reach`, found again whenever it may have changed."""
+
+    def __init__(self) -> None:
+        self._reach: Reach | None = None
+        self._reached_through: object = None
+        self._unlisted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.passing: set[type] = set()
+        """Classes of models that the function itself builds."""
+
+    @property
+    def root(self) -> Function:
+        assert self._reach
+        return self._reach.root
+
+    @property
+    def identity(self) -> object:
+        return self._reach and self._reach.identity
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        """Those that the function could step."""
+        return list(self._reach.optimizers) if self._reach else []
+
+    def add_unlisted(self, model: nn.Module | None, kind: type) -> None:
+        """`model` is None if it has not outlived the call."""
+        if model is None or model in self._unlisted:
+            self.passing.add(kind)
+        else:
+            self._unlisted.add(model)
+        self._reach = None
+
+    def find(
+        self,
+        function: Callable[..., Any],
+        arguments: Arguments,
+        passed: list[Any],
+        given: Mapping[str, nn.Module],
+        options: Options,
+    ) -> bool:
+        """`passed` are the models among the arguments. Returns whether `root` is a new one."""
+        through = id(getattr(function, "__self__", None)), passed, [*map(id, given.values())]
+        if self._reach and through == self._reached_through and self._reach.is_current():
+            self._reach.root.calling(function)
+            return False
+        optimizers = instances(checked_optimizers(options.optimizer))
+        others = [*self._unlisted, *optimizers, options.loss_fn]
+        # A call that does not suit the signature raises Python's own error.
+        signature = inspect.signature(function, follow_wrapped=False)
+        named = signature.bind(*arguments[0], **arguments[1]).arguments
+        refuse_lazy_modules((reach := Reach(function, named, given, others)).root)
+        self._reach, self._reached_through = reach, through
+        return True
 
 
 def _held_by(roots: list[Any]) -> Iterator[tuple[object, Place, Held]]:

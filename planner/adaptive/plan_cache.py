@@ -4,15 +4,17 @@ A plan covers the calls that are no larger in any dimension than the one it was 
 """
 
 import operator
-from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, replace
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
+from passes.ir.graph import GraphSize
 from passes.lower import SearchSpace
 from passes.runtime.runner import Runner
 
 from ..plan import Plan
-from .signature import Path, Signature, Sizes, volume
+from .signature import Signature, Sizes, volume
+from .surroundings import Needs, Surroundings
 
 # After each such number of plannings, a plan may be twice as much too large for its batch.
 _PLANNINGS_PER_DOUBLING, _MOST_REFINEMENTS = 12, 36
@@ -20,8 +22,6 @@ _PLANNINGS_PER_DOUBLING, _MOST_REFINEMENTS = 12, 36
 MANY_PLANNINGS = 16
 # A shape that makes up this much of the latest calls gets a plan of its own.
 _FREQUENT, _RECENT = 24, 64
-# A setting is taken not to matter once this many of its values have given the same trace.
-_HARMLESS_VALUES = 4
 
 
 @dataclass(eq=False)
@@ -30,12 +30,42 @@ class CachedPlan:
     plan: Plan
     space: SearchSpace
     """Without the plan's module regions."""
-    fits: bool
-    """If not, it has the least peak, and also serves the calls that are larger."""
-    output_room: int
-    """The most that the loop may still hold of earlier outputs."""
+    needs: Needs
+    around: Surroundings
+    """Those that it was made for."""
+    size: GraphSize
+    """Of the largest step that it is known to serve."""
+    reserve: int = 0
+    """Bytes that it leaves for what real steps have taken beyond their traces."""
+    growth: float = 1.0
+    """By how much steps have grown since."""
+    is_lowest: bool = False
+    """It has the least peak. If it does not fit, it also serves the calls that are larger."""
+    careful_calls: int = 0
     own_space: SearchSpace | None = None
+    levels: Mapping[str, int] = field(default_factory=dict)
+    for_the_first_step: "CachedPlan | None" = None
+    """It runs instead until a backward has shown what the loop does."""
     runner: Runner | None = None
+
+    def peak_in(self, around: Surroundings) -> int:
+        now, then = self.needs.in_all(around), self.needs.in_all(self.around)
+        peak = (self.plan.predicted_peak_bytes or 0) + max(map(operator.sub, now, then))
+        return peak + self.reserve + int((self.growth - 1) * self.needs.varying)
+
+    def allowance_in(self, around: Surroundings, spare_bytes: int) -> int:
+        """How far a forward may rise above `levels`."""
+        beside = self.needs.in_all(around).forward - self.needs.in_all(self.around).forward
+        grown = int((self.growth - 1) * self.needs.varying) + self.reserve
+        return beside + grown + spare_bytes // 2 + self.plan.budget_bytes // 100
+
+    def borrowed_for(self, call: Signature) -> "CachedPlan":
+        """For a call that cannot be planned. It is not expected to fit."""
+        reserve = self.plan.budget_bytes << 10
+        return replace(self, call=call, reserve=reserve, is_lowest=True, runner=None)
+
+    def fits(self, around: Surroundings, budget_bytes: int) -> bool:
+        return self.peak_in(around) <= budget_bytes
 
     @property
     def is_free(self) -> bool:
@@ -48,10 +78,6 @@ class CachedPlan:
             0.0 if self.is_free else (self.plan.baseline_peak_bytes or 0) / self.plan.budget_bytes
         )
 
-    @property
-    def signature(self) -> Hashable:
-        return self.plan.baseline_peak_bytes, len(self.space.trace.graph.nodes)
-
 
 def rounded_up(size: int, digits: int = 3) -> int:
     """To that many binary digits. Three give 128, 160, 192, 224, 256, 320 and so on."""
@@ -63,8 +89,18 @@ def _each(function: Callable[..., int], *sizes: Sizes) -> Sizes:
     return tuple(tuple(map(function, *own)) for own in zip(*sizes, strict=True))
 
 
-def _is_within(sizes: Sizes, other: Sizes) -> bool:
+def is_within(sizes: Sizes, other: Sizes) -> bool:
     return all(all(map(operator.le, a, b)) for a, b in zip(sizes, other, strict=True))
+
+
+def _covers(planned: Signature, call: Signature) -> bool:
+    is_smaller = is_within((*call.sizes, call.padded), (*planned.sizes, planned.padded))
+    is_lighter = call.gradients <= planned.gradients and call.retains_graph <= planned.retains_graph
+    return is_smaller and is_lighter
+
+
+Fits = Callable[[CachedPlan], bool]
+"""Whether a plan keeps to the budget, with what the loop has on the device now."""
 
 
 class PlanCache:
@@ -75,48 +111,31 @@ class PlanCache:
         """Enlarged calls that could not be traced, or did not fit."""
         self._high = first.sizes
         self._recent: deque[Sizes] = deque(maxlen=_RECENT)
-        self._alike: dict[Path, set[Hashable]] = defaultdict(set)
 
     def note(self, call: Signature) -> None:
         self._high = _each(max, self._high, call.sizes)
         self._recent.append(call.sizes)
 
     def add(self, entry: CachedPlan) -> None:
-        for other in self.entries:
-            if (other.call.sizes, other.signature) == (entry.call.sizes, entry.signature):
-                for path, value in entry.call.settings.items():
-                    if other.call.settings[path] != value:
-                        self._alike[path] |= {value, other.call.settings[path]}
         self.entries.append(entry)
         self.plannings += 1
         self._high = _each(max, self._high, entry.call.sizes)
 
-    def _covers(self, planned: Signature, call: Signature) -> bool:
-        return _is_within((*call.sizes, call.levels), (*planned.sizes, planned.levels)) and all(
-            self._agree(path, planned.settings[path], v) for path, v in call.settings.items()
-        )
+    def _covering(self, call: Signature, fits: Fits) -> list[CachedPlan]:
+        return [entry for entry in self.entries if _covers(entry.call, call) and fits(entry)]
 
-    def _agree(self, path: Path, planned: object, value: object) -> bool:
-        if planned == value or len(self._alike.get(path, ())) >= _HARMLESS_VALUES:
-            return True
-        # A number that matters and has many values is a size.
-        are_numbers = isinstance(planned, int) and isinstance(value, int)
-        return are_numbers and self.plannings >= _MOST_REFINEMENTS and value <= planned  # type: ignore[operator]
-
-    def _covering(self, call: Signature, held: int) -> list[CachedPlan]:
-        with_room = (entry for entry in self.entries if entry.fits and held <= entry.output_room)
-        return [entry for entry in with_room if self._covers(entry.call, call)]
-
-    def fastest(self, call: Signature, held: int) -> CachedPlan | None:
-        """`held` is what the loop still holds of earlier outputs."""
-        if covering := self._covering(call, held):
+    def fastest(self, call: Signature, fits: Fits) -> CachedPlan | None:
+        if covering := self._covering(call, fits):
             return min(covering, key=lambda e: (e.tightness, volume(e.call.sizes)))
-        over = (entry for entry in self.entries if not entry.fits and held >= entry.output_room)
-        smaller = (entry for entry in over if self._covers(call, entry.call))
+        # One that fitted when it was made may do so again with other choices, or another budget.
+        over = (
+            e for e in self.entries if e.is_lowest and not e.fits(e.around, e.plan.budget_bytes)
+        )
+        smaller = (entry for entry in over if _covers(call, entry.call) and not fits(entry))
         return max(smaller, key=lambda entry: volume(entry.call.sizes), default=None)
 
-    def deserves_a_closer_plan(self, call: Signature, held: int) -> bool:
-        covering = self._covering(call, held)
+    def deserves_a_closer_plan(self, call: Signature, fits: Fits) -> bool:
+        covering = self._covering(call, fits)
         if not covering or self.plannings >= _MOST_REFINEMENTS or any(e.is_free for e in covering):
             return False
         closest = min(volume(entry.call.sizes) for entry in covering)
@@ -135,15 +154,15 @@ class PlanCache:
         return _each(rounded, sizes, self._high)
 
     def is_record(self, call: Signature) -> bool:
-        return not _is_within(call.sizes, self._high)
+        return not is_within(call.sizes, self._high)
 
-    def targets(self, call: Signature, held: int) -> Iterator[Signature]:
+    def targets(self, call: Signature, fits: Fits) -> Iterator[Signature]:
         """Larger calls to try before this one itself, which has not been noted yet."""
         if self._recent.count(call.sizes) >= _FREQUENT:
             return
         wanted = [self._bucket(call.sizes)]
-        if self.plannings >= MANY_PLANNINGS and not self._covering(call, held):
+        if self.plannings >= MANY_PLANNINGS and not self._covering(call, fits):
             wanted.insert(0, _each(max, self._bucket(call.sizes, 1), self._high))
         for sizes in dict.fromkeys(wanted):
-            if sizes != call.sizes and not any(_is_within(bad, sizes) for bad in self.failed):
+            if sizes != call.sizes and not any(is_within(bad, sizes) for bad in self.failed):
                 yield replace(call, sizes=sizes)

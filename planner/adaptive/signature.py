@@ -35,10 +35,11 @@ class Signature:
     kind: Hashable
     """Calls of different kinds share no plan."""
     sizes: Sizes
-    levels: tuple[int, ...]
-    """Other things of which more takes more memory, such as whether each mask has padding."""
-    settings: Mapping[Path, Hashable]
-    """Plain values, which may or may not matter."""
+    padded: tuple[bool, ...] = ()
+    """Whether each mask has padding, which takes more memory."""
+    gradients: int = 0
+    """How many weights may have a gradient before backward."""
+    retains_graph: bool = False
 
 
 def volume(sizes: Sizes) -> int:
@@ -49,7 +50,6 @@ def describe(arguments: Arguments) -> tuple[Signature, list[Any]]:
     """Also returns which models, and objects that hold models, are among the arguments."""
     kinds: list[Hashable] = []
     sizes, padded, models = [], [], []
-    settings: dict[Path, Hashable] = {}
     for path, value in _parts(arguments, (), _DEPTH):
         form: Any = type(value)
         if isinstance(value, Tensor):
@@ -58,18 +58,16 @@ def describe(arguments: Arguments) -> tuple[Signature, list[Any]]:
             layout = is_dense and (value.is_contiguous(), value.dim() > 3 and len(value) == 1)
             form = value.dtype, value.device, value.requires_grad, value.dim(), layout
             if is_dense and _is_a_mask(path, value):
-                padded.append(int(not value.all()))
+                padded.append(not value.all())
         if (own := _sizes_of(value)) is not None:
             sizes.append(own)
             form = form, len(own)
-        elif isinstance(value, float):  # Schedules change it all the time.
-            settings[path] = bool(value)
-        elif isinstance(value, (int, str, Enum, torch.dtype, np.integer)):
-            settings[path] = value
+        elif isinstance(value, (bool, Enum, torch.dtype)):  # These have only a few values.
+            form = value
         elif _holds_models(value):
             models.append(weakref.ref(value) if isinstance(value, _MODELS) else id(value))
         kinds.append((path, form))
-    return Signature(tuple(kinds), tuple(sizes), tuple(padded), settings), models
+    return Signature(tuple(kinds), tuple(sizes), tuple(padded)), models
 
 
 def _is_a_mask(path: Path, tensor: Tensor) -> bool:

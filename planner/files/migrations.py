@@ -13,10 +13,17 @@ _SECTIONS = {
     "states": {"steps_in_pieces": "steps_in_buckets"},
     "module_checkpoint": {"drawing": "drawing"},
 }
+# Up to format 4, a step's peak was estimated from these. It is measured now.
+_ESTIMATES = (
+    *("buffer_bytes", "varying_bytes", "held_bytes", "input_elements"),
+    *("widths", "unfolded_bytes"),
+)
 
 
 def migrated_layout(layout: dict[str, Any], version: int) -> dict[str, Any]:
     """`layout` is as the file has it."""
+    if version < 5:
+        layout = {key: value for key, value in layout.items() if key not in _ESTIMATES}
     if version >= 4:
         return layout
     # The other fields of a plan imply these.

@@ -20,7 +20,7 @@ from .folding import fold, unfold, unfold_names
 from .migrations import digested_details, migrated_layout
 from .yaml_io import check_format, first_fault, read_yaml
 
-FORMAT = 4
+FORMAT = 5
 
 PlanType = TypeVar("PlanType", bound=PlanData)
 

@@ -148,7 +148,7 @@ def test_a_loss_that_leaves_the_planned_form_warns():
     job = head()
     job.plan("min").apply(job.model)
     with pytest.warns(PlanWarning, match="not sliced, since on a GPU, label smoothing"):
-        job.model(**job.batch, label_smoothing=0.1)
+        job.loss_fn(job.model(**job.batch, label_smoothing=0.1)).backward()
 
 
 def test_slices_of_an_odd_vocabulary_start_at_aligned_addresses():

@@ -1,4 +1,4 @@
-format: 4
+format: 5
 budget_bytes: 21500399  # 21.50 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -106,9 +106,6 @@ layout:
     layers.2: [linear1, linear2]
   sections:
     offload: {window_bytes: 442368, drain_at: layers.2.self_attn, fetch_order: ['layers.1.dropout2:dropout.1', 'layers.1.dropout:dropout', 'layers.1.linear2:to_copy#2', 'layers.1.dropout:dropout.1', 'layers.1:relu', 'layers.1.linear1:to_copy#3', 'layers.1.linear1:to_copy#2', 'layers.1:add', 'layers.1.norm1:layer_norm.1', 'layers.1.norm1:layer_norm.2', 'layers.0.self_attn:clone#2', 'layers.0.self_attn:attention.1', 'layers.0.self_attn:attention.2', 'layers.0.self_attn:attention.3', 'layers.0.self_attn:clone']}
-  buffer_bytes: 0
-  varying_bytes: 21058928
-  widths: [73728, 270336, 786432]
-  held_bytes: 1112064
-  input_elements: 12288
+  graph_size: [47, 2334720, 73728, 0]
+  transient_bytes: [0, 935424]
 end: of plan

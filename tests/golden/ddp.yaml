@@ -1,4 +1,4 @@
-format: 4
+format: 5
 budget_bytes: 31865171  # 31.87 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -54,9 +54,6 @@ layout:
     '{0-4}': ['2:addmm']
   drop_on_return:
     '{0-4}': [.]
-  buffer_bytes: 0
-  varying_bytes: 18494992
-  widths: [2084864, 5210112, 20840448]
-  held_bytes: 16670720
-  input_elements: 130048
+  graph_size: [20, 26050560, 2084864, 0]
+  transient_bytes: [0, 2864140]
 end: of plan

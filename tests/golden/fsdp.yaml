@@ -1,4 +1,4 @@
-format: 4
+format: 5
 budget_bytes: 17905977  # 17.91 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -55,9 +55,6 @@ layout:
     .: {.: '4 ranks, stays gathered'}
   unneeded:
     '{0-4}': ['2:addmm']
-  buffer_bytes: 0
-  varying_bytes: 14066184
-  widths: [2084864, 5210112, 19275776]
-  held_bytes: 12500992
-  input_elements: 130048
+  graph_size: [24, 28131328, 2084864, 0]
+  transient_bytes: [0, 3128324]
 end: of plan

@@ -1,4 +1,4 @@
-format: 4
+format: 5
 budget_bytes: 3382200  # 3.38 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -97,10 +97,6 @@ layout:
   drop_on_return:
     after.body.{1,4}: [.]
     before.body.4: [.]
-  buffer_bytes: 1088
-  varying_bytes: 3307848
-  widths: [589824, 1474560, 3686400]
-  unfolded_bytes: 589824
-  held_bytes: 3083328
-  input_elements: 13824
+  graph_size: [34, 6709760, 589824, 589824]
+  transient_bytes: [295296, 1478468]
 end: of plan

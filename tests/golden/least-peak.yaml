@@ -1,4 +1,4 @@
-format: 4
+format: 5
 budget_bytes: 2495064  # 2.50 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -74,9 +74,6 @@ layout:
     gates.{0-9}: {.: Linear 32x32 32}
   unneeded:
     .: [':add#10', ':mul#3', ':mul#6', ':mul#9', ':mul#10']
-  buffer_bytes: 0
-  varying_bytes: 2359816
-  widths: [262144, 1048576, 4194304]
-  held_bytes: 1835008
-  input_elements: 65536
+  graph_size: [40, 10485760, 262144, 0]
+  transient_bytes: [0, 1048580]
 end: of plan

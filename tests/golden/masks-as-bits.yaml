@@ -1,4 +1,4 @@
-format: 4
+format: 5
 budget_bytes: 2969236  # 2.97 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -57,9 +57,6 @@ layout:
   drop_on_return:
     '2': [.]
     '3': ['2']
-  buffer_bytes: 0
-  varying_bytes: 2583048
-  widths: [393216, 1277952, 5111808]
-  held_bytes: 2582528
-  input_elements: 24576
+  graph_size: [16, 5111808, 393216, 0]
+  transient_bytes: [294912, 491524]
 end: of plan

@@ -1,4 +1,4 @@
-format: 4
+format: 5
 budget_bytes: 3340460  # 3.34 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -61,9 +61,6 @@ layout:
     gates.{0-9}: [':addmm']
   sections:
     offload: {window_bytes: 267236, drain_at: gates.7, fetch_order: [':add#6', ':sigmoid#6', ':add#5', ':sigmoid#5', ':add#4', ':sigmoid#4', ':add#3', ':sigmoid#3', ':add#2', ':sigmoid#2', ':add', ':sigmoid']}
-  buffer_bytes: 0
-  varying_bytes: 3146248
-  widths: [262144, 1048576, 4194304]
-  held_bytes: 2883584
-  input_elements: 65536
+  graph_size: [40, 10485760, 262144, 0]
+  transient_bytes: [0, 1048580]
 end: of plan

@@ -1,4 +1,4 @@
-format: 4
+format: 5
 budget_bytes: 15423508  # 15.42 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -80,9 +80,6 @@ layout:
     .: [.]
   sections:
     sliced_loss: {sliceable: {':cross_entropy': [8192, 1]}, upcasts: {':cross_entropy': ':to_copy'}}
-  buffer_bytes: 24
-  varying_bytes: 10133512
-  widths: [9437184, 9605376, 10736640]
-  held_bytes: 9607756
-  input_elements: 1728
+  graph_size: [76, 13904640, 9437184, 0]
+  transient_bytes: [393212, 10027012]
 end: of plan

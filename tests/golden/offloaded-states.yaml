@@ -1,4 +1,4 @@
-format: 4
+format: 5
 budget_bytes: 12120446  # 12.12 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -62,9 +62,6 @@ layout:
   sections:
     states: {steps_in_buckets: true}
     offload: {window_bytes: 2084864, drain_at: '3.3', fetch_order: ['3.0:addmm', '2.1:gelu', '2.0:addmm', '1.1:gelu', '1.0:addmm', '0.1:gelu', '0.0:addmm']}
-  buffer_bytes: 0
-  varying_bytes: 11461128
-  widths: [2084864, 5210112, 20840448]
-  held_bytes: 10416128
-  input_elements: 130048
+  graph_size: [20, 26050560, 2084864, 0]
+  transient_bytes: [0, 2605060]
 end: of plan

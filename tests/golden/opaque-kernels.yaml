@@ -1,4 +1,4 @@
-format: 4
+format: 5
 budget_bytes: 4285491  # 4.29 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -56,9 +56,6 @@ layout:
     '{3-5}': [.]
   sections:
     module_checkpoint: {drawing: ['0', '1', '2']}
-  buffer_bytes: 0
-  varying_bytes: 3801608
-  widths: [393216, 1245184, 3997696]
-  held_bytes: 3171008
-  input_elements: 16384
+  graph_size: [36, 8257536, 393216, 0]
+  transient_bytes: [0, 786436]
 end: of plan

@@ -1,4 +1,4 @@
-format: 4
+format: 5
 budget_bytes: 2809943416  # 2.81 GB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -58,9 +58,6 @@ layout:
     '3': ['3:addmm']
   sections:
     offload: {window_bytes: 402653184, fetch_order: ['2.3:addmm', '2.0:addmm', '1.0:addmm', '0.3:addmm', '0.2:dropout', '0.2:dropout.1', '0.0:addmm']}
-  buffer_bytes: 0
-  varying_bytes: 2770396787
-  widths: [402653184, 1308622848, 5234491392]
-  held_bytes: 2717912576
-  input_elements: 25165824
+  graph_size: [16, 5234491392, 402653184, 0]
+  transient_bytes: [301989888, 532414980]
 end: of plan

@@ -1,4 +1,4 @@
-format: 4
+format: 5
 budget_bytes: 4156930  # 4.16 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -61,9 +61,6 @@ layout:
     '{2-3}': ['2']
   sections:
     offload: {window_bytes: 393216, drain_at: '3.1', fetch_order: ['2.3:addmm', '2.0:addmm', '1.3:addmm', '1.2:mul', '1.2:empty_like', '1.0:addmm']}
-  buffer_bytes: 0
-  varying_bytes: 3834376
-  widths: [393216, 1277952, 5111808]
-  held_bytes: 3932160
-  input_elements: 24576
+  graph_size: [16, 5111808, 393216, 0]
+  transient_bytes: [294912, 491524]
 end: of plan

@@ -1,4 +1,4 @@
-format: 4
+format: 5
 budget_bytes: 2653548  # 2.65 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -62,9 +62,6 @@ layout:
     '{0-4}': [.]
   drop_on_return:
     '{1-4}': [inner]
-  buffer_bytes: 0
-  varying_bytes: 2261512
-  widths: [393216, 983040, 3932160]
-  held_bytes: 1966080
-  input_elements: 24576
+  graph_size: [20, 4915200, 393216, 0]
+  transient_bytes: [73728, 491524]
 end: of plan

@@ -1,4 +1,4 @@
-format: 4
+format: 5
 budget_bytes: 29105786  # 29.11 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -86,9 +86,6 @@ layout:
     model.layers.{0-1}: [.]
   sections:
     sliced_loss: {sliceable: {':cross_entropy': [4096, 0]}}
-  buffer_bytes: 48
-  varying_bytes: 23634740
-  widths: [9437184, 9660672, 11695104]
-  held_bytes: 12706660
-  input_elements: 1728
+  graph_size: [76, 17231616, 9437184, 0]
+  transient_bytes: [1605628, 11042820]
 end: of plan

@@ -1,4 +1,4 @@
-format: 4
+format: 5
 budget_bytes: 1583672943  # 1.58 GB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -65,9 +65,6 @@ layout:
     .: {.: Sequential}
   unneeded:
     '3': ['1:gelu', '3:addmm']
-  buffer_bytes: 0
-  varying_bytes: 1583413359
-  widths: [402653184, 1308622848, 5234491392]
-  held_bytes: 1409294848
-  input_elements: 25165824
+  graph_size: [16, 5234491392, 402653184, 0]
+  transient_bytes: [301989888, 704643072]
 end: of plan

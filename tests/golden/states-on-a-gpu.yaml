@@ -1,4 +1,4 @@
-format: 4
+format: 5
 budget_bytes: 235549333  # 235.5 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -93,9 +93,6 @@ layout:
   sections:
     sliced_loss: {sliceable: {':cross_entropy': [65536, 0]}}
     states: {steps_in_buckets: true}
-  buffer_bytes: 48
-  varying_bytes: 184966805
-  widths: [150994944, 151218432, 153252864]
-  held_bytes: 151298048
-  input_elements: 1728
+  graph_size: [94, 165424896, 150994944, 0]
+  transient_bytes: [3145216, 163647488]
 end: of plan

@@ -1,4 +1,4 @@
-format: 4
+format: 5
 budget_bytes: 3563083  # 3.56 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
@@ -47,9 +47,6 @@ layout:
   unneeded: {}
   sections:
     module_checkpoint: {drawing: ['0', '1', '2']}
-  buffer_bytes: 0
-  varying_bytes: 2163208
-  widths: [393216, 1277952, 5111808]
-  held_bytes: 2187968
-  input_elements: 24576
+  graph_size: [16, 5111808, 393216, 0]
+  transient_bytes: [294912, 491524]
 end: of plan

@@ -245,7 +245,7 @@ def test_a_backend_that_cannot_recompute_is_not_silent():
     job.plan("45%", exact=False).apply(job.model)
     with warnings.catch_warnings(record=True, action="always") as caught:
         compiled(job, "whole", "eager").forward()
-    assert any("The compiled code saves more" in str(warning.message) for warning in caught)
+    assert any("over its budget" in str(warning.message) for warning in caught)
 
 
 def test_what_compiled_code_cannot_do_is_named(tmp_path):
@@ -283,11 +283,12 @@ def test_torchs_own_layers_compiled_in_place():
 
 def test_a_function_that_is_compiled_after_planning_is_not_silent():
     job = stack()
-    job.plan("45%", exact=False).apply(job.model)
+    job.plan("min", exact=False).apply(job.model)
     job.forward()
-    job.model[2].forward = torch.compile(job.model[2].forward, backend=UNFUSED)
-    with pytest.warns(PlanWarning, match="A function was compiled after the plan"):
-        job.forward()
+    for block in job.model:
+        block.forward = torch.compile(block.forward, backend=UNFUSED)
+    with pytest.warns(PlanWarning, match="over its budget"):
+        train(job)
 
 
 @pytest.mark.parametrize("backend", [INDUCTOR])

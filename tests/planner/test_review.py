@@ -44,7 +44,7 @@ def test_an_edited_plan_is_priced_truly(planned, old, new, status):
     assert planned("check", "model.py", "plan.yaml", "-o", "priced.yaml")[0] == status
     plan, job = Plan.load("priced.yaml"), models.mlp()
     plan.apply(job.model)
-    with pytest.warns(PlanWarning, match="exceed the budget") if status else nullcontext():
+    with pytest.warns(PlanWarning, match="over its budget") if status else nullcontext():
         assert train(job).peak == pytest.approx(plan.predicted_peak_bytes, rel=0.01)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from cost_models.hardware import Hardware
 from cost_models.roofline import fetch_seconds, offload_seconds
 
-from ...ir.graph import NEVER, ModuleCall, Storage, Trace, costs_of, ops_of
+from ...ir.graph import NEVER, ModuleCall, Storage, Trace, costs_of, forward_at, ops_of
 from ...ir.problem import Profile
 from ...lower.fixed import freed_without_our_saves
 from ..sliced_loss import SLICED_LOSS
@@ -74,7 +74,7 @@ def estimates_of(trace: Trace, hardware: Hardware) -> list[ModuleEstimate]:
             op_index
             for save in saves
             for op_index in save.unpacked
-            if op_index >= trace.backward_start
+            if op_index >= forward_at(trace, start).backward_start
         ]
         if not unpacks:
             continue

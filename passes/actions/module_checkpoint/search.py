@@ -154,11 +154,7 @@ class ModuleSearch(Search):
             host = space.host_budget and max(0, space.host_budget - sum(o.host_bytes for o in sent))
             apart = sum(o.copy_seconds for o in sent)
             apart += sum(len(o.reruns) for o in estimates) * space.hardware.region_seconds
-            trace = replace(
-                trace,
-                added_seconds=trace.wrapped_seconds + apart,
-                earlier_output_bytes=space.trace.earlier_output_bytes,
-            )
+            trace = replace(trace, added_seconds=trace.wrapped_seconds + apart)
             space = replace(space, trace=trace, host_budget=host)
         own = ModuleOptions(self.estimates, lists_blocks=self._modules_only)
         space = replace(space, options={**space.options, MODULE_CHECKPOINT: own})

@@ -93,7 +93,7 @@ class TracedRegions(Matcher):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if not torch.is_grad_enabled():
+        if not (torch.is_grad_enabled() and self._observer.builder.phase == "forward"):
             return function(*args, **kwargs)
         builder, saves = self._observer.builder, self._saves
         start, rng, root = builder.op_index, RngState.now(), (module, args, kwargs)
@@ -147,7 +147,7 @@ class _Again:
 def _why_not_twice(op: Op, op_indices: range, observer: Observer) -> str | None:
     if any(not storage.made_by_step or storage.born < op_indices.start for storage in op.writes):
         return "it writes to a buffer or to its input"
-    if any(storage.must_keep is REBOUND for storage in op.reads):
+    if any(storage.rebound is not None for storage in op.reads):
         return REBOUND
     if op.side_stream:
         return "it runs on another CUDA stream than the step's"

@@ -61,7 +61,9 @@ class Offload(SavedTensorAction):
         found = [] if pinned & {None, OUTPUT} else [Variant(_Copies(are_allowed=False))]
         if self in space.allowed:
             overlapped = _Copies(True, None, int(_LARGEST_WINDOW * baseline.peak))
-            found += [Variant(overlapped, spends_memory=True), Variant(_Copies())]
+            if len(space.trace.forwards) == 1:  # The window is simulated over just one.
+                found.append(Variant(overlapped, spends_memory=True))
+            found.append(Variant(_Copies()))
         return found
 
     def variant_in(self, plan: PlanData, space: SearchSpace) -> _Copies:

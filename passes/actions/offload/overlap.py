@@ -22,7 +22,7 @@ def add_overlap(
     action: SavedTensorAction, lowered: Lowered, choices: Choices, outcome: Outcome
 ) -> None:
     problem, window = lowered.problem, lowered.window
-    clock, forward_end = (lowered.clock / 1e9).tolist(), lowered.trace.forward_end
+    clock, forward_end = (lowered.clock / 1e9).tolist(), lowered.forward.op_indices.stop
     starts = {}  # Node -> the op index, and the order within it, at which its copy starts.
     offloaded = (n for n, choice in enumerate(choices) if choice.action is action)
     for node in offloaded:  # Also those of a dead branch, which never come back.
@@ -72,7 +72,7 @@ def _leave(
         leaving.append((number, link_free))
         drain(window, op_index)
     # Free the last copies at the first change of module after they should be done.
-    end, changes = lowered.trace.forward_end, lowered.changes_of_scope
+    end, changes = lowered.forward.op_indices.stop, lowered.changes_of_scope
     last = max((op_index for op_index, _ in starts.values()), default=end)
     op_index = next((t for t in changes if t > last and clock[t] + stalled >= link_free), end)
     drain(0, op_index)

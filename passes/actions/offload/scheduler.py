@@ -103,7 +103,10 @@ class _OnDevice:
     """For what `host_budget` has no room for. The forward and replays may overwrite their own."""
 
     def __init__(self, storage: UntypedStorage) -> None:
-        self.unpack = storage.clone().clone
+        self._storage = storage.clone()
+
+    def unpack(self) -> UntypedStorage:
+        return self._storage.clone()
 
 
 class Offloaded:

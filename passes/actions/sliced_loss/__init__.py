@@ -109,7 +109,7 @@ class LossSlicing(Transform):
                 **own,
             )
 
-        return [decision(s) for s in self.sites(space.trace) if s.in_forward and s.backward]
+        return [decision(s) for s in self.sites(space.trace) if s.in_forward and s.backwards]
 
     def section(self, solution: Solution) -> Losses:
         sites = [s for s in self.sites(solution.lowered.trace) if s.in_forward and not s.refusal]

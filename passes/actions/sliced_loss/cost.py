@@ -9,7 +9,7 @@ from torch import fx
 from cost_models.hardware import Hardware
 from cost_models.roofline import checksum_seconds
 
-from ...ir.graph import Save, Storage, Trace, add_placeholder, copy_of, op_nodes, ops_of
+from ...ir.graph import NEVER, Save, Storage, Trace, add_placeholder, copy_of, op_nodes, ops_of
 from .kernel import has_shifts, slice_rows
 from .sites import LossSite
 
@@ -66,35 +66,47 @@ def _slice(
     graph: fx.Graph, site: LossSite, logits: Storage, redone: list[Storage], rows: int, on_cpu: bool
 ) -> None:
     metas = [node.meta for node in op_nodes(graph)]
-    start, first, last = site.forward.start, site.backward[0], site.backward[-1]
+    start, firsts = site.forward.start, [backward[0] for backward in site.backwards]
+    made = [storage for op_index in site.forward for storage in metas[op_index]["op"].makes]
+    own = [save for storage in made for save in storage.saves]
+    retained = (save.released for save in own if save.unpacked and save.released < NEVER)
+    released = max([site.backwards[-1][-1] + 1, *retained])
 
     def set_scratch(op_index: int, nbytes: float) -> None:
         metas[op_index]["cost"] = metas[op_index]["cost"]._replace(scratch_bytes=math.ceil(nbytes))
 
-    for op_indices in (site.forward, site.backward):
+    for op_indices in (site.forward, *site.backwards):
         for op_index in op_indices:
             set_scratch(op_index, 0)
             for storage in metas[op_index]["op"].makes:
                 if storage.freed <= op_indices[-1] + 1:
                     storage.nbytes, storage.saves = 0, []
-                elif op_index >= first:
-                    storage.born = first  # The gradient of the logits is filled slice by slice.
+                elif op_indices is not site.forward:
+                    storage.born = op_indices[0]  # The logits' gradient is filled slice by slice.
     for storage in redone:  # The nodes that saved these are bypassed, and go with them.
-        storage.saves = [save for save in storage.saves if not first <= save.released <= last + 1]
+        storage.saves = [save for save in storage.saves if not _is_for(save, site)]
     logits.freed = max(logits.freed, site.forward.stop)
     if site.upcast:  # What stands for it holds the logits instead.
         redone[0].nbytes, logits.freed = 0, max(logits.freed, redone[0].freed)
-    logits.saves = [*logits.saves, Save(start, site.in_forward, last + 1, [first])]
+    logits.saves = [*logits.saves, Save(start, site.in_forward, released, firsts)]
     share, widest = min(1.0, (rows + 1) / site.shape[0]), math.prod(site.shape) * site.itemsize
     casts = logits.nbytes < widest
     set_scratch(start, 2 * share * widest)
     # One slice's log-probabilities and their gradient, and a third to cast or weight it.
     slices = 3 if casts or site.smooths_by_weight else 2
     narrow = logits.nbytes if casts and not has_shifts(on_cpu, len(site.shape)) else 0
-    set_scratch(first, share * (slices * widest + narrow))
+    for first in firsts:
+        set_scratch(first, share * (slices * widest + narrow))
     labels = math.prod(site.shape) // site.shape[1]
-    bookkeeping = Storage(_BYTES_PER_LABEL * labels, "temporaries", start, last + 1)
+    bookkeeping = Storage(_BYTES_PER_LABEL * labels, "temporaries", start, released)
     add_placeholder(graph, bookkeeping)
+
+
+def _is_for(save: Save, site: LossSite) -> bool:
+    times = save.released, *save.unpacked
+    return any(
+        own[0] <= t <= own[-1] + (t == save.released) for own in site.backwards for t in times
+    )
 
 
 def _redo_seconds(trace: Trace, site: LossSite, hardware: Hardware) -> float:

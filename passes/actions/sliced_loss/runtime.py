@@ -57,10 +57,10 @@ class _InTraining:
     """No cross-entropy is recorded, whether it is sliced or not."""
 
     def __init__(self, losses: SlicedLosses, recorder: Recorder) -> None:
-        self._losses, self._scopes, self._fallbacks = (
+        self._losses, self._scopes, self._departures = (
             losses,
             recorder.scopes,
-            recorder.tape.fallbacks,
+            recorder.tape.departures,
         )
         self._pause_recorder = recorder.paused
         classes = {slicing.classes for slicing in losses.slicings.values() if slicing.links}
@@ -85,7 +85,7 @@ class _InTraining:
         if name not in self._losses.spared:
             return None
         self._scopes.name_op("to_copy")
-        on_read = partial(self._fallbacks.append, f"{name} is read by more than the loss")
+        on_read = partial(self._departures.append, f"{name} is read by more than the loss")
         with self._pause_recorder():
             return DeferredUpcast.apply(logits, on_read)
 
@@ -97,10 +97,10 @@ class _InTraining:
             return None
         links = links[: slicing.links]
         if refusal := why_not_sliced(call, links):
-            self._fallbacks.append(f"{name} is not sliced, since {refusal}")
+            self._departures.append(f"{name} is not sliced, since {refusal}")
             return None
         if len(links) < slicing.links:
-            self._fallbacks.append(f"{name} gets its logits by another way than in the sample")
+            self._departures.append(f"{name} gets its logits by another way than in the sample")
         return sliced(call, links, slicing.rows or default_rows(len(call.scores)))
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from ...introspect.tensors import shape_of
@@ -41,7 +42,8 @@ class LossSite:
     """Why it cannot be sliced."""
     redone: list[Storage] = field(default_factory=list)
     """The results of the upcast and `log_softmax` between those logits and the call."""
-    backward: list[int] = field(default_factory=list)
+    backwards: list[list[int]] = field(default_factory=list)
+    """Its op indices in each backward pass."""
     upcast: str = ""
     """The node of an upcast that nothing but the loss reads, so that slicing spares it."""
 
@@ -107,12 +109,13 @@ class LossSites(Matcher):
                 self._follow(site, min(own, key=sequence_number), links, users) if own else []
             )
             numbers = {sequence_number(node) for node in (*own, *bypassed)}
-            mine = [at for at, (number, _, _) in enumerate(runs) if number in numbers]
-            for at in mine:
+            ran = (at for at, run in enumerate(runs) if run.number in numbers)
+            for _, group in groupby(ran, lambda at: runs[at].backward):
+                *first, last = group
                 # The sums of gradients that follow a node belong to it, except after the last.
-                site.backward += range(
-                    runs[at][1], runs[at][2] if at == mine[-1] else runs[at + 1][1]
-                )
+                op_indices = [t for at in first for t in range(runs[at].start, runs[at + 1].start)]
+                op_indices += range(runs[last].start, runs[last].end)
+                site.backwards += filter(None, [op_indices])
             site.refusal = site.refusal or self._refusal(site)
             if site.in_forward and not site.refusal and self._only_the_loss_reads(site):
                 site.upcast = site.redone[0].name
@@ -142,10 +145,10 @@ class LossSites(Matcher):
         if len(site.redone) != 1 or (upcast := site.redone[0]) not in self._upcasts:
             return False
         is_shared = any(op.op_index not in site.forward for op in readers_of(upcast))
-        return upcast.freed <= site.backward[0] and not (is_shared or upcast.no_recompute)
+        return upcast.freed <= site.backwards[0][0] and not (is_shared or upcast.no_recompute)
 
     def _refusal(self, site: LossSite) -> str | None:
-        if not site.backward:
+        if not site.backwards:
             return "no gradient flows through it"
         if site.needs_softmax and not site.redone:
             return "its log-probabilities are used elsewhere, or made in another module"

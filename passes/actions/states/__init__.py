@@ -96,7 +96,7 @@ class StateOffloading(Transform):
             nodes = [node._replace(allowed=(node.name in offloaded,)) for node in nodes]
         if not (nodes or update):
             return lowered
-        forward = int(lowered.clock[space.trace.backward_start]) / 1e9
+        forward = int(lowered.clock[space.trace.forwards[0].backward_start]) / 1e9
         compute = forward, lowered.step_seconds - forward
         states = LoweredStates(nodes, space.hardware, update, accumulates, compute)
         return replace(lowered, lasting=states)

@@ -57,7 +57,8 @@ class StateMatcher(Matcher):
                 record.group, record.settled = node_name(blocks[leaf], GRADIENTS), settled
         for parameter in filter(is_plain, blocks):
             record = self._builder.record_of(parameter)
-            record.group = record.group or node_name(blocks[parameter], WEIGHTS)
+            if not record.made_by_step:
+                record.group = record.group or node_name(blocks[parameter], WEIGHTS)
         for count, tensor in enumerate(find_tensors(step.output), 1):
             if is_plain(tensor) and tensor.grad_fn:
                 record = self._builder.record_of(tensor)

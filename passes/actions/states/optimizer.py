@@ -15,7 +15,7 @@ from ...ir import PathLike
 from ...ir.errors import PlannerError
 from ...ir.graph import ops_of
 from ...lower import SearchSpace
-from ...step.optimizers import Optimizers
+from ...step.optimizers import Optimizers, held_by, instances
 from ...step.workload import Workload
 from ...trace.optimizer import in_turn, trace_optimizer
 from . import STATES, StateOptions
@@ -51,7 +51,12 @@ def check_states_can_leave(
 def _describe_update(
     optimizers: Optimizers, whole: OptimizerMemory, workload: Workload, hardware: Hardware
 ) -> Update:
-    updates = [_update_of_one(each, whole, workload, hardware) for each in optimizers]
+    held = held_by(instances(optimizers))
+    rest: list[Tensor] = [
+        p for p in workload.model.parameters() if p.requires_grad and id(p) not in held
+    ]
+    own = [each for each in optimizers if rest or not isinstance(each, str)]
+    updates = [_update_of_one(each, rest, whole, workload, hardware) for each in own]
     split = [update.in_buckets for update in updates if update.in_buckets]
     return Update(
         state={b: [n for update in updates for n in update.state[b]] for b in updates[0].state},
@@ -62,10 +67,15 @@ def _describe_update(
 
 
 def _update_of_one(
-    optimizer: str | Optimizer, whole: OptimizerMemory, workload: Workload, hardware: Hardware
+    optimizer: str | Optimizer,
+    trained: list[Tensor],
+    whole: OptimizerMemory,
+    workload: Workload,
+    hardware: Hardware,
 ) -> Update:
+    """`trained` are the parameters that a name stands for."""
     kind, blocks = hardware.kind, blocks_of(workload.model)
-    trained: list[Tensor] = [p for p in workload.model.parameters() if p.requires_grad]
+    count = sum(parameter.requires_grad for parameter in workload.model.parameters())
     if optimizer == "adafactor" and trained:
         optimizer = Adafactor(trained)
     if isinstance(optimizer, str):
@@ -91,7 +101,7 @@ def _update_of_one(
 
     return Update(
         state={b: [n for p in members for n in sizes.get(p, ())] for b, members in blocks.items()},
-        in_buckets=with_clipping(split, len(trained), kind) if can_split else None,
+        in_buckets=with_clipping(split, count, kind) if can_split else None,
         bucket_bytes=largest(lambda p: [p.nbytes]),
         bucket_state_bytes=largest(lambda p: sizes.get(p, ())),
     )

@@ -133,7 +133,7 @@ def plan_for(folder, budget="25%", make=AdamW, **options):
 
 def fetching(plan):
     """As on a GPU, where states are copied in for their use. Only there is the room planned."""
-    return plan.model_copy(update={"notes": ("fetching",)})
+    return plan.model_copy(update={"notes": ("fetching",), "budget_bytes": 10**9})
 
 
 @pytest.fixture(autouse=True)

@@ -100,18 +100,9 @@ def test_evaluation_gets_the_sliced_loss(context):
     assert used <= 1 and not warned and losses[:2] == losses[2:]
 
 
-@pytest.mark.parametrize(
-    ("change", "options", "message"),
-    [
-        (lambda model: model.double(), {}, "float32 weights, and this model has float64"),
-        (lambda model: model.register_buffer("queue", torch.ones(10**5)), {}, "0 B of buffers"),
-        (lambda model: None, {"hardware": "h100"}, "for cuda, and this model has cpu"),
-    ],
-)
-def test_apply_warns_of_another_model_than_was_assumed(change, options, message):
-    plan = (job := mlp()).plan("100%", **options)
-    change(job.model)
-    with pytest.warns(PlanWarning, match=message):
+def test_apply_warns_of_another_device_than_was_assumed():
+    plan = (job := mlp()).plan("100%", hardware="h100")
+    with pytest.warns(PlanWarning, match="for cuda, and this model has cpu"):
         plan.apply(job.model)
 
 
@@ -183,7 +174,7 @@ def test_any_mix_on_any_later_batch_is_exact_and_fits_or_warns(number):
 
     used, warned = outcome(build, rng.choice(["min", "min", "100%", "150%"]), change)
     assert used <= 1 or warned, (used, sample, later, build().model.kinds)
-    assert used > 0.5 or not warned, (used, sample, later, build().model.kinds, warned)
+    assert used > 0.97 or not warned, (used, sample, later, build().model.kinds, warned)
 
 
 def test_sizing_up_a_forward_takes_no_memory():

@@ -203,16 +203,16 @@ def test_other_batch_sizes_stay_exact(rows):
 def test_a_step_that_holds_more_than_planned_warns_once(budget):
     model = planned(noisy(), budget=budget)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        model(data(rows=ROWS)), model(data(rows=ROWS // 2))
-        assert not caught
-        model(data(rows=2 * ROWS)), model(data(rows=3 * ROWS))
+        for rows in (ROWS, ROWS // 2, 2 * ROWS, 3 * ROWS):
+            model(data(rows=rows))
+            assert bool(caught) == (rows > ROWS)
     assert [(w.category, w.filename) for w in caught] == [(PlanWarning, __file__)]
 
 
 def test_a_heavier_branch_warns_even_where_nothing_is_recomputed():
     model = planned(network(), budget="100%")
     model[2].twist = lambda layer, h: h.exp().sigmoid()
-    with pytest.warns(PlanWarning, match="another path"):
+    with pytest.warns(PlanWarning, match="in 26 ops, where the planned one makes .* in 24"):
         model(data())
 
 

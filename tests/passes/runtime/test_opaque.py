@@ -94,7 +94,7 @@ def test_a_kernel_on_an_untraced_path_is_exact_or_loud(kernel):
     for layer in model:
         layer.twist = edits_a_result(kernel)
     if kernel is through_numpy:
-        with pytest.warns(match="another path"):
+        with pytest.warns(match="over its budget"):
             one_step(model, 0), one_step(plain, 0)
         assert torch.equal(model[0].expand.weight.grad, plain[0].expand.weight.grad)
     else:

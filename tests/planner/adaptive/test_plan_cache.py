@@ -8,7 +8,6 @@ import pytest
 from planner.adaptive.plan_cache import CachedPlan, PlanCache
 from planner.adaptive.signature import Signature, volume
 
-NO_TRACE = SimpleNamespace(trace=SimpleNamespace(graph=SimpleNamespace(nodes=[])))
 DRAWS = {
     "uniform": lambda draw, step: ((8, draw.randint(1, 4096)),),
     "ascending": lambda draw, step: ((8, 1 + step // 3),),
@@ -18,20 +17,24 @@ DRAWS = {
 }
 
 
+def fits(entry):
+    return True
+
+
 def run(shapes):
     """The cache, and for each call its size and that of its plan."""
-    calls = [Signature(None, sizes, (), {"step": step}) for step, sizes in enumerate(shapes)]
+    calls = [Signature(None, sizes) for sizes in shapes]
     cache, used = PlanCache(calls[0]), []
     for call in calls:
-        if not cache.fastest(call, 0) or cache.deserves_a_closer_plan(call, 0):
-            target = next(cache.targets(call, 0), call)
+        if not cache.fastest(call, fits) or cache.deserves_a_closer_plan(call, fits):
+            target = next(cache.targets(call, fits), call)
             size = volume(target.sizes)
             plan = SimpleNamespace(
                 predicted_overhead=size, baseline_peak_bytes=size, budget_bytes=1
             )
-            cache.add(CachedPlan(target, plan, NO_TRACE, True, 0))
+            cache.add(CachedPlan(target, plan, None, None, None, None))
         cache.note(call)
-        used.append((volume(call.sizes), volume(cache.fastest(call, 0).call.sizes)))
+        used.append((volume(call.sizes), volume(cache.fastest(call, fits).call.sizes)))
     return cache, used
 
 

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, AdamW
 
-from planner import BudgetError, Plan, PlannerError, PlanWarning, within
+from planner import BudgetError, Plan, PlannerError, within
 from tests.meter import allocator_peak, assert_same, mean_square, seed, state_of, states_in
 
 
@@ -136,7 +136,7 @@ def test_accumulation_is_noticed():
 
 
 @pytest.mark.slow
-def test_a_number_that_matters_gets_plans_and_a_counter_does_not():
+def test_a_counter_among_the_arguments_causes_no_plans():
     def story(within):
         class Learner:
             model, losses = net(1), []
@@ -151,11 +151,11 @@ def test_a_number_that_matters_gets_plans_and_a_counter_does_not():
 
         learner = Learner()
         for step in range(20):
-            update(learner.loss(rows(1000), step, 6 if step == 15 else 1), learner.optimizer)
+            update(learner.loss(rows(1000), step, 6), learner.optimizer)
         assert len(learner.losses) == 20
         return learner.loss, learner.model
 
-    assert len(holds(story).plans) == 5
+    assert len(holds(story).plans) == 1
 
 
 def test_models_that_only_running_shows(monkeypatch):
@@ -218,14 +218,6 @@ def test_the_first_call_is_refused_and_a_later_one_warns():
     (warning,) = caught
     assert "No plan fits this batch (input float32[4000x16])" in str(warning.message)
     assert loss_of.plan.predicted_peak_bytes == refusal.value.min_budget_bytes
-
-
-def test_two_calls_before_one_backward_warn():
-    model = net()
-    loss_of = within("60%")(lambda x: mean_square(model(x)))
-    first = loss_of(rows(1000))
-    with pytest.warns(PlanWarning, match="one call at a time"):
-        (first + loss_of(rows(1000))).backward()
 
 
 @pytest.mark.slow

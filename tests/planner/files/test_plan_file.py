@@ -37,7 +37,7 @@ def test_a_saved_plan_loads_whole(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["plan.yaml"]
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
 def test_each_format_still_opens_and_holds(version):
     old, job = Plan.load(SAMPLES / f"plan-format-{version}.yaml"), models.mlp()
     assert old.predicted_peak_bytes <= old.budget_bytes == 3_000_000
@@ -114,7 +114,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (lambda text: text.replace("end: of plan", "end: !!set x"), "line"),
         (lambda text: "- a list", "one YAML mapping"),
         (lambda text: text[: text.index("layout:")], "cut short"),
-        (lambda text: text.replace("format: 4", "format: 99"), "Upgrade"),
+        (lambda text: text.replace("format: 5", "format: 99"), "Upgrade"),
         (lambda text: text.replace("action: keep", "action: kep", 1), "'kep'"),
         (lambda text: text + "budget_bytes: 5\n", "'budget_bytes' is repeated"),
         (lambda text: text.replace("{0-11}", "{0-99999999999}"), "enormous range"),

@@ -5,6 +5,7 @@ import torch
 
 from planner import plan_trainer
 from tests.meter import Job, assert_same, seed, train
+from tests.planner.adaptive.test_loops import stepping_in_hooks
 from tests.planner.integrations.test_trainers import examples, pad, run_trainer
 
 hf = pytest.importorskip("transformers")
@@ -105,3 +106,43 @@ def test_a_model_that_returns_logits_and_loss_needs_no_loss_fn():
     plan.apply(job.model)
     assert 0.97 * plan.budget_bytes < train(job).peak <= plan.budget_bytes
     assert "returns no loss" not in str(plan)
+
+
+def detr():
+    seed(0)
+    backbone = {"model_type": "resnet", "embedding_size": 16, "hidden_sizes": [16, 32]}
+    backbone |= {"depths": [1, 1], "out_features": ["stage2"]}
+    stacks = {f"{side}coder_{size}": 2 for side in ("en", "de") for size in ("layers", "ffn_dim")}
+    config = hf.DetrConfig(backbone_config=backbone, d_model=32, num_queries=50, **stacks)
+    return hf.DetrForObjectDetection(config)
+
+
+def scene(boxes):
+    labels = {"class_labels": torch.ones(boxes).long(), "boxes": torch.rand(boxes, 4) / 2 + 0.1}
+    return {"pixel_values": torch.randn(3, 64, 64), "labels": labels}
+
+
+def scenes(rows):
+    pixels = torch.stack([row["pixel_values"] for row in rows])
+    return {"pixel_values": pixels, "labels": [row["labels"] for row in rows]}
+
+
+def test_a_detector_whose_loss_reads_values_is_planned_again_within_the_least_budget(tmp_path):
+    pytest.importorskip("scipy")
+
+    def build():
+        arguments = hf.TrainingArguments(tmp_path, **QUIET | {"max_steps": 3})
+        return hf.Trainer(detr(), arguments, scenes, [scene(1 + n % 5) for n in range(12)])
+
+    planned_and_plain(build, "min")
+
+
+def test_a_layer_wise_optimizer_that_the_trainer_hides(tmp_path):
+    def build():
+        model = llama()
+        stepping_in_hooks(model.parameters())
+        idle = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))])
+        arguments = hf.TrainingArguments(tmp_path, **QUIET)
+        return hf.Trainer(model, arguments, pad, examples()[-4:] * 2, optimizers=(idle, None))
+
+    planned_and_plain(build, "70%")

@@ -1,0 +1,83 @@
+"""What a model has on the device between its steps."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ...devices.base import Device
+from ...introspect.tensors import find_tensors, storages_of
+from ...torch_compat.modules import buffers_of, parameters_of
+
+
+class Resident(NamedTuple):
+    """In bytes, at a call. It is found in each step, so a tensor that is shared counts twice."""
+
+    weights: int
+    trained: int
+    """The part of the weights that requires a gradient."""
+    gradients: int
+    idle_gradients: int
+    """Those of weights that are frozen now."""
+    buffers: int
+    optimizer_state: int
+    outputs: int = 0
+    """Earlier ones, which the loop still holds."""
+    others: int = 0
+    """On an accelerator, whatever else the loop has put there."""
+    graphs: int = 0
+    """Not bytes: how many earlier calls have a graph that no backward has freed."""
+
+
+class Tables:
+    """The dicts in which modules keep their tensors. They show one that is replaced later."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._parameters = list(filter(None, map(parameters_of, modules)))
+        self._buffers = list(map(buffers_of, modules))
+
+    def parameters(self) -> list[nn.Parameter]:
+        return _in(self._parameters)
+
+    def tensors(self, optimizers: Iterable[Optimizer]) -> Iterator[Tensor]:
+        yield from (parameters := self.parameters())
+        yield from gradients_of(parameters)
+        yield from _in(self._buffers)
+        yield from find_tensors([optimizer.state for optimizer in optimizers])
+
+    def resident(self, optimizers: Iterable[Optimizer], device: Device) -> Resident:
+        parameters = self.parameters()
+        trained = [p for p in parameters if p.requires_grad]
+        gradients = gradients_of(parameters)
+        idle = gradients_of(p for p in parameters if not p.requires_grad) if gradients else ()
+        state = [t for each in optimizers for own in each.state.values() for t in _state_in(own)]
+        parts = parameters, trained, gradients, idle, _in(self._buffers), state
+        return Resident(*(bytes_of(tensors, device) for tensors in parts))
+
+
+def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [gradient for p in parameters if p.is_leaf and (gradient := p.grad) is not None]
+
+
+def bytes_of(tensors: Iterable[Tensor], device: Device) -> int:
+    on_host, total = device.kind.is_host, 0
+    for tensor in tensors:
+        if tensor.is_cpu is not on_host:
+            continue
+        if type(tensor) in (nn.Parameter, Tensor) and tensor.layout is torch.strided:
+            total += tensor.nbytes
+        else:
+            total += sum(storage.nbytes() for storage in storages_of(tensor))
+    return total
+
+
+def _in(tables: list[dict[str, Any]]) -> list[Any]:
+    return [tensor for table in tables for tensor in table.values() if tensor is not None]
+
+
+def _state_in(own: Any) -> Iterable[Tensor]:
+    if type(own) is dict and all(type(value) is Tensor for value in own.values()):
+        return own.values()
+    return find_tensors(own)
