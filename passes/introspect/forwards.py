@@ -65,9 +65,10 @@ class Forwards:
             return
         path = self._paths.get(id(module))
         is_ours = in_backward() or vars(_ACTIVE).get("forwards") is self
-        # Checkpoints and reversible layers run a model's parts again, and hold little for long.
+        # Checkpoints and reversible layers run a model's blocks again, and hold little for long.
         is_a_rerun = isinstance(running_node(), torch.autograd.function.BackwardCFunction)
-        if path and is_ours and not (active_pack_hook() or (is_a_rerun and "." in path)):
+        is_a_rerun = is_a_rerun and any(map(str.isdecimal, (path or "").split(".")))
+        if path and is_ours and not (active_pack_hook() or is_a_rerun):
             self.is_in_one, self._ends_with = True, module if in_backward() else None
             self.on_begin()
 

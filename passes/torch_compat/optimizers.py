@@ -66,4 +66,14 @@ def step_replaced(
 
 
 def post_accumulate_hooks(parameter: Tensor) -> list[Callable[..., Any]]:
-    return list((parameter._post_accumulate_grad_hooks or {}).values())
+    """With one that does as `_apply_optimizer_in_backward`, whose own hook cannot be read."""
+    hooks = list((parameter._post_accumulate_grad_hooks or {}).values())
+    if optimizers := getattr(parameter, "_in_backward_optimizers", None):
+        hooks.append(functools.partial(_step_and_clear, optimizers))
+    return hooks
+
+
+def _step_and_clear(optimizers: list[Optimizer], parameter: Tensor) -> None:
+    for optimizer in optimizers:
+        optimizer.step()
+    parameter.grad = None

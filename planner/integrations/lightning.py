@@ -63,10 +63,10 @@ class _Hooks:
         return self._planner.plans
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
-        if not module.automatic_optimization or isinstance(batch, Iterator):
+        if isinstance(batch, Iterator):
             raise PlannerError(
-                "A training_step that runs backward or loads batches itself cannot be planned as a "
-                "whole. Use optimize and apply on the network inside the module."
+                "A training_step that loads batches itself cannot be planned as a whole. "
+                "Use optimize and apply on the network inside the module."
             )
         self._undo.close()
         training_step = module.training_step
@@ -84,7 +84,10 @@ class _Hooks:
         @functools.wraps(training_step)
         def planned(batch: Any, *args: Any, **kwargs: Any) -> Any:
             # Lightning clears gradients after the forward, and its loader may be a batch ahead.
-            known = {"optimizer": trainer.optimizers[0], "grad_accumulation": True}
+            known = {
+                "optimizer": trainer.optimizers,
+                "grad_accumulation": module.automatic_optimization,
+            }
             silent = [(Slot(vars(module), "log", module.log), _no_log)]
             loop = Loop({"model": module}, known, 1, lambda: replaced(silent))
             return self._planner.step(

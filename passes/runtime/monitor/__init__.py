@@ -58,7 +58,8 @@ class Monitor:
         """Those that have been seen to update any of its weights."""
         self.tables, self.meter = Tables([]), Meter(device_at("cpu"))
         self._outputs = LiveStorages(self.meter.device)
-        self._steps: weakref.WeakSet[Step] = weakref.WeakSet()
+        self.graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
+        """Those that no backward has freed."""
         self._last: Step | None = None
         self._hooks = ExitStack()
         self.close = weakref.finalize(self, self._hooks.close)
@@ -94,9 +95,8 @@ class Monitor:
             self._hooks.enter_context(_watching_optimizers)
             _WATCHING.add(self)
         input_bytes = bytes_of(tensors_of_batch(inputs), self.meter.device)
-        step = self._last = Step(self, record, input_bytes, checked, on_change)
-        self._steps.add(step)
-        return step
+        self._last = Step(self, record, input_bytes, checked, on_change)
+        return self._last
 
     def note_output(self, output: Any, inputs: Any) -> None:
         """The loop may go on holding it."""
@@ -110,15 +110,14 @@ class Monitor:
         self.meter.note_storages(self._outputs.storages())
 
     def graphs_alive(self) -> int:
-        return sum(bool(step.graphs) for step in self._steps)
-
-    def graphs(self) -> list[Graph]:
-        return [graph for step in self._steps for graph in step.graphs]
+        """Of how many calls."""
+        return len({graph.step for graph in self.graphs})
 
     def unmeasured_bytes(self) -> int:
         """What the graphs hold that the meter has not been shown."""
-        graphs = self.graphs() if len(self._steps) > 1 else ()
-        return sum(graph.held_bytes for graph in graphs if graph.is_whole and not graph.is_measured)
+        return sum(
+            graph.held_bytes for graph in self.graphs if graph.is_whole and not graph.is_measured
+        )
 
     def before_update(self, optimizer: Optimizer) -> None:
         if self._last:

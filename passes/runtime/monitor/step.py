@@ -115,8 +115,7 @@ class Step:
         *nbytes, _, graphs = record.resident
         self._resident = [-(-n // self._part) for n in (*nbytes, input_bytes)]
         self._kind = graphs, monitor.last_graphs_in_backward
-        self.graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
-        """Those that no backward has freed."""
+        self._graphs = monitor.graphs
         self.is_measured = False
         self._first_node, self._followed = next_sequence_number(), set[int]()
         self._newest = 0
@@ -157,7 +156,7 @@ class Step:
             graph = Graph(self, own, self._first_node, is_returned)
             for node in set(nodes).intersection(tensor.grad_fn for tensor in outputs):
                 node.register_prehook(graph)
-            self.graphs.add(graph)
+            self._graphs.add(graph)
             if self._needs_measuring(graph):
                 self._measure(graph, nodes, tensors_of_batch(inputs), outputs)
                 self._add_what_cannot_be_seen(graph)
@@ -178,7 +177,7 @@ class Step:
             if not graph.is_measured and self._needs_measuring(graph):
                 self._measure(graph, nodes_from([running_node()], graph.first_node), (), [])
         else:
-            self.graphs.discard(graph)
+            self._graphs.discard(graph)
         measured = (graph.sizes, graph.held_bytes) if graph.is_measured else None
         after_backward(partial(self._after_backward, measured))
 
@@ -274,7 +273,8 @@ class Step:
         in_forward, in_backward = (int(growth * nbytes) for nbytes in layout.transient_bytes)
         unfolded = record.size.unfolded_bytes - int(growth * planned.unfolded_bytes)
         # The loop may let go of earlier outputs and graphs when this one is returned.
-        graphs = monitor.graphs() if (monitor := self._monitor()) else ()
-        earlier = record.resident.outputs + sum(g.held_bytes for g in graphs if g is not graph)
+        earlier = record.resident.outputs + sum(
+            g.held_bytes for g in self._graphs if g is not graph
+        )
         extra = max(in_forward, in_backward - earlier)
         self.sample((), extra + (max(0, unfolded) if planned.nodes else 0))

@@ -9,9 +9,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.nn import functional as F
 from torch.optim import SGD, AdamW, RMSprop
 
+from passes.introspect.modules import on_module_calls
+from passes.runtime.monitor.step import Step
 from planner import PlanWarning, within
 from tests.meter import assert_same, mean_square, peaks_of_steps, seed, state_of
 from tests.planner.adaptive.test_within import net, rows, unplanned, update
@@ -150,6 +153,14 @@ def optimizers_that_nobody_names_step_in_backward(within):
     """All gradients at once would not fit."""
     model = nn.Sequential(net(6), *(nn.Linear(n, 128) for n in (16, *[128] * 12)))
     stepping_in_hooks(model.parameters())
+    loss_of = within()(lambda x: mean_square(model(x)))
+    return model, lambda number: loss_of(rows(400)).backward()
+
+
+@loop(0.8)
+def torchs_own_optimizer_in_backward(within):
+    model = nn.Sequential(net(6), *(nn.Linear(n, 128) for n in (16, *[128] * 12)))
+    _apply_optimizer_in_backward(RMSprop, model.parameters(), {})
     loss_of = within()(lambda x: mean_square(model(x)))
     return model, lambda number: loss_of(rows(400)).backward()
 
@@ -366,3 +377,27 @@ def test_a_loop_that_no_plan_can_hold_warns():
             (slope,) = torch.autograd.grad(loss_of(x), x, create_graph=True)
             mean_square(slope).backward()
             model.zero_grad()
+
+
+@pytest.mark.parametrize("share", [0.9, 2])
+def test_a_forward_that_falls_back_is_exact_and_holds_less(share, monkeypatch):
+    """Only CUDA's allocator can set that off, and the stand-in for it computes no values."""
+
+    def guarding(step, paths, fall_back):
+        def check(module, args):
+            if paths.get(id(module)) == "model.1":
+                fall_back()
+
+        return on_module_calls(check, lambda *_: None)
+
+    def story(within):
+        model = net(8)
+        optimizer = AdamW(model.parameters())
+        loss_of = plain_loss(within, model, optimizer)
+        return model, lambda number: update(loss_of(rows(1000)), optimizer)
+
+    plain, expected = run(story, unplanned, 2)
+    monkeypatch.setattr(Step, "guarding", guarding)
+    peaks, results = run(story, partial(within, int(share * max(plain))), 2)
+    assert_same(results, expected)
+    assert max(peaks) < 0.7 * max(plain)

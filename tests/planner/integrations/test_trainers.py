@@ -3,6 +3,7 @@
 import copy
 import os
 import warnings
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -289,9 +290,7 @@ def fit(callbacks, module=None, data=None, **settings):
         accelerator="cpu",
         max_epochs=2,
         callbacks=callbacks,
-        gradient_clip_val=1,
-        **quiet,
-        **settings,
+        **{"gradient_clip_val": 1} | quiet | settings,
     )
     loader = DataLoader(data or examples(), 4, collate_fn=pad)
     run = metered(module, lambda: trainer.fit(module, loader))
@@ -345,8 +344,35 @@ def test_lightning_under_ddp(on_two_ranks):
     assert 0.9 <= max(on_two_ranks(lightning_under_ddp)) <= 1
 
 
-def test_lightning_refuses_manual_optimization():
+def optimizing_by_hand():
+    def training_step(self, batch, batch_idx):
+        optimizer = self.optimizers()
+        self.manual_backward(loss := self.network(**batch).loss)
+        self.clip_gradients(optimizer, 1, "norm")
+        optimizer.step()
+        optimizer.zero_grad()
+        self.losses.append((loss.item(), self.global_step))
+
     module = lightning_module()
-    module.automatic_optimization = False
-    with pytest.raises(PlannerError, match="runs backward"):
-        lightning_callback("60%").on_train_batch_start(None, module, {}, 0)
+    type(module).training_step, module.automatic_optimization = training_step, False
+    return module
+
+
+def lightning_by_hand(rank=None):
+    callback, settings = lightning_callback("60%"), {"gradient_clip_val": None}
+    settings |= {} if rank is None else {"strategy": "ddp", "devices": 2}
+    with nullcontext() if rank is None else as_launched(rank):
+        run, plain = (fit(each, optimizing_by_hand(), **settings) for each in ([callback], []))
+    assert_same(run.results, plain.results)
+    assert run.peak <= callback.plan.budget_bytes < 0.7 * plain.peak
+
+
+def test_lightning_with_manual_optimization(on_two_ranks):
+    pytest.importorskip("lightning")
+    lightning_by_hand()
+    on_two_ranks(lightning_by_hand)
+
+
+def test_lightning_refuses_a_step_that_loads_its_own_batches():
+    with pytest.raises(PlannerError, match="loads batches itself"):
+        lightning_callback("60%").on_train_batch_start(None, lightning_module(), iter([]), 0)
