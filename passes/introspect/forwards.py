@@ -14,8 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..ir.names import is_in_a_block
 from ..patches import Patch, attribute_set
-from ..torch_compat.autograd import active_pack_hook, current_backward, in_backward, running_node
+from ..torch_compat.autograd import (
+    active_pack_hook,
+    current_backward,
+    in_backward,
+    in_functorch_transform,
+    running_node,
+)
 from ..torch_compat.compiler import never_a_compiled_frame
 from ..torch_compat.modules import GlobalHooks
 from .tensors import find_tensors
@@ -67,7 +74,7 @@ class Forwards:
         is_ours = in_backward() or vars(_ACTIVE).get("forwards") is self
         # Checkpoints and reversible layers run a model's blocks again, and hold little for long.
         is_a_rerun = isinstance(running_node(), torch.autograd.function.BackwardCFunction)
-        is_a_rerun = is_a_rerun and any(map(str.isdecimal, (path or "").split(".")))
+        is_a_rerun = is_a_rerun and is_in_a_block(path or "")
         if path and is_ours and not (active_pack_hook() or is_a_rerun):
             self.is_in_one, self._ends_with = True, module if in_backward() else None
             self.on_begin()
@@ -77,10 +84,12 @@ class Forwards:
         if not torch.compiler.is_compiling() and module is self._ends_with:
             self.end(output)
 
-    def backward(self, run: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    def backward(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if current_backward() in self._backwards:  # One of torch's functions calls the other.
             return run(*args, **kwargs)
-        roots = list(find_tensors(args[0] if args else kwargs.get("tensors")))
+        roots = list(
+            find_tensors(args[0] if args else kwargs.get("tensors", kwargs.get("outputs")))
+        )
         self.end(roots)
         self._backwards.append(current_backward())
         try:
@@ -90,20 +99,31 @@ class Forwards:
             self._backwards.pop()
 
 
-def _seen(backward: Callable[..., None]) -> Callable[..., None]:
+def _seen(backward: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(backward)
-    def seen(*args: Any, **kwargs: Any) -> None:
-        if forwards := vars(_ACTIVE).get("forwards"):
+    def seen(*args: Any, **kwargs: Any) -> Any:
+        forwards = vars(_ACTIVE).get("forwards")
+        if forwards and (backward.__name__ == "backward" or _is_the_last_use(args, kwargs)):
             return forwards.backward(backward, *args, **kwargs)
         return backward(*args, **kwargs)
 
     return seen
 
 
+def _is_the_last_use(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Of the graph, for `autograd.grad`. Otherwise the derivative is a part of the forward."""
+    keeps_it = any(args[3:5]) or kwargs.get("retain_graph") or kwargs.get("create_graph")
+    return not (keeps_it or in_functorch_transform())
+
+
 @Patch
 @contextmanager
 def _seeing_backward() -> Iterator[None]:
     with ExitStack() as stack:
-        for owner in (Tensor, torch.autograd):
-            stack.enter_context(attribute_set(owner, "backward", _seen(owner.backward)))
+        for owner, name in (
+            (Tensor, "backward"),
+            (torch.autograd, "backward"),
+            (torch.autograd, "grad"),
+        ):
+            stack.enter_context(attribute_set(owner, name, _seen(getattr(owner, name))))
         yield

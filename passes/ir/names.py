@@ -69,3 +69,8 @@ def join_block(block: str, rest: str) -> str:
 def natural_order(name: str) -> list[Any]:
     parts = re.split(r"([0-9]{1,9})", name)
     return [(int(part), part) if number % 2 else part for number, part in enumerate(parts)]
+
+
+def is_in_a_block(path: str) -> bool:
+    """Blocks are numbered."""
+    return any(map(str.isdecimal, path.split(".")))

@@ -29,6 +29,8 @@ class SearchSpace:
     """The user's actions, by node."""
     options: Mapping[Technique, Any] = field(default_factory=dict)
     """What each was told for this step, if anything."""
+    other_graphs: int = 0
+    """How many more calls hold what this one does, through its forward and backward."""
 
     @property
     def allowed_words(self) -> set[str]:
@@ -43,4 +45,4 @@ class SearchSpace:
         lowered = with_pins(lower(*step, self.registry.actions, space.allowed), self.pins)
         for technique, variant in variants.items():
             lowered = technique.lower(lowered, space, variant)
-        return replace(lowered, variants=variants)
+        return replace(lowered, variants=variants, other_graphs=self.other_graphs)

@@ -57,6 +57,7 @@ class Lowered:
     window: int = 0
     """The bytes that may be in flight to or from the host. With 0, copies are synchronous."""
     lasting: Lasting | None = None
+    other_graphs: int = 0
     variants: Mapping[Technique, Any] = field(default_factory=dict)
 
     @property

@@ -68,6 +68,7 @@ class Recorder(DispatchMode):
             raise
         finally:
             self._stop()
+            self._interceptor.set(False)  # A forward may have ended during one of its calls.
             del self._interceptor, self.module_hooks  # They refer back to this object.
 
     def rest(self) -> None:

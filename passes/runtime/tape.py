@@ -46,8 +46,9 @@ class Tape:
         self.tracked: dict[int, Tracked] = {}
         self.comparisons = Comparisons()
         self.length = 0
-        self.departures: list[str] = []
-        """Where this forward could not do what the plan counts on."""
+        self.departures: dict[str, int] = {}
+        """Where this forward could not do what the plan counts on. With each, the bytes of any
+        temporary that this took, which its autograd graph will not show."""
         self._run, self._run_bytes = 0, 0
         self.device, self._stream = device, device.stream()
         self._held: dict[int, list[weakref.ref[Value]]] = {}
@@ -176,7 +177,7 @@ class Tape:
             return None
         if refusal := self.device.why_not_replayed(info, args):
             kept = f"{scope or 'The root'} keeps what was to be recomputed, since {refusal}"
-            self.departures += [kept] * (not self.departures)
+            self.departures[kept] = 0
             return None
         self.length += 1
         if info.only_allocates:  # It must not depend on the tensor that it takes its shape from.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -30,6 +30,11 @@ class Solution:
     @property
     def peak(self) -> int:
         return int(self.profile.max())
+
+    def with_beside(self, beside: Mapping[str, Profile]) -> "Solution":
+        """In the place of what it has."""
+        profile = sum(beside.values(), self.profile - sum(self.beside.values()))
+        return replace(self, profile=profile, beside=beside)
 
     def by_kind(self) -> dict[str, Profile]:
         kinds = dict(_after_moving(self.lowered, self.moved, self.lasting))
@@ -71,7 +76,11 @@ def evaluate(lowered: Lowered, choices: Choices, moved: Moved = ()) -> Solution:
     if lowered.lasting and moved:
         cost = lowered.lasting.cost(moved, outcome.fetch_seconds)
     profile = sum(_after_moving(lowered, moved, cost).values(), outcome.profile())
-    return Solution(lowered, choices, outcome, profile, moved=moved, lasting=cost)
+    solution = Solution(lowered, choices, outcome, profile, moved=moved, lasting=cost)
+    if not lowered.other_graphs:
+        return solution
+    held = lowered.other_graphs * outcome.profile()[lowered.trace.backward_start]
+    return solution.with_beside({"activations": np.repeat((held, 0), (len(profile) - 1, 1))})
 
 
 def _after_moving(lowered: Lowered, moved: Moved, cost: LastingCost) -> dict[str, Profile]:

@@ -139,7 +139,7 @@ class Candidates:
             self._progress(task, done, len(kinds))
             priced = price(span, next(alike))
             profiles = np.stack([profile for _, profile, _, _ in priced])
-            holds = profiles[:, span.turn].tolist()
+            holds = (self.segments.graphs * profiles[:, span.turn]).tolist()
             for first, end, own, fixed, _ in places:
                 nodes = [self._nodes[number] for number in own]
                 peaks = (profiles + fixed).max(1).tolist()

@@ -91,6 +91,7 @@ class Segments:
         self.backward = list(accumulate(opens, min))
         """The span from a to b is differentiated from `backward[b]` to `backward[a]`."""
 
+        self.graphs = 1 + lowered.other_graphs
         self._fixed = lowered.floor
         self._fixed[-1] = 0  # The optimizer's step is priced with the states.
         # A span's copies hide behind its own compute. The window absorbs what runs over.
@@ -115,8 +116,8 @@ class Segments:
     @cached_property
     def turn_bytes(self) -> int:
         """The peak between the last segment's forward and backward, besides what the spans hold."""
-        # A retained graph frees nothing, so all that the spans hold is there throughout backward.
-        is_retained = any(node.evictions for node in self.problem.nodes)
+        # A graph that is retained, or another call's, is there whole throughout backward.
+        is_retained = self.graphs > 1 or any(node.evictions for node in self.problem.nodes)
         end = self.backward[0 if is_retained else -1]
         return int(self._fixed[self.forward[-1] : end].max(initial=0))
 

@@ -60,11 +60,13 @@ def backward_keeps_graph() -> bool:
     return in_backward() and AUTOGRAD._get_current_graph_task_keep_graph()
 
 
+def in_a_custom_forward() -> bool:
+    """That of an `autograd.Function`, which switches off forward mode."""
+    return not (C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def under_no_grad() -> bool:
-    """The forward of a custom Function does not count. It switches off forward mode too."""
-    return not torch.is_grad_enabled() and (
-        C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
-    )
+    return not (torch.is_grad_enabled() or in_a_custom_forward())
 
 
 def in_functorch_transform() -> bool:

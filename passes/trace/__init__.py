@@ -18,6 +18,7 @@ from ..sandbox.journal import Exposed
 from ..sandbox.rng import RngState
 from ..step.workload import Workload, step_failure
 from .executors import FakeExecutor, NeedsRealData, RealExecutor
+from .forwards import BackwardInALayer
 from .frugal import FrugalExecutor
 from .layer_drop import HIGH, LOW
 from .tracer import RejectsHooks, Tracer
@@ -74,6 +75,8 @@ def _trace(
             break
         except RejectsHooks as rejection:
             unhooked.append(rejection.args[0])
+        except BackwardInALayer:
+            workload = replace(workload, is_a_function=False)
         except (PlannerError, IllegalTransform):
             raise
         except (Exception, Exposed) as error:

@@ -21,7 +21,8 @@ from ..torch_compat.autograd import (
 )
 from ..torch_compat.compiler import count_compiled, never_a_compiled_frame
 from ..torch_compat.modes import Unobserved, without_function_modes
-from .executors import FakeExecutor, NeedsRealData
+from .executors import NeedsRealData
+from .frugal import FrugalExecutor
 from .graph_builder import GraphBuilder
 from .observer import Observer
 
@@ -56,9 +57,9 @@ class BackwardWatch:
     @contextmanager
     def around(self, roots: list[Tensor]) -> Iterator[None]:
         observer, nodes = self._observer, unwatched()(autograd_nodes)(roots)
-        has_fakes = isinstance(observer.executor, FakeExecutor)
-        if has_fakes and observer.executor.has_real_weights and count_compiled(nodes):
-            raise NeedsRealData("compiled kernels take no fakes")
+        takes_fakes = observer.has_only_dense_tensors and not count_compiled(nodes)
+        if isinstance(observer.executor, FrugalExecutor) and not takes_fakes:
+            raise NeedsRealData("compiled and sparse kernels take no fakes")
         self.nodes |= dict.fromkeys(nodes)
         ours, foreign, outer = set(map(id, self.leaves)), [], (self._start, observer.between_nodes)
         with ExitStack() as stack:

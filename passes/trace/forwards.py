@@ -1,6 +1,6 @@
 """The phases of a traced step, and what the trace notes at their borders."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,13 +11,22 @@ from ..introspect.graph_size import node_sizes
 from ..introspect.saved_tensor_hooks import HookSwitch
 from ..introspect.tensors import tensors_of_batch
 from ..ir.graph import Forward, GraphSize, ops_of
-from ..ir.names import module_of
+from ..ir.names import is_in_a_block, module_of
 from ..sandbox.journal import unwatched
-from ..torch_compat.autograd import autograd_nodes, in_backward, next_sequence_number
+from ..torch_compat.autograd import (
+    autograd_nodes,
+    in_a_custom_forward,
+    in_backward,
+    next_sequence_number,
+)
 from ..torch_compat.modes import set_function_mode, without_function_modes
 from .autograd import BackwardWatch
 from .calls import CallWatcher
 from .observer import Observer
+
+
+class BackwardInALayer(BaseException):
+    """It is a part of that layer's work, and ends no forward. The step's code cannot catch this."""
 
 
 class TracedForwards(Forwards):
@@ -40,6 +49,15 @@ class TracedForwards(Forwards):
     def follow_scope(self) -> None:
         scope = self._observer.scopes.current
         self._hooks.set(self.is_in_one and module_of(scope) not in self._unhooked)
+
+    def backward(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        module = module_of(self._observer.scopes.current)
+        if self.is_in_one and not in_backward():
+            if is_in_a_block(module) or in_a_custom_forward():
+                raise BackwardInALayer
+            # Only a function mode sees it if it was imported by name.
+            self._observer.intercepted.add(module)
+        return super().backward(run, *args, **kwargs)
 
     def on_begin(self) -> None:
         builder = self._observer.builder

@@ -18,7 +18,7 @@ from cost_models.call import TensorSpec
 from ..introspect.ops import OpInfo
 from ..introspect.tensors import all_storages, is_plain, map_items, tensors_in
 from ..torch_compat.tensors import FakeTensor
-from .executors import FakeExecutor, NeedsRealData, RealExecutor
+from .executors import FakeExecutor, RealExecutor
 
 _LEAST_BYTES, _SLICES = 64 << 10, 32
 _NONE, _MEAN, _SUM = range(3)
@@ -53,8 +53,6 @@ class FrugalExecutor(FakeExecutor):
 
     def run(self, op: Any, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = tensors_in((*args, *kwargs.values()))
-        if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in tensors):
-            raise NeedsRealData("the step uses sparse tensors")
         if info.is_view:
             return op(*args, **kwargs)
         for written in all_storages(info.written_tensors(args, kwargs)):

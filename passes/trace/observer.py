@@ -51,6 +51,7 @@ class Observer(DispatchMode):
         """How many tensors autograd has saved."""
         self.is_under_another_mode = False
         """A dispatch mode of the user's may give autograd other results than an op's own."""
+        self.has_only_dense_tensors = True
         self.between_nodes = False
         """Backward is outside any autograd node, so an `add` sums two gradients."""
         self.sums: list[tuple[int, Storage]] = []
@@ -108,7 +109,8 @@ class Observer(DispatchMode):
         is_dense = all(tensor.layout is torch.strided and not tensor.is_nested for tensor in given)
         taken = 0
         try:
-            if is_dense or info.is_random or isinstance(self.executor, FakeExecutor):
+            self.has_only_dense_tensors &= is_dense
+            if is_dense or info.is_random or not self._are_real(given):
                 result = self.executor.run(op, info, args, kwargs)
             else:
                 result, taken = run_and_measure(op, args, kwargs, self.executor.device)
@@ -142,6 +144,9 @@ class Observer(DispatchMode):
         elif self.between_nodes and info.name == "add" and _can_take_a_sum(args, results[0]):
             self.sums.append((record.op_index, reads[0]))
         return result
+
+    def _are_real(self, tensors: list[Tensor]) -> bool:
+        return self.executor.has_real_weights and all(map(self.executor.has_values, tensors))
 
     def _refuse_if_too_long(self) -> None:
         """Backward will unpack each saved tensor and use it, so a long step shows early."""
@@ -196,7 +201,7 @@ class Observer(DispatchMode):
             raise NeedsRealData("the step converts a module's weights")
 
     def on_exposed(self, tensor: Tensor, how: str) -> None:
-        if not (self.executor.has_real_weights and self.executor.has_values(tensor)):
+        if not self._are_real([tensor]):
             raise NeedsRealData(f"the step calls {how}(), and may write through it")
         self._has_diverged |= self._may_vary
         self._back_up([tensor])

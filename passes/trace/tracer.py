@@ -262,7 +262,7 @@ class Tracer:
             p: workload.parallelism.resident(p if workload.dtype else originals[p])
             for p in trainable
         }
-        unreached = [p for p in trainable if id(p) not in self._watch.accumulated]
+        unreached = [p for p in trainable if id(p) not in accumulated and p.grad is None]
         self.may_have_skipped = bool(unreached and self._coin_flips.flips)
         branches = self._coin_flips.flips or (self._is_real and observer.value_readers)
         if not (branches or workload.parallelism.replicas):  # Another step or rank may reach them.

@@ -306,9 +306,8 @@ class Budgeted:
 
 
 def _why_nothing_fits(plan: Plan, around: Surroundings) -> str:
-    graphs = max(around.graphs_in_forward, around.graphs_in_backward)
     way_out = "Shorten such batches"
-    if graphs:
+    if around.graphs:
         way_out = (
             "That is with room for the graphs of other calls. If no backward needs those, keep "
             "tensor.detach() or loss.item(), and evaluate under torch.no_grad(). Otherwise use "

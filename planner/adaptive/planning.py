@@ -83,7 +83,8 @@ class Planning:
         pins = {**space.pins, **dict.fromkeys(self.offloaded, OFFLOADED)}
         calls = 1 if options.offload_states else 1 + around.graphs_in_backward
         host_budget = space.host_budget and space.host_budget // calls
-        analysis.search = analysis.search.varied(replace(space, pins=pins, host_budget=host_budget))
+        space = replace(space, pins=pins, host_budget=host_budget, other_graphs=around.graphs)
+        analysis.search = analysis.search.varied(space)
         with analysis.working():
             return self._fastest(call, analysis, around, sets_the_budget)
 
@@ -96,9 +97,10 @@ class Planning:
         if entry.fits(around, room):
             return None
         on_the_card = frozenset(action for action in space.allowed if not action.uses_host)
-        analysis.search = analysis.search.varied(replace(space, allowed=on_the_card))
+        space = replace(space, allowed=on_the_card, other_graphs=around.graphs)
+        analysis.search = analysis.search.varied(space)
         with analysis.working():
-            solution = _within(analysis, around, room, self.budget_bytes) or analysis.search.lowest
+            solution = (_within(analysis, around, room) or analysis.search.lowest).with_beside({})
         careful = self._entry(entry.call, analysis, solution, entry.around, 0)
         holds_less = careful.needs.graph < entry.needs.graph
         return careful if holds_less and solution.peak <= self.budget_bytes else None
@@ -155,14 +157,11 @@ def _peak_in(analysis: Analysis, solution: Solution, around: Surroundings) -> in
     return in_surroundings(solution, needs, around).peak
 
 
-def _within(
-    analysis: Analysis, around: Surroundings, budget_bytes: int, most_alone: float = math.inf
-) -> Solution | None:
+def _within(analysis: Analysis, around: Surroundings, budget_bytes: int) -> Solution | None:
     """What the surroundings add depends on the solution, so the solver's target is steered."""
     search = analysis.search
     needs = needs_of(search.baseline, search.space, around.buffer_bytes)
-    target = int(min(most_alone, budget_bytes - needs.in_all(around).update))
-    graphs = 1 + max(around.graphs_in_forward, around.graphs_in_backward)
+    target = budget_bytes - needs.in_all(around).update
     for attempt in range(1, _ATTEMPTS + 1):
         try:
             solution = solve(search, target, lambda _: [])
@@ -170,5 +169,5 @@ def _within(
             break
         if (excess := _peak_in(analysis, solution, around) - budget_bytes) <= 0:
             return solution
-        target = solution.peak - math.ceil(excess * (1 + attempt // 2) / graphs)
+        target = solution.peak - excess * (1 + attempt // 3)
     return search.lowest if _peak_in(analysis, search.lowest, around) <= budget_bytes else None

@@ -1,6 +1,6 @@
 """What the loop has on the device beside a call. No trace shows it, so it is added to a plan."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,10 @@ class Surroundings:
     backward_bytes: int = 0
     """The most that the backward of any such call takes, besides the graphs."""
 
+    @property
+    def graphs(self) -> int:
+        return max(self.graphs_in_forward, self.graphs_in_backward)
+
 
 class Phases(NamedTuple):
     forward: int
@@ -39,9 +43,8 @@ class Phases(NamedTuple):
 class Needs(NamedTuple):
     """What of a solution decides how it does in other surroundings. All are bytes."""
 
-    peak: int
     varying: int
-    """The most of that which grows with the step."""
+    """The most of its peak that grows with the step."""
     buffers: int
     state: int
     outputs: int
@@ -63,7 +66,7 @@ class Needs(NamedTuple):
             # The newest graph goes first. The next finds one graph less, and all gradients.
             most = max(self.backward, self.with_gradients - self.graph, around.backward_bytes)
             in_backward = others * self.graph + most - self.backward
-        in_forward = max(around.graphs_in_forward, others) * self.graph
+        in_forward = around.graphs * self.graph
         return {
             "buffers": throughout(max(0, around.buffer_bytes - self.buffers) + around.other_bytes),
             "optimizer state": throughout(around.state_bytes - self.state),
@@ -76,6 +79,7 @@ class Needs(NamedTuple):
 
 
 def needs_of(solution: Solution, space: SearchSpace, buffer_bytes: int) -> Needs:
+    solution = solution.with_beside({})
     trace, kinds, profile = solution.lowered.trace, solution.by_kind(), solution.profile
     turn = min(trace.backward_start, len(profile) - 1)
     graph = sum(int(kinds[kind][turn]) for kind in _OF_A_GRAPH if kind in kinds)
@@ -87,7 +91,6 @@ def needs_of(solution: Solution, space: SearchSpace, buffer_bytes: int) -> Needs
     sent = {lasting.names[number] for number in solution.moved} if lasting else set()
     outputs = (s for s in made if s.freed == NEVER and s.kind == "activations")
     return Needs(
-        peak=solution.peak,
         varying=int(np.max(sum(own for kind, own in kinds.items() if kind not in _RESIDENT))),
         buffers=buffer_bytes,
         state=space.optimizer.state_bytes,
@@ -102,4 +105,4 @@ def in_surroundings(solution: Solution, needs: Needs, around: Surroundings) -> S
     end, op_count = solution.lowered.trace.forward_end, len(solution.profile)
     lengths = end, op_count - 1 - end, 1
     beside = {k: np.repeat(own, lengths) for k, own in needs.beside(around).items() if any(own)}
-    return replace(solution, beside=beside, profile=sum(beside.values(), solution.profile))
+    return solution.with_beside(beside)

@@ -85,7 +85,9 @@ class _InTraining:
         if name not in self._losses.spared:
             return None
         self._scopes.name_op("to_copy")
-        on_read = partial(self._departures.append, f"{name} is read by more than the loss")
+        on_read = partial(
+            self._departures.update, {f"{name} is read by more than the loss": 4 * logits.numel()}
+        )
         with self._pause_recorder():
             return DeferredUpcast.apply(logits, on_read)
 
@@ -97,10 +99,10 @@ class _InTraining:
             return None
         links = links[: slicing.links]
         if refusal := why_not_sliced(call, links):
-            self._departures.append(f"{name} is not sliced, since {refusal}")
+            self._departures[f"{name} is not sliced, since {refusal}"] = 0
             return None
         if len(links) < slicing.links:
-            self._departures.append(f"{name} gets its logits by another way than in the sample")
+            self._departures[f"{name} gets its logits by another way than in the sample"] = 0
         return sliced(call, links, slicing.rows or default_rows(len(call.scores)))
 
 

@@ -63,8 +63,8 @@ class StepRecord:
     backward_passes: int = 0
     retains_graph: bool = False
     """The loop's backward does. One that the call runs itself is part of the trace."""
-    departures: list[str] = field(default_factory=list)
-    """Where the forward could not do what the plan counts on."""
+    departures: Mapping[str, int] = field(default_factory=dict)
+    """Its tape's."""
 
     @property
     def is_over(self) -> bool:
@@ -145,13 +145,14 @@ class Step:
 
     def end_forward(self, output: Any, inputs: Any, tape: Tape | None, is_returned: bool) -> None:
         record, self._tape = self.record, weakref.ref(tape) if tape else self._tape
-        record.departures[:] = tape.departures if tape else ()
+        record.departures = tape.departures if tape else {}
         with Unobserved():
             outputs = list(tensors_of_batch(output))
             nodes = autograd_nodes(outputs, self._first_node)
             sizes, unfolded = node_sizes(nodes, self._meter.device.kind.is_host, saved_shape)
             record.size = record.size.plus(sizes, unfolded)
-            values = np.array([*self._resident, unfolded, *sizes], np.int64)
+            departed = sum(record.departures.values())
+            values = np.array([*self._resident, unfolded, departed, *sizes], np.int64)
             own = Sizes((self._kind, len(sizes)), values)
             graph = Graph(self, own, self._first_node, is_returned)
             for node in set(nodes).intersection(tensor.grad_fn for tensor in outputs):
@@ -276,5 +277,5 @@ class Step:
         earlier = record.resident.outputs + sum(
             g.held_bytes for g in self._graphs if g is not graph
         )
-        extra = max(in_forward, in_backward - earlier)
+        extra = max(in_forward + sum(record.departures.values()), in_backward - earlier)
         self.sample((), extra + (max(0, unfolded) if planned.nodes else 0))

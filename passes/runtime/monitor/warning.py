@@ -42,7 +42,7 @@ def _differences(record: StepRecord) -> Iterator[str]:
             "Gradients are resident during its forward. Call zero_grad() first, or plan with "
             "grad_accumulation=True."
         )
-    yield from (f"{departure}." for departure in record.departures[:1])
+    yield from (f"{departure}." for departure in list(record.departures)[:1])
     if planned.nodes and record.size.nodes and record.size[:2] != planned[:2]:
         yield (
             f"Its forward makes {format_bytes(record.size.total_bytes)} in {record.size.nodes} "

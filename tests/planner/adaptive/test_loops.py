@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.autograd import grad
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.nn import functional as F
 from torch.optim import SGD, AdamW, RMSprop
@@ -129,7 +130,7 @@ def a_retained_graph_that_lives_through_the_next_call(within):
     return model, step
 
 
-@loop(0.5, over=[0])
+@loop(0.35, over=[0])
 def several_calls_of_other_sizes_before_one_backward(within):
     model = net()
     optimizer = AdamW(model.parameters())
@@ -216,6 +217,54 @@ def micro_batches_and_the_update_inside_the_function(within):
         return total
 
     return model, lambda number: train_step(rows(2100)).item()
+
+
+@loop(0.5)
+def an_attack_before_the_real_forward(within):
+    model = net()
+    optimizer = AdamW(model.parameters())
+
+    @within(optimizer=optimizer)
+    def loss_of(x):
+        x = x.clone().requires_grad_()
+        (slope,) = torch.autograd.grad(mean_square(model(x)), x)
+        return mean_square(model(x.detach() + 0.1 * slope.sign()))
+
+    return model, lambda number: update(loss_of(rows(1000)), optimizer)
+
+
+class Relaxing(nn.Module):
+    def forward(self, x):
+        own = x.detach().requires_grad_()
+        return x - 0.1 * grad(own.tanh().sum(), own)[0]
+
+
+@loop(0.5)
+def a_derivative_inside_each_block(within):
+    model = nn.Sequential(*(nn.Sequential(net(1), Relaxing()) for _ in range(6)))
+    optimizer = AdamW(model.parameters())
+    loss_of = plain_loss(within, model, optimizer)
+    return model, lambda number: update(loss_of(rows(1000)), optimizer)
+
+
+@loop(0.5)
+def a_derivative_by_a_name_that_was_imported_before(within):
+    model = net()
+    optimizer = AdamW(model.parameters())
+
+    @within(optimizer=optimizer)
+    def train_step(x):
+        weights = list(model.parameters())
+        for weight, gradient in zip(weights, grad(mean_square(model(x)), weights), strict=True):
+            weight.grad = gradient
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def step(number):
+        train_step(rows(1000))
+        assert not torch._C._len_torch_function_stack()
+
+    return model, step
 
 
 @loop(0.7)
