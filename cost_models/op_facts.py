@@ -77,10 +77,3 @@ SAFE_TO_PROBE_ON_CUDA = Ops(
     "index_add scatter_add sort topk",
 )
 """Like pointwise ops, they assert nothing, or only that an index is in range, as zero is."""
-
-
-OF_A_SLICED_LOSS = frozenset(
-    {"_to_copy", "_log_softmax", "_log_softmax_backward_data"}
-    | {f"nll_loss{form}_{way}" for form in ("", "2d") for way in ("forward", "backward")}
-)
-"""What a cross-entropy does to all logits at once, unless it is sliced."""

@@ -118,6 +118,7 @@ def solution_of(plan: PlanData, space: SearchSpace) -> Solution:
         if name and op_of(name) not in known and not plan.assumptions.regions:
             raise plan_mismatch(f"The step makes {name}, which the plan does not know")
         decision = decisions.pop(name, None)
+        decision = decision if storage.nbytes else None  # A transform has spared it.
         choices.append(registry.choice_of(decision) if decision else KEPT)
         if decision and choices[-1].action not in node.allowed:
             cause = why or "that action does not suit this tensor, or is not allowed"

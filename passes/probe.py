@@ -1,8 +1,9 @@
 """Find the memory that kernels really take by running each distinct call once, on zeros."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from cost_models.call import Call, TensorSpec
 from cost_models.flops import family, flops
 from cost_models.hardware import Hardware
 from cost_models.memory import Footprint
-from cost_models.op_facts import OF_A_SLICED_LOSS
 from cost_models.roofline import Roofline
 
 from .devices.base import Device
@@ -27,7 +27,10 @@ from .torch_compat.modes import run_as_inside_a_mode
 
 MAX_BYTES = 256 << 20
 MAX_FLOPS = 5 * 10**10
-_ALIGNMENT = 64
+_ALIGNMENT, _PARTS = 64, 16
+
+Smaller = Mapping[Call, Callable[[int], Call]]
+"""The calls that a plan may never run whole, each with a way to divide its rows."""
 
 
 def can_probe(call: Call, device: Device) -> bool:
@@ -63,10 +66,20 @@ class Probed:
         calls: Iterable[Call],
         device: Device,
         readable: UntypedStorage | None,
+        smaller: Smaller = MappingProxyType({}),
     ) -> None:
+        """Those among `smaller` are run on two small parts of their rows instead."""
         self.seconds, self._estimate, self._kind = base.seconds, base.footprint, device.kind.name
         own = [call for call in calls if self._is_own(call) and can_probe(call, device)]
-        self._measured = probe(own, device, readable)
+        parts = {c: [smaller[c](n) for n in (2 * _PARTS, _PARTS)] for c in own if c in smaller}
+        calls = (part for call in own for part in parts.get(call, [call]))
+        self._measured = probe(dict.fromkeys(calls), device, readable)
+        for call, pair in parts.items():
+            if call not in self._measured and all(part in self._measured for part in pair):
+                least, more = (self._measured[part].scratch_bytes for part in pair)
+                few, twice = map(_nbytes, pair)
+                rest = max(0, more - least) * (_nbytes(call) - twice) // max(1, twice - few)
+                self._measured[call] = Footprint(max(least, more) + rest, ())
         self._ratios: dict[Any, tuple[int, float]] = {}
         """No formula knows a custom op. One too large to run is taken to be like its largest."""
         for call, footprint in self._measured.items():
@@ -89,25 +102,29 @@ class Probed:
 
 
 def cost_model_for(
-    graph: fx.Graph, hardware: Hardware, device: Device | None, resident: Iterable[Tensor] = ()
+    graph: fx.Graph,
+    hardware: Hardware,
+    device: Device | None,
+    resident: Iterable[Tensor] = (),
+    smaller: Smaller = MappingProxyType({}),
 ) -> CostModel:
     """`device` is the model's, or None if that is on `meta`.
 
     Planning has to fit the budget too, so a probe takes no more than its op does in any plan. It
-    reads the weights or batch that are `resident` instead of a copy, and leaves a large loss or
-    embedding to its formula.
+    reads the weights or batch that are `resident` instead of a copy, and leaves a large embedding
+    to its formula.
     """
     if device is None or device.kind is not hardware.kind:
         return Roofline(hardware)
-    always = (op for op in ops_of(graph) if op.call and op.call.name not in OF_A_SLICED_LOSS)
+    always = (op for op in ops_of(graph) if op.call and op.call not in smaller)
     touched = ({*op.reads, *op.makes} for op in always)
     room = max((sum(s.nbytes for s in own if s.made_by_step) for own in touched), default=0)
-    skipped = OF_A_SLICED_LOSS | {"embedding"}
-    calls = (call for call in calls_in(graph) if call.name not in skipped or _nbytes(call) <= room)
+    calls = (call for call in calls_in(graph) if call.name != "embedding" or _nbytes(call) <= room)
+    smaller = {call: divided for call, divided in smaller.items() if _nbytes(call) > room}
     storages = (t.untyped_storage() for t in resident if is_bare(t) and device.holds(t))
     aligned = (storage for storage in storages if not storage.data_ptr() % _ALIGNMENT)
     largest = max(aligned, key=UntypedStorage.nbytes, default=None)
-    return Probed(Roofline(hardware), calls, device, largest)
+    return Probed(Roofline(hardware), calls, device, largest, smaller)
 
 
 def probe(

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from passes.actions.sliced_loss.wrapper import SlicedLoss
+from passes.actions.rows.wrapper import SlicedLoss
 from passes.actions.states.host_storage import adopt_parameters
 from passes.devices import device_at
 from passes.devices.host_memory import why_no_host_memory
@@ -79,12 +79,12 @@ def to_device(model: Model, device: torch.device | str) -> Model:
 
 
 def sliced_loss(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`loss_fn` with the same results, but with each cross-entropy recomputed slice by slice.
+    """`loss_fn` with the same results, but with its row-wise work on the logits done in slices.
 
     Use the returned function in training, and pass it to `optimize` so that the plan counts on it.
 
     Args:
-        loss_fn: Any function or module that calls `F.cross_entropy` or `F.nll_loss`.
+        loss_fn: Any function or module, such as a cross-entropy or a distillation loss.
     """
     if not callable(loss_fn):
         raise PlannerError(f"loss_fn must be callable, not {type(loss_fn).__name__}.")

@@ -50,7 +50,7 @@ class Options:
     )
     exact: bool = _option(
         True,
-        "Results keep their bits. Otherwise the plan also guides torch.compile.",
+        "Results keep their bits. Otherwise row-wise layers may be computed in tiles.",
         word="inexact",
         action="store_false",
     )

@@ -10,6 +10,7 @@ from passes.actions import REGISTRY
 from passes.actions.module_checkpoint import MODULE_CHECKPOINT
 from passes.actions.module_checkpoint.nodes import Regions
 from passes.actions.module_checkpoint.search import ModuleSearch, Retracer
+from passes.actions.rows import ROWS
 from passes.actions.states import STATES
 from passes.actions.states.optimizer import check_states_can_leave, offloading_states
 from passes.annotate import annotate
@@ -20,6 +21,7 @@ from passes.ir import Progress
 from passes.ir.errors import IllegalTransform, PlannerError
 from passes.ir.graph import Trace
 from passes.ir.transforms import Transform
+from passes.ir.units import format_rounded_up
 from passes.lower import SearchSpace
 from passes.lower.pins import resolve_pins
 from passes.probe import cost_model_for
@@ -47,17 +49,22 @@ def capture(workload: Workload, options: Options, progress: Progress) -> SearchS
     allowed, host_budget = permissions(options, hardware, device)
     if options.offload_states:
         check_states_can_leave(workload, hardware, options.offload_dir)
-    trace = annotated_trace(workload, hardware, progress, {})
+    trace = annotated_trace(workload, hardware, progress, {}, not options.exact)
     check_is_plausible(hardware, trace)
     update = memory_of_update(optimizers, trace, workload, hardware)
     space = SearchSpace(trace, hardware, update, REGISTRY, allowed, host_budget)
+    space = replace(space, options={ROWS: not options.exact})
     if options.offload_states:
         space = offloading_states(space, workload, all_optimizers(optimizers, trace, workload))
     return replace(space, pins=resolve_pins(options.pin or {}, space))
 
 
 def annotated_trace(
-    workload: Workload, hardware: Hardware, progress: Progress, in_place: Mapping[Transform, Any]
+    workload: Workload,
+    hardware: Hardware,
+    progress: Progress,
+    in_place: Mapping[Transform, Any],
+    may_tile: bool,
 ) -> Trace:
     """`in_place` has the transforms that the step is to run with, and their variants."""
     device = workload.device
@@ -68,7 +75,8 @@ def annotated_trace(
     progress("Measuring kernels", 0, 1)
     on_meta = any(parameter.is_meta for parameter in workload.model.parameters())
     resident = *workload.model.parameters(), *tensors_of_batch((workload.args, workload.kwargs))
-    model = cost_model_for(trace.graph, hardware, None if on_meta else device, resident)
+    smaller = ROWS.smaller_calls(trace, hardware, may_tile)
+    model = cost_model_for(trace.graph, hardware, None if on_meta else device, resident, smaller)
     size_updates(trace, workload, hardware)
     annotate(trace.graph, model, hardware.kind)
     return trace
@@ -85,7 +93,9 @@ def search_for(workload: Workload, options: Options, progress: Progress) -> Modu
         try:
             with as_before():
                 in_place: dict[Transform, Any] = {MODULE_CHECKPOINT: regions}
-                return annotated_trace(workload, space.hardware, progress, in_place)
+                return annotated_trace(
+                    workload, space.hardware, progress, in_place, not options.exact
+                )
         except PlannerError as error:
             why = f"the step then fails: {error.__cause__ or error}".partition("\n")[0]
             raise IllegalTransform(dict.fromkeys(regions, why)) from error
@@ -109,9 +119,14 @@ def solve(
     if budget_bytes is not None and solution.peak > budget_bytes:
         space = search.space_of(solution)
         notes = [*search.notes, *advice(search.space, solution, search.baseline)]
-        raise refusal(budget_bytes, solution, space, notes, suggestions(is_hopeless), is_hopeless)
+        host = None if is_hopeless else search.least_host_budget(budget_bytes)
+        ways_out = suggestions(is_hopeless)
+        raise refusal(budget_bytes, solution, space, notes, ways_out, is_hopeless, host)
     if solution.host_bytes > (search.space.host_budget or math.inf):
-        raise PlannerError("What is pinned to offload exceeds host_budget. Pin less.")
+        raise PlannerError(
+            f"What `pin` sends to the host takes {format_rounded_up(solution.host_bytes)}, "
+            "more than host_budget. Raise that, or pin less."
+        )
     return solution
 
 
@@ -135,6 +150,7 @@ def emit(workload: Workload, search: ModuleSearch, solution: Solution, **fields:
     every_block = search.every_block
     return Plan(
         predicted_peak_bytes=solution.peak,
+        predicted_host_bytes=solution.host_bytes + solution.lowered.trace.added_host_bytes,
         baseline_peak_bytes=baseline.peak,
         predicted_overhead=round(solution.overhead, 5),
         solver_gap=round(solution.gap, 3),

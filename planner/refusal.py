@@ -27,12 +27,20 @@ def refusal(
     notes: list[str],
     suggestions: list[Suggestion],
     is_quick: bool,
+    least_host_bytes: int | None,
 ) -> BudgetError:
+    """`least_host_bytes` is a `host_budget` under which a plan would fit."""
     fixed = lowest.by_kind()
     kinds = ("parameters", "gradients", "optimizer state")
     state = sum(int(fixed[kind][-1]) for kind in kinds if kind in fixed)
     may_leave = STATES.options_in(space).update
-    if may_leave and lowest.host_bytes + state > (space.host_budget or math.inf):
+    if least_host_bytes:
+        advice = (
+            f"The host is what does not suffice: host_budget allows "
+            f"{format_bytes(space.host_budget or 0)}, and the least that works for this budget is "
+            f"{format_rounded_up(least_host_bytes)} ({least_host_bytes} bytes)."
+        )
+    elif may_leave and lowest.host_bytes + state > (space.host_budget or math.inf):
         advice = (
             f"More states could leave the device, but host_budget allows only "
             f"{format_bytes(space.host_budget or 0)}. Raise it if the host has the memory."

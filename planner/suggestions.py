@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from passes.actions.module_checkpoint.search import ModuleSearch
+from passes.actions.rows import ROWS
 from passes.actions.states.optimizer import offloading_states
 from passes.devices.host_memory import why_no_host_memory
 from passes.ir import Progress
@@ -37,6 +38,12 @@ def suggestions(
     def least(other: ModuleSearch) -> int:
         return (other.lowest if is_short and not is_hopeless else other.quick).peak
 
+    if options.exact and options.regions != "modules" and not is_hopeless:
+        tiling = replace(search.space, options={**search.space.options, ROWS: True})
+        if len(ROWS.variants(tiling, search.baseline)) > len(
+            ROWS.variants(search.space, search.baseline)
+        ):
+            yield Suggestion("exact=False (--inexact)", search.varied(tiling).lowest.peak)
     may_leave = not (workload.parallelism or why_no_host_memory() or options.regions == "modules")
     if may_leave and not options.offload_states:
         folder = " and an offload_dir" if search.space.hardware.kind.is_host else ""

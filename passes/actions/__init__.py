@@ -6,10 +6,10 @@ from .bits import BITS
 from .module_checkpoint import MODULE_CHECKPOINT
 from .offload import OFFLOAD
 from .recompute import RECOMPUTE
-from .sliced_loss import SLICED_LOSS
+from .rows import ROWS
 from .states import STATES
 
 REGISTRY = Registry(
     actions=(KEEP, OFFLOAD, RECOMPUTE, BITS),
-    transforms=(MODULE_CHECKPOINT, SLICED_LOSS, STATES),
+    transforms=(MODULE_CHECKPOINT, ROWS, STATES),
 )

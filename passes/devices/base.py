@@ -62,6 +62,8 @@ class Allocated(NamedTuple):
 class Device(ABC):
     kind: DeviceKind
     autocast_key: str
+    fuses_class_weights = False
+    """Its `nll_loss` multiplies by them and sums with a single rounding."""
 
     def __init__(self, place: torch.device) -> None:
         self.place = place if place.type == self.kind.name else torch.device(self.kind.name)
@@ -79,12 +81,15 @@ class Device(ABC):
         """Why a second run of this call might give other bits."""
         return None
 
-    def why_not_sliced(self, is_weighted: bool, is_smoothed: bool) -> str | None:
-        """Why such a cross-entropy would give other bits in slices."""
-        return None
+    def least_rows_of_a_sum(self, is_inner: bool, is_realigned: bool) -> int | None:
+        """From how many rows on each is summed in one order. None if from no number on.
+
+        `is_inner` if each sum is over neighbours. `is_realigned` if the rows have been copied.
+        """
+        return 1 if is_inner else torch.get_num_threads()  # Fewer are split across the rows.
 
     def aligned_rows(self, row_elements: int) -> int:
-        """Slices of a softmax must start at multiples of this, to be summed as the whole is."""
+        """Slices must start at multiples of this, for each row to be summed as in the whole."""
         return 1
 
     def can_probe(self, call: Call) -> bool:

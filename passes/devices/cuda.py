@@ -24,9 +24,11 @@ from .extents import HostBudget
 from .host_memory import PinnedMemory
 from .pinned import PinnedStore
 
+_MOST_MULTIPROCESSORS = 192
+
 
 class Cuda(Device):
-    kind, autocast_key = CUDA, "AutocastCUDA"
+    kind, autocast_key, fuses_class_weights = CUDA, "AutocastCUDA", True
 
     def why_not_replayed(self, info: OpInfo, args: tuple[Any, ...]) -> str | None:
         if info.name in ATOMIC_ON_CUDA:
@@ -42,12 +44,13 @@ class Cuda(Device):
             return "a transposed convolution needs cudnn.deterministic to give the same bits twice"
         return None
 
-    def why_not_sliced(self, is_weighted: bool, is_smoothed: bool) -> str | None:
-        if is_weighted:
-            return "on a GPU, class weights are multiplied and summed with a single rounding"
-        if is_smoothed:
-            return "on a GPU, label smoothing sums in an order that depends on the number of rows"
-        return None
+    def least_rows_of_a_sum(self, is_inner: bool, is_realigned: bool) -> int | None:
+        """`Reduce.cuh` gives a row more blocks until there are four for each multiprocessor."""
+        if not is_inner or is_realigned:
+            return None
+        if not torch.cuda.is_initialized():
+            return 4 * _MOST_MULTIPROCESSORS + 1
+        return 4 * torch.cuda.get_device_properties(self.place).multi_processor_count + 1
 
     def aligned_rows(self, row_elements: int) -> int:
         """The order of a row's sum depends on its address modulo 16, which is 8 halves."""

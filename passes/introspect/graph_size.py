@@ -10,9 +10,9 @@ import torch
 from ..torch_compat.autograd import results_metadata, save_named, saved_scalar
 from ..torch_compat.backends import convolution_backend
 
-# A plan may spare these, by slicing a loss.
-_OPTIONAL = ("LogSoftmax", "NllLoss", "ToCopy", "DeferredUpcast", "_Rows", "AccumulateGrad")
-_VIEWS = (
+# Autocast caches casts, and tiles add nodes that make nothing.
+_OPTIONAL = ("ToCopy", "_Rows", "AccumulateGrad")
+VIEW_NODES = (
     *("View", "UnsafeView", "Reshape", "TBackward", "Transpose", "Permute", "Expand", "Alias"),
     *("Slice", "Select", "Squeeze", "Unsqueeze", "AsStrided", "Split", "Unbind"),
 )
@@ -21,7 +21,7 @@ _SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "g
 
 @functools.cache
 def _is_counted(name: str) -> bool:
-    return not name.startswith(_OPTIONAL + _VIEWS)
+    return not name.startswith(_OPTIONAL + VIEW_NODES)
 
 
 def node_sizes(

@@ -13,6 +13,8 @@ from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
+from cost_models.call import TensorSpec
+
 from ..torch_compat.tensors import FakeTensor, handles_dispatch, inner_tensors
 
 DATA: Any = Tensor.data
@@ -90,6 +92,17 @@ def map_items(kind: type, change: Callable[[Any], Any], values: Iterable[Any]) -
     ]
 
 
+def described(value: Any) -> Any:
+    """An op's argument or result, as a `Call` has it."""
+    if isinstance(value, Tensor):
+        strided = value.layout is torch.strided and not value.is_nested
+        return TensorSpec.of(value) if strided else None
+    if isinstance(value, (list, tuple)):
+        return tuple(map(described, value))
+    plain = (int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+    return value if isinstance(value, plain) else None
+
+
 def as_bytes(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
@@ -153,6 +166,10 @@ def count_elements(batch: Any) -> int:
 
 _SMALL_BYTES = 1 << 10
 _SMALL_NUMPY_BYTES = 64 << 10
+
+
+def is_small_constant(nbytes: int) -> bool:
+    return nbytes <= _SMALL_BYTES
 
 
 def is_copied(tensor: Tensor) -> bool:

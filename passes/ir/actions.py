@@ -35,6 +35,8 @@ class Variant(NamedTuple):
     """It holds more in order to be faster, so the least peak is not looked for in it."""
     is_worth_a_quick_look: bool = True
     """A refusal that must be quick tries only the last of these."""
+    is_a_last_resort: bool = False
+    """It is slower than the grade before it, so it serves only where that one does not fit."""
 
 
 @dataclass
@@ -56,7 +58,7 @@ class Technique:
     feature = ""
     """Its name in messages, if compiled code cannot do it."""
     is_graded = False
-    """Each of its variants is slower and smaller than the last, so the first that fits is taken."""
+    """Each of its variants adds more time of its own than the last, and has a lower floor."""
 
     def variants(self, space: SearchSpace, baseline: Solution) -> Sequence[Variant]:
         return [Variant(None)]

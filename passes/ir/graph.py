@@ -61,6 +61,8 @@ class Storage:
     """Set where the size depends on the data: its bound, or `NEVER` if there is none."""
     rebound: int | None = None
     """The op index at which a tensor that viewed it was given other `data`."""
+    is_exposed: bool = False
+    """Python has taken its pointer, or has given it to NumPy."""
     on_context: bool = False
     """A custom Function keeps it as an attribute, so it lives as long as the loss does."""
     group: str = ""
@@ -94,6 +96,11 @@ class Op:
     """It ran on another stream than the step's."""
     sequence_number: int = -1
     """That of autograd's newest node when it ran, which is its own if it has one."""
+    operands: tuple[tuple[int, int], ...] = ()
+    """For each tensor in its call, the position of its storage in `reads`, and its offset there."""
+    is_backward: bool = False
+    is_merged: bool = False
+    """A transform does its work as a part of a later op."""
     op_index: int = 0
     node: fx.Node = field(init=False, repr=False)
 
@@ -192,6 +199,7 @@ class Trace:
     """The part of its ops' time that those wrappers cause."""
     added_seconds: float = 0.0
     """All that transforms add to the step."""
+    added_host_bytes: int = 0
     needs_recorder: bool = False
     """For a transform's sake, even if no node is dropped."""
     rewritten: dict[Any, Trace] = field(default_factory=dict, init=False, repr=False)
@@ -274,17 +282,29 @@ def is_written(storage: Storage, since: int = 0) -> bool:
     return any(op.op_index >= since and storage in op.writes for op in readers_of(storage))
 
 
-def copy_of(graph: fx.Graph) -> tuple[fx.Graph, dict[Storage, Storage]]:
-    """A graph that a pass may change, and its copy of each storage."""
+class Rewiring(NamedTuple):
+    """What an op reads and makes instead. It writes nothing."""
+
+    reads: list[Storage]
+    makes: list[Storage]
+
+
+def rewired(
+    graph: fx.Graph, changes: Mapping[int, Rewiring]
+) -> tuple[fx.Graph, dict[Storage, Storage]]:
+    """A graph that a pass may change, and its copy of each storage. `changes` go by op index."""
     copy, twins = fx.Graph(), {storage: replace(storage) for storage in storages_in(graph)}
-    copy.graph_copy(graph, {})
-    for node in copy.nodes:
-        if op := node.meta.get("op"):
-            writes, makes = (tuple(twins[s] for s in part) for part in (op.writes, op.makes))
-            op = node.meta["op"] = replace(op, writes=writes, makes=makes)
-            op.node = node
-        else:
-            node.meta["storage"] = twins[node.meta["storage"]]
-        for storage in _made_by(node):
-            storage.node = node
+    last_writes: dict[Storage, Edge] = {}
+    for node in graph.nodes:
+        if not (op := node.meta.get("op")):
+            own = twins[node.meta["storage"]]
+            last_writes[own] = add_placeholder(copy, own)
+            continue
+        change = changes.get(op.op_index)
+        parts = (*change, ()) if change else (op.reads, op.makes, op.writes)
+        reads, makes, writes = (tuple(twins[s] for s in dict.fromkeys(part)) for part in parts)
+        op = replace(op, makes=makes, writes=writes)
+        add_op(copy, node.target, op, [last_writes[s] for s in reads if s in last_writes])
+        op.node.meta["cost"] = node.meta["cost"]
+        last_writes |= {storage: (op.node, at) for at, storage in enumerate(makes + writes)}
     return copy, twins

@@ -18,6 +18,7 @@ from pydantic import (
 from .names import natural_order, split_block
 
 Count = Annotated[int, Field(ge=0, strict=True)]
+Rows = Annotated[int, Field(gt=0, strict=True)]
 Word = Annotated[
     str,
     BeforeValidator(lambda text: text.strip().lower() if isinstance(text, str) else text),
@@ -145,6 +146,8 @@ class PlanData(Frozen):
     """The share of the overhead that a better pick from the solver's options might save."""
     peak_breakdown: dict[str, Count] | None
     """What fills the memory at the predicted peak."""
+    predicted_host_bytes: Count | None = None
+    """All that it pins, or writes to disk."""
     checkpointing_peak_bytes: Count | None = None
     checkpointing_overhead: float | None = None
     """These two are estimates for stock checkpointing of every block, if the model has blocks."""

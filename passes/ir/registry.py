@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import create_model
 
-from .actions import Choice, SavedTensorAction, Technique
+from .actions import KEEP, Choice, SavedTensorAction, Technique
 from .plan import Decision, Frozen, PlanData
 from .transforms import Transform
 
@@ -26,7 +26,7 @@ class Registry:
     def choice_of(self, decision: Decision) -> Choice:
         named = (a for a in reversed(self.actions) if a.word == decision.action)
         action = next(a for a in named if not a.flag or decision.details.get(a.flag))
-        return Choice(action, decision.stage * action.replays)
+        return Choice(action, decision.stage * (action is not KEEP))
 
     def choices_in(self, plan: PlanData) -> dict[Decision, Choice]:
         """For its saved tensors, which is all that no transform decides."""

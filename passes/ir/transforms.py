@@ -78,8 +78,8 @@ class Installed:
     """A transform's part in a planned model."""
 
     needs_recorder = False
-    counted: Collection[str] = ()
-    """The module calls whose ops the recorder must name, even if it drops none."""
+    intercepted: Collection[str] = ()
+    """Modules whose calls its `call_handler` must see, besides those that the trace marked."""
     wrapped: Collection[str] = ()
     """The paths of its `wrappers`."""
     before_reading: Callable[[UntypedStorage], None] | None = None
@@ -116,8 +116,12 @@ class Installed:
         return nullcontext()
 
     def call_handler(self, recorder: Recorder) -> CallHandler | None:
-        """For one forward. It sees the calls in modules that the trace marked as intercepted."""
+        """For one forward. It sees the calls in modules that are intercepted."""
         return None
+
+    def on_output(self, output: Any) -> Any:
+        """The forward has returned, and is still being recorded."""
+        return output
 
     def after_forward(self, output: Any, inputs: Any) -> Any:
         return output

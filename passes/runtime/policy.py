@@ -18,7 +18,7 @@ class Policy:
         """By scope and op. An op that was traced and needs nothing done has an empty entry."""
         for scope, op, _ in map(split_name, layout.unneeded):
             self.choices.setdefault(scope, {})[op] = {}
-        busy = {scope for each in installed for scope in each.counted}
+        busy: set[str] = set()
         dropped = {}
         for decision, choice in registry.choices_in(plan).items():
             scope, op, position = split_name(decision.node)
@@ -46,12 +46,13 @@ class Policy:
         """Traced scopes that need no recording: only hooks, while a dropped tensor is about."""
         wrapped = {path for each in installed for path in each.wrapped}
         inside = [p for p in layout.modules if wrapped and wrapped & {p, *enclosing(p)}]
-        self.quiet = _quiet_modules(layout, [*self.choices, *inside], busy | self.watched)
+        self.intercepted = set(layout.intercepted).union(*(e.intercepted for e in installed))
+        loud = busy | self.watched | self.intercepted
+        self.quiet = _quiet_modules(layout, [*self.choices, *inside], loud)
         """Blocks that are idle throughout, whose modules need not be followed."""
         self.from_graph = _from_graph(layout, dropped)
         """By module call, the results to drop once it has returned, by their `grad_fn`."""
-        self.unhooked, self.intercepted = set(layout.unhooked), set(layout.intercepted)
-        self.writers = set(layout.writers)
+        self.unhooked, self.writers = set(layout.unhooked), set(layout.writers)
 
 
 Drops = dict[str, tuple[str, Choice]]
@@ -78,7 +79,7 @@ def _quiet_modules(layout: Layout, traced: Iterable[str], busy: set[str]) -> fro
     """Parameters that the trace did not reach mean a branch to watch for."""
     ran = set(map(module_of, traced))
     unreached = {path for path, kind in layout.modules.items() if " " in kind and path not in ran}
-    watched = (*busy, *layout.intercepted, *layout.unhooked, "")
+    watched = (*busy, *layout.unhooked, "")
     loud = {*map(module_of, watched), *unreached}
     loud |= {outer for path in loud for outer in enclosing(path)}
     blocks = {outer for path in ran for outer in enclosing(path)} - loud

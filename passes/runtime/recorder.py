@@ -1,7 +1,7 @@
 """One forward of a planned model: match its ops to the plan, and put them on a tape."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -43,6 +43,8 @@ class Recorder(DispatchMode):
         self._policy, self.tape = policy, tape
         self.scopes = Scopes(paths, policy.layout.no_grad_apart)
         self.hooks = Hooks(tape)
+        self.before_rest: list[Callable[[], None]] = []
+        """Called at the end of each forward, while the hooks still know its storages."""
         handlers = [handler for each in installed if (handler := each.call_handler(self))]
         self._interceptor = Interceptor(handlers, self.paused)
         self._on = self._is_paused = self._is_resting = self._drops_all = False
@@ -73,6 +75,8 @@ class Recorder(DispatchMode):
 
     def rest(self) -> None:
         """A forward has ended."""
+        for callback in self.before_rest:
+            callback()
         for packer in () if self._is_resting else self.tape.packers.values():
             packer.finish()
         self._stop()
@@ -106,6 +110,17 @@ class Recorder(DispatchMode):
         finally:
             self._is_paused = was_paused
             self._follow()
+
+    @property
+    def is_on(self) -> bool:
+        return self._on
+
+    def name_deferred(self, info: OpInfo) -> tuple[str, ResultChoices]:
+        """Count an op that a transform will run later. Returns its name, and the plan's choices."""
+        if not (self._on and info.allocates) or self._here is None:
+            return "", _NOTHING
+        key = self.scopes.name_op(info.label)
+        return key, self._here.get(key, _NOTHING)
 
     def can_step_aside(self, path: str) -> bool:
         """Whether it would follow a call of this module, with gradients, on the traced path."""

@@ -113,6 +113,11 @@ class Runner:
                 stack.enter_context(each.around_forward(model))
             yield
 
+    def _on_output(self, output: Any) -> Any:
+        for each in () if self._running else self.installed:
+            output = each.on_output(output)
+        return output
+
     def _after_forward(self, output: Any, inputs: Any) -> Any:
         for each in () if self._running else self.installed:
             output = each.after_forward(output, inputs)
@@ -191,7 +196,7 @@ class Runner:
         self, model: nn.Module, forward: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         with self.evaluating(model):
-            output = forward(*args, **kwargs)
+            output = self._on_output(forward(*args, **kwargs))
         return self._after_forward(output, (args, kwargs))
 
     def _begin(self, model: nn.Module, inputs: Any) -> tuple[Wrapping, Device]:
@@ -263,6 +268,8 @@ class Runner:
         is_eager = not (call.wrapping.compiled or self.plan.layout.compiled_calls)
         with step.guarding(call.wrapping.paths, fall_back) if step and is_eager else nullcontext():
             output = call.forward(*call.args, **call.kwargs)
+        for each in self.installed:
+            output = each.on_output(output)
         if forwards.recorder:
             forwards.recorder.rest()
         return output

@@ -140,12 +140,17 @@ class Tape:
         result: Tensor,
         name: str,
         choice: Choice,
+        like: OpInfo | None = None,
     ) -> bool:
-        """Record an op that has already run, if it can be replayed. `result` may be a view."""
+        """Record an op that has already run, if it can be replayed. `result` may be a view.
+
+        With `like`, `op` may be any function.
+        """
         if not (is_plain(result) and self.device.holds(result)):
             return False
-        info, (scope, key, _) = OPS[op], split_name(name)
-        entry = self._record(kernel_of(op), info, args, kwargs, scope, {})
+        info, (scope, key, _) = like or OPS[op], split_name(name)
+        replays = choice.action.replays
+        entry = self._record(kernel_of(op), info, args, kwargs, scope, {}) if replays else None
         value, storage = Value(self, scope, key, 0, choice.stage), result.untyped_storage()
         return bool(self._track_result(storage, result, value, choice, entry, info))
 

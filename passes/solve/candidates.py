@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
 
@@ -13,7 +14,7 @@ from ..ir.problem import Profile
 from ..lower.problem import Lowered
 from ..simulate.references import simulate
 from . import Work
-from .greedy import drop_everything, greedy_front
+from .greedy import drop_everything, greedy_front, with_the_rest_on_the_host
 from .local_search import local_search
 from .nesting import nested_choices
 from .pareto import pareto_front
@@ -28,7 +29,7 @@ _MOST_NODES_IN_AN_ILP = 250
 # its time. That is above recomputing an elementwise op.
 _HOST_PRICE = 0.15
 _NODE_TRIALS_PER_SECOND = 2000
-_QUICK_LENGTH = 2
+_QUICK_LENGTH, _LONGEST_BLOCK = 2, 24
 # The shares of `time_limit`: for the spans' ILPs, for simulated trials, and for all picks. Once a
 # share is spent, only what any plan needs is still done.
 _FRONT_SHARE, _TRIAL_SHARE, _PICKING_SHARE = 0.5, 0.25, 0.25
@@ -73,12 +74,12 @@ class Candidates:
         longest = _QUICK_LENGTH if self._is_quick else len(_FRONT_POINTS)
         return self._kinds(range(1, 1 + min(self.segments.count, longest)))
 
-    def _kinds(self, lengths: Iterable[int]) -> list[Kind]:
+    def _kinds(self, lengths: Iterable[int], at_each_place: bool = False) -> list[Kind]:
         """Shortest first."""
         segments = self.segments.count
         forms: dict[Hashable, list[Place]] = {}
         for length in lengths:
-            stride = 1 if length <= len(_FRONT_POINTS) else max(1, length // 4)
+            stride = 1 if at_each_place or length <= len(_FRONT_POINTS) else max(1, length // 4)
             for first in sorted({*range(0, segments - length + 1, stride), segments - length}):
                 place = self.segments.place(first, first + length)
                 forms.setdefault(place.form, []).append(place._replace(form=None))
@@ -107,16 +108,46 @@ class Candidates:
                 )
             return found
 
-        return self._candidates("Solving blocks", self._short_kinds, choices_for)
+        found = self._candidates("Solving blocks", self._short_kinds, choices_for)
+        return found + self._mixes
+
+    @cached_property
+    def _mixes(self) -> list[Candidate]:
+        """Recompute up to some price, and offload the rest. Of a whole block, that is its input."""
+        if not any(node.host_bytes for node in self.segments.problem.nodes):
+            return []
+
+        def choices_for(span: Span) -> list[Choices]:
+            starts = [drop_everything(span.problem, replays=True)]
+            starts += [] if self._is_quick else greedy_front(span.problem)
+            return starts + [with_the_rest_on_the_host(span.problem, each) for each in starts]
+
+        kinds = self._short_kinds + (self._block_kinds if self._prices_the_host else [])
+        return self._candidates("Sharing out the host", kinds, choices_for)
+
+    @cached_property
+    def _block_kinds(self) -> list[Kind]:
+        """Spans as long as the model's repeating block, at each place in it."""
+        forms = [self.segments.place(n, n + 1).form for n in range(self.segments.count)]
+
+        def repeats(length: int) -> int:
+            return sum(map(operator.eq, forms, forms[length:]))
+
+        length = max(range(1, 1 + _LONGEST_BLOCK), key=repeats)
+        is_new = len(_FRONT_POINTS) < length < self.segments.count
+        return self._kinds([length] * is_new, at_each_place=True)
 
     @cached_property
     def nested(self) -> list[Candidate]:
         if self._is_quick:
             return []
         kinds = self._short_kinds + self._kinds(_long_lengths(self.segments.count))
-        return self._candidates(
-            "Lowering the peak", kinds, lambda span: nested_choices(span, self._fronts.trials)
-        )
+        kinds += self._block_kinds if self._prices_the_host else []
+
+        def choices_for(span: Span) -> list[Choices]:
+            return nested_choices(span, self._fronts.trials, self._prices_the_host)
+
+        return self._candidates("Lowering the peak", kinds, choices_for)
 
     def _candidates(
         self, task: str, kinds: list[Kind], choices_for: Callable[[Span], list[Choices]]

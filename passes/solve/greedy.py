@@ -6,6 +6,9 @@ import networkx as nx
 
 from ..ir.actions import KEEP, Choice, Choices
 from ..ir.problem import Problem
+from ..simulate.references import simulate
+
+_SMALL = 0.001
 
 
 def least_seconds(problem: Problem, op_index: int, excess: int) -> float:
@@ -30,6 +33,17 @@ def greedy_front(problem: Problem) -> list[Choices]:
     """For when time has run out: recompute what is cheaper per byte than each of a few prices."""
     prices = sorted(set(_seconds_per_byte(problem).values()))
     return [drop_everything(problem, True, price) for price in prices[:: 1 + len(prices) // 5]]
+
+
+def with_the_rest_on_the_host(problem: Problem, choices: Choices) -> Choices:
+    """Send away what these choices keep for backward, unless it is small."""
+    needed = [n for n in simulate(problem, choices).needed if choices[n].action is KEEP]
+    least = _SMALL * max((problem.nodes[number].nbytes for number in needed), default=0)
+    sent = list(choices)
+    for number in (number for number in needed if problem.nodes[number].nbytes >= least):
+        for action in (action for action in problem.nodes[number].allowed if action.uses_host):
+            sent[number] = Choice(action)
+    return tuple(sent)
 
 
 def _seconds_per_byte(problem: Problem) -> dict[int, float]:

@@ -1,4 +1,4 @@
-"""For the lowest budgets: rebuild some nodes more than once, to lower a replay's peak."""
+"""For the lowest budgets: rebuild or fetch some nodes more than once, to lower a replay's peak."""
 
 from bisect import bisect_right
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from ..ir.actions import KEEP, Choice, Choices
 from . import Work
-from .greedy import drop_everything
+from .greedy import drop_everything, with_the_rest_on_the_host
 from .segments import Span
 
 _ROUNDS = 12
@@ -14,17 +14,26 @@ _MOVES_PER_ROUND = 6
 # A candidate may replay its forward this many times over, which about doubles the step.
 _MOST_FORWARDS = 3.0
 _MOST_SEGMENTS = 3
-_MOST_NODES = 150
+_MOST_NODES, _FEW_NODES = 150, 48
 
 
-def nested_choices(span: Span, work: Work) -> list[Choices]:
+def nested_choices(span: Span, work: Work, uses_the_host: bool) -> list[Choices]:
     dropped = drop_everything(span.problem, replays=True)
     starts = (
         [dropped] if len(span.segments) == 1 else [dropped, _one_stage_per_segment(span, dropped)]
     )
-    if len(span.segments) > _MOST_SEGMENTS or len(span.problem.nodes) > _MOST_NODES:
-        return starts
-    return starts + _descend(span, starts[-1], work)
+    if len(span.problem.nodes) > (
+        _FEW_NODES if len(span.segments) > _MOST_SEGMENTS else _MOST_NODES
+    ):
+        found = starts
+    else:
+        found = starts + _descend(span, starts[-1], work)
+    if not uses_the_host:
+        return found
+    sent = [with_the_rest_on_the_host(span.problem, each) for each in found]
+    # Copies that overlap with compute are scheduled once each.
+    may_fetch_twice = len(found) > len(starts) and not any(span.problem.hidden_seconds)
+    return found + sent + (_descend(span, sent[-1], work) if may_fetch_twice else [])
 
 
 def _one_stage_per_segment(span: Span, dropped: Choices) -> Choices:
@@ -54,7 +63,9 @@ def _descend(span: Span, choices: Choices, work: Work) -> list[Choices]:
         peak, op_index = int(backward.max()), span.turn + 1 + int(backward.argmax())
         # A replay's own results count from the next op.
         there = sorted(s for s in outcome.lifetimes if s.start <= op_index + 1 and op_index < s.end)
-        idle = [s.node for s in reversed(there) if s.node >= 0 and choices[s.node].action.replays]
+        idle = [
+            s.node for s in reversed(there) if s.node >= 0 and choices[s.node].action is not KEEP
+        ]
         return (peak, int((backward >= 0.999 * peak).sum()), outcome.seconds), idle
 
     def alone(nodes: list[int]) -> Choices:

@@ -1,6 +1,8 @@
 """Solve the step in each combination of the variants on offer, and choose the fastest."""
 
 import itertools
+import math
+from dataclasses import replace
 from functools import cached_property
 
 from ..ir import Progress
@@ -9,9 +11,11 @@ from ..lower import SearchSpace
 from ..lower.problem import Lowered
 from ..simulate import Solution, evaluate
 from .candidates import ParetoCache
-from .solver import Solver
+from .solver import ABOUT_AS_FAST, Solver
 
 _LONG_STEP = 5000
+# The solver's sums are close, but only the simulator can confirm them.
+_HOST_MARGINS = (1.002, 1.05, 1.25)
 
 Combination = tuple[tuple[Technique, Variant], ...]
 
@@ -53,20 +57,36 @@ class Search:
             is_settled = is_long and found and _is_lean(way)
             if not found or (self._fronts.picking.remaining > 0 and not is_settled):
                 found += filter(None, [self._fastest_with(way, budget)])
-        return min(found, key=lambda each: each.seconds, default=None) or self.lowest
+        if not found:
+            return self.lowest
+        most = max(1, *(each.host_bytes for each in found))
+        price = ABOUT_AS_FAST * self.baseline.lowered.step_seconds / most
+        return min(found, key=lambda each: each.seconds + price * each.host_bytes)
+
+    def least_host_budget(self, budget: int) -> int | None:
+        """One under which a plan fits, if the present one is what stands in the way."""
+        solvers = (self._solver(g + w) for g in self._grades for w in filter(_is_lean, self._ways))
+        amounts = (s.least_host_bytes(budget) for s in solvers if s.fixed_peak <= budget)
+        least = min(filter(None, amounts), default=0)
+        for margin in _HOST_MARGINS if least > (self.space.host_budget or math.inf) else ():
+            other = self.varied(replace(self.space, host_budget=math.ceil(margin * least)))
+            if other.fastest(budget).peak <= budget:
+                return other.space.host_budget
+        return None
 
     def _fastest_with(self, way: Combination, budget: int) -> Solution | None:
-        best = None
+        best, has_a_grade = None, False
         for grade in self._grades:
+            is_spent = self._fronts.picking.remaining <= 0
+            if has_a_grade and (is_spent or any(v.is_a_last_resort for _, v in grade)):
+                continue
             solver = self._solver(grade + way)
             if best and best.seconds <= solver.baseline.seconds:
                 break
             if solver.fixed_peak <= budget:
                 found = solver.fastest(budget)
                 if found.peak <= budget and (best is None or found.seconds < best.seconds):
-                    best = found
-                    if any(variant.value for _, variant in grade):
-                        break  # Higher grades serve only where this one does not fit.
+                    best, has_a_grade = found, any(variant.value for _, variant in grade)
         return best
 
     @cached_property

@@ -19,7 +19,7 @@ import networkx as nx
 import numpy as np
 
 from ..ir.actions import KEEP, SavedTensorAction
-from ..ir.graph import Storage, readers_of
+from ..ir.graph import Storage, ops_of, readers_of
 from ..ir.problem import Problem, Profile
 from ..lower.problem import Lowered
 
@@ -74,7 +74,8 @@ class Segments:
         forward, backward_start = lowered.forward
         uses = [_forward_uses(storage, forward) for storage in storages]
         made = [(u, s.nbytes) for u, s in zip(uses, storages, strict=True) if s.made_by_step]
-        self.forward = [forward.start, *_cuts(made, forward), forward.stop]
+        merged = {op.op_index for op in ops_of(lowered.trace.graph) if op.is_merged}
+        self.forward = [forward.start, *_cuts(made, forward, merged), forward.stop]
         self.count = len(self.forward) - 1
         self._born = [self._segment_at(use[0]) for use in uses]
         self._owner = [self._segment_at(use[-1]) for use in uses]
@@ -298,10 +299,11 @@ def _seconds(clock: Profile, start: int, end: int) -> float:
     return _LINK_LOAD * int(clock[end] - clock[start]) / 1e9
 
 
-def _cuts(made: list[tuple[list[int], int]], forward: range) -> list[int]:
+def _cuts(made: list[tuple[list[int], int]], forward: range, merged: set[int]) -> list[int]:
     """Op indices before which few tensors, and then few bytes, are in flight.
 
     The rule looks at nearby ops alone, so equal layers are cut alike whatever modules they use.
+    No cut follows one of the `merged` ops, whose work is not done yet.
     """
     start, op_count = forward.start, len(forward)
     changes = np.zeros((2, op_count + 1), np.int64)
@@ -329,6 +331,7 @@ def _cuts(made: list[tuple[list[int], int]], forward: range) -> list[int]:
             narrow[op_index] and width[op_index] <= width[around(op_index, _SHORTEST - 2)].min()
         )
         since = op_index - cuts[-1]
-        if (thinnest and since >= _SHORTEST) or since >= _LONGEST:
+        is_due = (thinnest and since >= _SHORTEST) or since >= _LONGEST
+        if is_due and start + op_index - 1 not in merged:
             cuts.append(op_index)
     return [start + cut for cut in cuts[1:]]

@@ -54,19 +54,27 @@ def least_budget(candidates: Sequence[Candidate], turn_bytes: int, host_budget: 
         return room[0]
 
     def host_suffices(budget: int) -> bool:
-        fitting = [candidate for candidate in candidates if _room_for(candidate, room) <= budget]
-        return _sweep(fitting, [o.host_bytes for o in fitting], room, budget)[1] <= host_budget
+        needed = least_host_bytes(candidates, turn_bytes, budget)
+        return needed is not None and needed <= host_budget
 
-    low = room[0]
-    high = (
-        low
-        if host_suffices(low)
-        else least_peak([o for o in candidates if not o.host_bytes], turn_bytes)[0]
-    )
+    low = high = room[0]
+    if not host_suffices(low):
+        # What is pinned to offload takes the host in any plan.
+        least = min(candidate.host_bytes for candidate in candidates if not candidate.first)
+        frugal = [o for o in candidates if o.host_bytes <= (0 if o.first else least)]
+        high = least_peak(frugal, turn_bytes)[0]
     while high - low > high // 1000:
         middle = (low + high) // 2
         low, high = (low, middle) if host_suffices(middle) else (middle + 1, high)
     return high
+
+
+def least_host_bytes(candidates: Sequence[Candidate], turn_bytes: int, budget: int) -> int | None:
+    room = least_peak(candidates, turn_bytes)
+    if room[0] > budget:
+        return None
+    fitting = [candidate for candidate in candidates if _room_for(candidate, room) <= budget]
+    return _sweep(fitting, [candidate.host_bytes for candidate in fitting], room, budget)[1]
 
 
 def _room_for(candidate: Candidate, room: list[int]) -> int:

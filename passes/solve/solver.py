@@ -11,7 +11,7 @@ from ..simulate import Solution, evaluate
 from . import Work
 from .candidates import Candidates, ParetoCache, undominated
 from .greedy import least_seconds
-from .selection import Candidate, least_budget, least_peak, select
+from .selection import Candidate, least_budget, least_host_bytes, least_peak, select
 
 # The share of `time_limit` for the ILP of one pick.
 _PICK_SHARE = 0.01
@@ -20,6 +20,8 @@ _SECONDS_PER_CANDIDATE, _HOST_SWEEPS = 3e-5, 8
 # Nested candidates are built once the budget is this near to the least without them.
 _NEAR_THE_FLOOR = 0.1
 _ATTEMPTS = 5
+ABOUT_AS_FAST = 0.01
+"""A plan may take this share of the step's time longer, if it then needs none of the host."""
 
 
 class _Chain(NamedTuple):
@@ -41,7 +43,7 @@ class Solver:
         progress: Progress,
         is_quick: bool = False,
     ) -> None:
-        self._is_quick = is_quick
+        self._is_quick, self._most_on_the_host = is_quick, host_budget
         self._known_chains: dict[bool, list[_Chain]] = {}
         self._lasting = undominated(_lasting_candidates(lowered))
         most = sum(node.host_bytes for node in lowered.problem.nodes)
@@ -69,10 +71,13 @@ class Solver:
         # The chain's sums are close but not exact, so steer by the simulator's error.
         fitting: list[Solution] = []
         tried: set[int] = set()
-        target = max(budget, floor)
+        target, price = max(budget, floor), 0.0
         while target not in tried and len(tried) < _ATTEMPTS:
             tried.add(target)
-            solution, modelled = self._pick(nests, target)
+            solution, modelled = self._pick(nests, target, price)
+            if solution.host_bytes and not price:
+                price = ABOUT_AS_FAST * self._lowered.step_seconds / solution.host_bytes
+                solution, modelled = self._pick(nests, target, price)
             error = solution.peak - modelled
             if solution.peak <= budget:
                 fitting.append(solution)
@@ -89,6 +94,14 @@ class Solver:
     def lowest(self) -> Solution:
         solution, _ = self._pick(True, self._floor(nests=True))
         return solution if solution.peak < self.baseline.peak or self._is_pinned else self.baseline
+
+    def least_host_bytes(self, budget: int) -> int | None:
+        """By the chains' sums, for a plan within the budget. None if no amount is enough."""
+        amounts = [
+            least_host_bytes(self._lasting + own, turn_bytes, budget)
+            for own, turn_bytes, _ in self._chains(nests=True)
+        ]
+        return None if None in amounts else max(filter(None, amounts), default=0)
 
     @cached_property
     def _forwards(self) -> list[Candidates]:
@@ -110,17 +123,34 @@ class Solver:
     def _floor(self, nests: bool) -> int:
         return self._chains(nests)[0].floor
 
-    def _pick(self, nests: bool, target: int) -> tuple[Solution, int]:
-        """Also returns its peak by the chains' sums."""
+    def _pick(self, nests: bool, target: int, price: float = 0.0) -> tuple[Solution, int]:
+        """Also returns its peak by the chains' sums. `price` is for a byte of the host."""
+        limit, host_budget = self._most_on_the_host, self._host_budget
+        least = min(candidate.host_bytes for candidate in self._lasting)
+        for attempt in range(_ATTEMPTS + 1):
+            solution, modelled, counted = self._pick_within(nests, target, price, host_budget)
+            if limit is None or solution.host_bytes <= limit or counted <= least:
+                break
+            # The chains' sums are not exact, and forwards that overlap need the host together.
+            host_budget = counted * limit // solution.host_bytes * (attempt + 1 < _ATTEMPTS)
+            host_budget = max(least, host_budget)
+        return solution, modelled
+
+    def _pick_within(
+        self, nests: bool, target: int, price: float, host_budget: int | None
+    ) -> tuple[Solution, int, int]:
+        """Last comes what it takes of the host, by the chains' sums."""
         self._progress("Choosing", 0, 1)
-        chains, lasting, host_budget = self._chains(nests), self._lasting, self._host_budget
+        chains, lasting = self._chains(nests), _priced(self._lasting, price)
         limit = _PICK_SHARE * self._fronts.time_limit / len(chains)
         sweeps = 1 if host_budget is None else _HOST_SWEEPS
         picked: list[Candidate] = []
-        bound, modelled = 0.0, 0
+        bound, modelled, counted = 0.0, 0, 0
         for own, turn_bytes, _ in chains:
-            candidates = lasting + own
-            least = least_budget(candidates, turn_bytes, host_budget) if picked else 0
+            candidates, is_known = lasting + _priced(own, price), host_budget == self._host_budget
+            least = (
+                0 if is_known and not picked else least_budget(candidates, turn_bytes, host_budget)
+            )
             found, least_time = select(
                 candidates, turn_bytes, max(target, least), Work(limit), limit, host_budget
             )
@@ -132,6 +162,7 @@ class Solver:
             ]
             picked, bound = picked + found, bound + least_time
             modelled = max(modelled, least_peak(found, turn_bytes)[0])
+            counted = max(counted, sum(candidate.host_bytes for candidate in found))
         choices = list(self._lowered.problem.keep_all())
         for candidate in picked:
             for node, choice in zip(candidate.nodes, candidate.choices, strict=True):
@@ -144,7 +175,13 @@ class Solver:
             op_index, excess = int(self.baseline.profile.argmax()), self.baseline.peak - target
             bound = least_seconds(self._lowered.problem, op_index, excess)
         solution.gap = max(0.0, seconds - bound) / max(seconds, solution.seconds, 1e-9)
-        return solution, modelled
+        return solution, modelled, counted
+
+
+def _priced(candidates: list[Candidate], price: float) -> list[Candidate]:
+    if not price:
+        return candidates
+    return [each._replace(seconds=each.seconds + price * each.host_bytes) for each in candidates]
 
 
 def _lasting_candidates(lowered: Lowered) -> list[Candidate]:

@@ -1,7 +1,11 @@
 """Autograd's graph, its engine and its saved-tensor hooks."""
 
+import atexit
 import functools
 import operator
+import threading
+import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -76,7 +80,20 @@ def in_functorch_transform() -> bool:
 @needs(PLANNING)
 def after_backward(callback: Callable[[], object]) -> None:
     engine: Any = torch.autograd.Variable._execution_engine
-    engine.queue_callback(callback)
+    engine.queue_callback(queued := partial(callback))
+    if threading.current_thread() is not threading.main_thread():
+        _QUEUED.add(queued)
+
+
+_QUEUED: weakref.WeakSet[Callable[[], object]] = weakref.WeakSet()
+
+
+@atexit.register
+def _let_the_engine_finish() -> None:
+    """A device's thread frees callbacks after backward returns. Once Python exits, that aborts."""
+    deadline = time.monotonic() + 2
+    while _QUEUED and time.monotonic() < deadline:
+        time.sleep(0.02)
 
 
 next_sequence_number: Callable[[], int] = AUTOGRAD._get_sequence_nr

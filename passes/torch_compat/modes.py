@@ -52,6 +52,17 @@ class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
 
     # These leave out `__enter__`, whose flags are slow to set and only tell the compiler to stop.
 
+    def push(self) -> None:
+        C._push_on_torch_dispatch_stack(self)
+
+    @contextmanager
+    def pushed(self) -> Iterator[None]:
+        self.push()
+        try:
+            yield
+        finally:
+            self.pop_from_under_others()
+
     def push_under_others(self) -> None:
         above = pop_modes_down_to(None) if has_dispatch_mode() else ()
         for mode in (self, *reversed(above)):
@@ -119,6 +130,9 @@ def set_function_mode(mode: TorchFunctionMode, on: bool) -> None:
 
 without_dispatch_modes: Callable[[], AbstractContextManager[None]] = C._DisableTorchDispatch
 without_function_modes: Callable[[], AbstractContextManager[None]] = C.DisableTorchFunction
+without_subclass_functions: Callable[[], AbstractContextManager[None]] = (
+    C.DisableTorchFunctionSubclass
+)
 
 
 def run_as_inside_a_mode(work: Callable[..., Result], *args: Any) -> Result:

@@ -34,7 +34,6 @@ def python_kernel_of(op: Any) -> Any:
     return (defined := OPDEFS.get(op._schema.name)) and defined._init_fn
 
 
-log_softmax_backward = _ATEN._log_softmax_backward_data
 flash_attention = _ATEN._scaled_dot_product_flash_attention
 efficient_attention = _ATEN._scaled_dot_product_efficient_attention
 cudnn_attention = _ATEN._scaled_dot_product_cudnn_attention

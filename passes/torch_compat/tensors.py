@@ -22,11 +22,19 @@ else:
 CAN_SWAP_MEMORY = hasattr(UntypedStorage, "_swap_data_ptr_")
 no_torch_function = C._disabled_torch_function_impl
 """As a subclass's `__torch_function__`, it leaves everything to `__torch_dispatch__`."""
-wrapper_subclass = Private("torch:Tensor", "Slicing a loss of upcast logits")._make_wrapper_subclass
+wrapper_subclass = Private("torch:Tensor", "Slicing a loss")._make_wrapper_subclass
 has_storage: Callable[[Tensor], bool] = C._has_storage
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 address_of: Callable[[UntypedStorage], int] = operator.attrgetter("_cdata")
 """Tells storages apart while they live, fake ones too."""
+
+
+class Composed(Tensor):
+    """A wrapper subclass of ours."""
+
+    def parts(self) -> list[Tensor]:
+        """The plain tensors that it keeps alive."""
+        raise NotImplementedError
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -41,6 +49,8 @@ def versioned_alias(tensor: Tensor) -> Tensor:
 
 def inner_tensors(tensor: Tensor) -> list[Tensor] | None:
     """What a sparse tensor or a wrapper subclass is made of; None if it has its own storage."""
+    if isinstance(tensor, Composed):
+        return tensor.parts()
     if tensor.layout is torch.sparse_coo:
         with Unobserved():
             return [tensor._indices(), tensor._values()]

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from cost_models.call import TensorSpec
@@ -34,6 +35,11 @@ class NodeRun(NamedTuple):
     end: int
     backward: int
     """The pass that ran it."""
+    kind: str
+    """Its class."""
+    gradients: tuple[Storage, ...]
+    """Those that it was given."""
+    makes_a_graph: bool
 
 
 class BackwardWatch:
@@ -67,7 +73,7 @@ class BackwardWatch:
                 leaf = getattr(node, "variable", None)
                 if leaf is None:
                     stack.enter_context(node.register_prehook(self._before))
-                    after = partial(self._after, sequence_number(node))
+                    after = partial(self._after, sequence_number(node), type(node).__name__)
                     stack.enter_context(node.register_hook(after))
                 elif id(leaf) not in ours:
                     foreign.append(leaf)
@@ -90,9 +96,13 @@ class BackwardWatch:
     def _before(self, gradients: Any) -> None:
         self._observer.between_nodes, self._start = False, self._observer.builder.op_index
 
-    def _after(self, number: int, *gradients: Any) -> None:
-        self._observer.between_nodes, end = True, self._observer.builder.op_index
-        self.runs.append(NodeRun(number, self._start, end, current_backward()))
+    @unwatched()
+    def _after(self, number: int, kind: str, made: Any, given: Any) -> None:
+        builder, self._observer.between_nodes = self._observer.builder, True
+        plain = (each for each in given if each is not None and is_plain(each))
+        known = tuple(filter(None, (builder.known(each.untyped_storage()) for each in plain)))
+        when = self._start, builder.op_index, current_backward()
+        self.runs.append(NodeRun(number, *when, kind, known, torch.is_grad_enabled()))
         if not backward_keeps_graph():
             self._freed.add(number)
 

@@ -86,7 +86,7 @@ class GraphBuilder:
         return records
 
     def append(self, target: Any, op: Op, reads: Iterable[Storage]) -> None:
-        op.op_index = self.op_index
+        op.op_index, op.is_backward = self.op_index, self.phase == "backward"
         add_op(self.graph, target, op, [self._last_writes[storage] for storage in reads])
         for position, storage in enumerate(results_of(op.node)):
             self._last_writes[storage] = op.node, position

@@ -14,7 +14,7 @@ from ..devices.base import Device
 from ..introspect.checksums import checksum_of_elements
 from ..introspect.ops import OPS, OpInfo
 from ..introspect.scopes import Scopes
-from ..introspect.tensors import all_storages, is_plain, storages_of, tensors_in
+from ..introspect.tensors import all_storages, described, is_bare, is_plain, storages_of, tensors_in
 from ..introspect.user_code import users_line
 from ..ir import Progress, no_progress
 from ..ir.errors import PlannerError
@@ -105,7 +105,7 @@ class Observer(DispatchMode):
         if is_set and not any(storage.made_by_step for storage in record.writes):
             self.executor.back_up_view(args[0])
         sources = () if builder.phase == "backward" else tuple(self._sources(args))
-        described = _describe(args), _describe(tuple(kwargs.items()))
+        arguments = described(args), described(tuple(kwargs.items()))
         is_dense = all(tensor.layout is torch.strided and not tensor.is_nested for tensor in given)
         taken = 0
         try:
@@ -120,8 +120,12 @@ class Observer(DispatchMode):
             raise
         results = tensors_in([result])
         if is_dense:
-            outputs = tuple(filter(None, map(_describe, results)))
-            record.call = Call(op, info.name, *described, outputs)
+            outputs = tuple(filter(None, map(described, results)))
+            record.call = Call(op, info.name, *arguments, outputs)
+            if all(map(is_bare, given)):
+                positions = [reads.index(builder.record_of(tensor)) for tensor in given]
+                offsets = (int(tensor.storage_offset()) for tensor in given)
+                record.operands = tuple(zip(positions, offsets, strict=True))
         record.makes = tuple(self._new_storages(info, results))
         record.scratch_bytes = max(0, taken - sum(storage.nbytes for storage in record.makes))
         if not is_dense:  # Writing to a sparse tensor gives it new storages.
@@ -132,13 +136,13 @@ class Observer(DispatchMode):
             ):
                 known.nbytes = max(known.nbytes, storage.nbytes())
         builder.append(op, record, reads)
-        if builder.phase != "backward":
+        if not (record.is_backward or self.is_under_another_mode):
+            record.sequence_number = next_sequence_number() - 1
+        if not record.is_backward:
             record.line = users_line()
             self._note_op(SeenOp(info.name, record.line, record.call, sources), info, args)
         if builder.phase == "forward":
             self.legality.judge(record, info, args, (given, results, written), self._unrecorded)
-            if not self.is_under_another_mode:
-                record.sequence_number = next_sequence_number() - 1
             if info.reads_values and (info.name != "index" or _indexes_by_mask(record)):
                 self.value_readers[record.scope] = None
         elif self.between_nodes and info.name == "add" and _can_take_a_sum(args, results[0]):
@@ -205,6 +209,8 @@ class Observer(DispatchMode):
             raise NeedsRealData(f"the step calls {how}(), and may write through it")
         self._has_diverged |= self._may_vary
         self._back_up([tensor])
+        for record in self.builder.records_of([tensor]):
+            record.is_exposed = True
         if self.builder.phase == "forward":
             self.legality.exposed(tensor)
 
@@ -212,16 +218,6 @@ class Observer(DispatchMode):
         for storage in all_storages(tensors):
             if not ((known := self.builder.known(storage)) and known.made_by_step):
                 self.executor.back_up(storage)
-
-
-def _describe(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        strided = value.layout is torch.strided and not value.is_nested
-        return TensorSpec.of(value) if strided else None
-    if isinstance(value, (list, tuple)):
-        return tuple(map(_describe, value))
-    plain = (int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
-    return value if isinstance(value, plain) else None
 
 
 def _can_take_a_sum(args: Any, result: Tensor) -> bool:

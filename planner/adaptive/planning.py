@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from passes.actions.states.nodes import OFFLOADED
-from passes.ir.errors import BudgetError
 from passes.ir.graph import GraphSize
 from passes.simulate import Solution
 from passes.simulate.levels import levels_at_blocks
@@ -15,7 +14,6 @@ from ..analysis import Analysis
 from ..budget import Budget
 from ..hardware import Room
 from ..options import Options
-from ..pipeline import solve
 from .plan_cache import CachedPlan, rounded_up
 from .signature import Signature
 from .surroundings import GUESSED_GRAPHS, Surroundings, in_surroundings, needs_of
@@ -163,9 +161,7 @@ def _within(analysis: Analysis, around: Surroundings, budget_bytes: int) -> Solu
     needs = needs_of(search.baseline, search.space, around.buffer_bytes)
     target = budget_bytes - needs.in_all(around).update
     for attempt in range(1, _ATTEMPTS + 1):
-        try:
-            solution = solve(search, target, lambda _: [])
-        except BudgetError:
+        if (solution := search.fastest(target)).peak > target:
             break
         if (excess := _peak_in(analysis, solution, around) - budget_bytes) <= 0:
             return solution

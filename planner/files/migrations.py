@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from passes.ir.names import module_in, node_name
 from passes.ir.plan import Decision
 
 from .folding import unfold_names
@@ -22,10 +23,28 @@ _ESTIMATES = (
 
 def migrated_layout(layout: dict[str, Any], version: int) -> dict[str, Any]:
     """`layout` is as the file has it."""
+    if version < 4:
+        layout = _with_sections(layout, version)
     if version < 5:
         layout = {key: value for key, value in layout.items() if key not in _ESTIMATES}
-    if version >= 4:
-        return layout
+        sections = dict(layout.get("sections", {}))
+        sliceable = sections.pop("sliced_loss", {}).get("sliceable", {})
+        intercepted = list(unfold_names(layout.get("intercepted", {})))
+        losses = {
+            name: _loss(name, n, links, intercepted) for name, (n, links) in sliceable.items()
+        }
+        layout["sections"] = sections | {"rows": {"losses": losses}}
+    return layout
+
+
+def _loss(name: str, classes: int, links: int, intercepted: list[str]) -> dict[str, Any]:
+    """Only cross-entropy was sliced, with the upcast and the softmax that were linked to it."""
+    modules = {module_in(name), *(intercepted if links else ())}
+    starts = [node_name(module, op) for module in modules for op in ("to_copy", "log_softmax")]
+    return {"width": classes, "starts": starts}
+
+
+def _with_sections(layout: dict[str, Any], version: int) -> dict[str, Any]:
     # The other fields of a plan imply these.
     layout = {k: v for k, v in layout.items() if k not in ("bystanders", "quiet", "fetches_states")}
     layout.setdefault("no_grad_apart", False)

@@ -27,6 +27,7 @@ PlanType = TypeVar("PlanType", bound=PlanData)
 _PREDICTIONS = {
     "peak_bytes": "predicted_peak_bytes",
     "baseline_peak_bytes": "baseline_peak_bytes",
+    "host_bytes": "predicted_host_bytes",
     "overhead": "predicted_overhead",
     "solver_gap": "solver_gap",
     "peak_breakdown": "peak_breakdown",

@@ -29,6 +29,8 @@ def headline(plan: PlanData) -> list[tuple[str, str]]:
             ("Predicted time", f"{plan.predicted_overhead:+.1%} per step"),
             ("At the peak", describe_breakdown(plan.peak_breakdown or {})),
         ]
+        if plan.predicted_host_bytes:
+            rows.insert(2, ("On the host", format_bytes(plan.predicted_host_bytes)))
         if theirs := plan.checkpointing_peak_bytes:
             figures = (
                 f"about {format_bytes(theirs)} and {plan.checkpointing_overhead:+.1%} per step"

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from passes.actions.module_checkpoint.nodes import regions_in
+from passes.actions.rows import Losses
 from planner import PlanWarning, sliced_loss, within
 from tests.cuda.rig import (
     assert_fits,
@@ -134,28 +135,27 @@ def loss_decision(plan):
 
 @pytest.mark.parametrize("place", ["cuda", "meta"])
 @pytest.mark.parametrize("form", ["weight", "label_smoothing"])
-def test_a_loss_that_a_gpu_cannot_slice_is_known_at_planning(form, place):
+def test_what_a_gpu_cannot_slice_is_known_at_planning(form, place):
     def build(device):
         return head(device, **{form: torch.ones(30001, device=device) if form == "weight" else 0.1})
 
     with autocast(torch.bfloat16, "cuda" if place == "cuda" else "cpu"):
         plan = build(place).plan("min", hardware=card_preset())
-    assert loss_decision(plan).only == ("keep",) and "on a GPU" in loss_decision(plan).reason
+    whole = Losses.of(plan).losses[":cross_entropy"].whole
+    assert whole == (("nll_loss_forward",) if form == "weight" else ())
     assert_fits(plan, build("cuda"), torch.bfloat16)
 
 
 def test_a_loss_that_leaves_the_planned_form_warns():
     job = head()
     job.plan("min").apply(job.model)
-    with pytest.warns(PlanWarning, match="not sliced, since on a GPU, label smoothing"):
-        job.loss_fn(job.model(**job.batch, label_smoothing=0.1)).backward()
+    with pytest.warns(PlanWarning, match="not sliced, since nll_loss_forward needs all"):
+        job.loss_fn(job.model(**job.batch, weight=torch.ones(30001, device="cuda"))).backward()
 
 
 def test_slices_of_an_odd_vocabulary_start_at_aligned_addresses():
     job = head()
     plan = job.plan("min")
-    assert loss_decision(plan).slice_rows % 8 == 0
-    # A plan from an earlier release may give any number of rows.
     decisions = [
         d.model_copy(update=dict.fromkeys(d.details.keys() & {"slice_rows"}, 37))
         for d in plan.decisions
@@ -166,7 +166,7 @@ def test_slices_of_an_odd_vocabulary_start_at_aligned_addresses():
     ) as run:
         job.forward()
     rows = [e.input_shapes[0][0] for e in run.events() if e.name == "aten::_log_softmax"]
-    assert rows == [32] * 128 + [4]
+    assert sum(rows) == 4100 and len(rows) > 100 and not any(n % 8 for n in rows[:-1])
 
 
 def test_neither_a_sliced_loss_nor_a_replay_clears_autocasts_cached_weights():
@@ -268,3 +268,14 @@ def test_a_plan_is_exact(options, deterministic):
         return state_of(job.model)["state"]
 
     assert_same(trained(True), trained(False))
+
+
+def test_sums_over_classes_are_sliced_only_as_far_as_the_card_stays_full():
+    logits = torch.randn(4100, 1001, device="cuda", requires_grad=True)
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
+    ) as run:
+        sliced_loss(lambda x: (x.softmax(1) * x).sum(1))(logits)
+    rows = [e.input_shapes[0][0] for e in run.events() if e.name == "aten::sum"]
+    least = 4 * torch.cuda.get_device_properties(0).multi_processor_count
+    assert len([n for n in rows if n < 4100]) > 4 and min(rows) > least

@@ -11,8 +11,7 @@ from cost_models.devices import CUDA
 from cost_models.flops import family
 from passes.devices import device_at
 from passes.introspect.ops import OPS
-from passes.introspect.tensors import tensors_in
-from passes.trace.observer import _describe
+from passes.introspect.tensors import described, tensors_in
 from tests.cuda.rig import autocast, decoder, encoder
 from tests.meter import Job
 
@@ -30,7 +29,7 @@ class Scratch(TorchDispatchMode):
         requested = torch.cuda.memory_stats_as_nested_dict()["requested_bytes"]["all"]
         outputs = tuple(map(TensorSpec.of, tensors_in([result])))
         if not OPS[op].is_view:
-            call = Call(op, OPS[op].name, _describe(args), (), outputs)
+            call = Call(op, OPS[op].name, described(args), (), outputs)
             self.taken[call] = requested["peak"] - requested["current"]
         return result
 

@@ -6,6 +6,7 @@ budget_bytes: 31865171  # 31.87 MB
 predicted:
   peak_bytes: 31492008  # 31.49 MB
   baseline_peak_bytes: 39831464  # 39.83 MB
+  host_bytes: 0
   overhead: 0.12343
   solver_gap: 0.0
   peak_breakdown:

@@ -6,6 +6,7 @@ budget_bytes: 17905977  # 17.91 MB
 predicted:
   peak_bytes: 17334112  # 17.33 MB
   baseline_peak_bytes: 29843296  # 29.84 MB
+  host_bytes: 0
   overhead: 0.20009
   solver_gap: 0.0
   peak_breakdown:

@@ -6,6 +6,7 @@ budget_bytes: 3382200  # 3.38 MB
 predicted:
   peak_bytes: 3367432  # 3.37 MB
   baseline_peak_bytes: 5637000  # 5.64 MB
+  host_bytes: 0
   overhead: 1.68519
   solver_gap: 0.0
   peak_breakdown:

@@ -6,6 +6,7 @@ budget_bytes: 2969236  # 2.97 MB
 predicted:
   peak_bytes: 2819368  # 2.82 MB
   baseline_peak_bytes: 5938472  # 5.94 MB
+  host_bytes: 0
   overhead: 1.06789
   solver_gap: 0.0
   peak_breakdown:

@@ -6,6 +6,7 @@ budget_bytes: 3340460  # 3.34 MB
 predicted:
   peak_bytes: 3273048  # 3.27 MB
   baseline_peak_bytes: 6680920  # 6.68 MB
+  host_bytes: 3670016  # 3.67 MB
   overhead: 1.30024
   solver_gap: 0.0
   peak_breakdown:

@@ -6,7 +6,8 @@ budget_bytes: 15423508  # 15.42 MB
 predicted:
   peak_bytes: 15423508  # 15.42 MB
   baseline_peak_bytes: 74096404  # 74.10 MB
-  overhead: 0.95202
+  host_bytes: 21765888  # 21.77 MB
+  overhead: 1.12644
   solver_gap: 0.0
   peak_breakdown:
     temporaries: 9492996  # 9.49 MB
@@ -19,7 +20,7 @@ predicted:
     held output: 4
   checkpointing_peak_bytes: 71488276  # 71.49 MB
   checkpointing_overhead: 0.06303
-  priced_for: sha256-b7db2d9fcbda54bb
+  priced_for: sha256-2a41e5d75f4b8f2b
 assumptions:
   inputs:
   - input_ids int64[6x96]
@@ -45,7 +46,7 @@ decisions:
     model.norm:mul#2: {action: keep, size_bytes: 55296, recompute_flops: 27648, reason: fits the budget}  # 55.30 kB
     lm_head:mm: {action: keep, size_bytes: 9437184, recompute_flops: 452984832, only: [keep], reason: 'not recomputed, since the output, the loss or a Python object holds it anyway'}  # 9.44 MB
     :clone: {action: keep, size_bytes: 4608, recompute_flops: 576, reason: fits the budget}  # 4.61 kB
-    :cross_entropy: {action: checkpoint, size_bytes: 18874372, recompute_flops: 4718592, only: [keep, checkpoint], slice_rows: 5, reason: 'its rows are independent, so it is rebuilt a slice at a time'}  # 18.87 MB
+    :cross_entropy: {action: checkpoint, size_bytes: 18874368, recompute_flops: 14155776, only: [keep, checkpoint], slice_rows: 5, reason: 'its rows are independent, so it is rebuilt a slice at a time'}  # 18.87 MB
     :output#2: {action: offload, size_bytes: 9437184, recompute_flops: 0, only: [keep, offload], reason: copying is its cheapest way off the device}  # 9.44 MB
   model.layers.{0-1}:
     input_layernorm:to_copy: {action: offload, size_bytes: 110592, recompute_flops: 27648, reason: copying is its cheapest way off the device}  # 110.6 kB
@@ -79,7 +80,7 @@ layout:
   intercepted:
     .: [.]
   sections:
-    sliced_loss: {sliceable: {':cross_entropy': [8192, 1]}, upcasts: {':cross_entropy': ':to_copy'}}
-  graph_size: [76, 13904640, 9437184, 0]
-  transient_bytes: [393212, 10027012]
+    rows: {losses: {':cross_entropy': {width: 8192, starts: [':to_copy']}}}
+  graph_size: [78, 32779012, 18874368, 0]
+  transient_bytes: [0, 9928708]
 end: of plan

@@ -6,6 +6,7 @@ budget_bytes: 12120446  # 12.12 MB
 predicted:
   peak_bytes: 11758448  # 11.76 MB
   baseline_peak_bytes: 34629848  # 34.63 MB
+  host_bytes: 23498752  # 23.50 MB
   overhead: 0.148
   solver_gap: 0.0
   peak_breakdown:

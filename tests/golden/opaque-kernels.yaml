@@ -6,6 +6,7 @@ budget_bytes: 4285491  # 4.29 MB
 predicted:
   peak_bytes: 4062440  # 4.06 MB
   baseline_peak_bytes: 6593064  # 6.59 MB
+  host_bytes: 0
   overhead: 0.34862
   solver_gap: 0.0
   peak_breakdown:

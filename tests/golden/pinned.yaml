@@ -6,6 +6,7 @@ budget_bytes: 4156930  # 4.16 MB
 predicted:
   peak_bytes: 4070696  # 4.07 MB
   baseline_peak_bytes: 5938472  # 5.94 MB
+  host_bytes: 1966080  # 1.97 MB
   overhead: 0.62932
   solver_gap: 0.0
   peak_breakdown:

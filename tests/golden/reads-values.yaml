@@ -6,6 +6,7 @@ budget_bytes: 2653548  # 2.65 MB
 predicted:
   peak_bytes: 2554584  # 2.55 MB
   baseline_peak_bytes: 5307096  # 5.31 MB
+  host_bytes: 0
   overhead: 1.60578
   solver_gap: 0.0
   peak_breakdown:

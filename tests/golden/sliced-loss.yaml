@@ -4,21 +4,22 @@ budget_bytes: 29105786  # 29.11 MB
 # Predictions for the plan as it was written. Any edit voids them; to price it
 # again, run `python -m planner check model.py plan.yaml`.
 predicted:
-  peak_bytes: 29075192  # 29.08 MB
+  peak_bytes: 29000912  # 29.00 MB
   baseline_peak_bytes: 48509644  # 48.51 MB
-  overhead: 0.43025
+  host_bytes: 0
+  overhead: 0.47694
   solver_gap: 0.0
   peak_breakdown:
-    held output: 18874372  # 18.87 MB
+    temporaries: 11010564  # 11.01 MB
+    held output: 9437188  # 9.44 MB
     optimizer state: 3626964  # 3.63 MB
-    activations: 3108144  # 3.11 MB
+    activations: 3103492  # 3.10 MB
     parameters: 1813440  # 1.81 MB
-    temporaries: 1643008  # 1.64 MB
     inputs: 9216  # 9.22 kB
     buffers: 48
   checkpointing_peak_bytes: 43763404  # 43.76 MB
   checkpointing_overhead: 0.11951
-  priced_for: sha256-14dc782463be254a
+  priced_for: sha256-46cac79be8c994dc
 assumptions:
   inputs:
   - input_ids int64[6x96]
@@ -31,7 +32,7 @@ assumptions:
   device: cpu
 notes:
 - The forward reads the values of tensors in module model, so another batch may take another branch. Training stays exact, and you get a warning if that branch needs more memory.
-- 'The held output takes 18.87 MB at the peak: a loop keeps it through backward and the next forward. If you need only the loss, plan and train a wrapper module that computes it and returns nothing else, and pass use_cache=False to a model with a cache.'
+- 'The held output takes 9.44 MB at the peak: a loop keeps it through backward and the next forward. If you need only the loss, plan and train a wrapper module that computes it and returns nothing else, and pass use_cache=False to a model with a cache.'
 
 # Each action is one of: keep, offload, checkpoint. A layer may be in several groups
 # such as {0-7}. To change it alone, copy the group and split its numbers.
@@ -45,7 +46,7 @@ decisions:
     model.norm:mul#2: {action: keep, size_bytes: 110592, recompute_flops: 27648, reason: fits the budget}  # 110.6 kB
     lm_head:mm: {action: keep, size_bytes: 9437184, recompute_flops: 226492416, only: [keep], reason: 'not recomputed, since the output, the loss or a Python object holds it anyway'}  # 9.44 MB
     :clone: {action: keep, size_bytes: 4608, recompute_flops: 576, reason: fits the budget}  # 4.61 kB
-    :cross_entropy: {action: checkpoint, size_bytes: 9437188, recompute_flops: 2359296, only: [keep, checkpoint], slice_rows: 48, reason: 'its rows are independent, so it is rebuilt a slice at a time'}  # 9.44 MB
+    :cross_entropy: {action: checkpoint, size_bytes: 9437184, recompute_flops: 4718592, only: [keep, checkpoint], slice_rows: 48, reason: 'its rows are independent, so it is rebuilt a slice at a time'}  # 9.44 MB
   model.layers.{0-1}:
     input_layernorm:rsqrt: {action: keep, size_bytes: 2304, recompute_flops: 576, reason: fits the budget}  # 2.30 kB
     input_layernorm:mul: {action: keep, size_bytes: 110592, recompute_flops: 27648, reason: fits the budget}  # 110.6 kB
@@ -85,7 +86,7 @@ layout:
     .: [model.norm, model.rotary_emb]
     model.layers.{0-1}: [.]
   sections:
-    sliced_loss: {sliceable: {':cross_entropy': [4096, 0]}}
-  graph_size: [76, 17231616, 9437184, 0]
-  transient_bytes: [1605628, 11042820]
+    rows: {losses: {':cross_entropy': {width: 4096, starts: [':log_softmax']}}}
+  graph_size: [78, 26668804, 9437184, 0]
+  transient_bytes: [0, 11010052]
 end: of plan

@@ -1,15 +1,16 @@
 format: 5
-budget_bytes: 235549333  # 235.5 MB
+budget_bytes: 235550357  # 235.6 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
 # again, run `python -m planner check model.py plan.yaml`.
 predicted:
-  peak_bytes: 235549333  # 235.5 MB
+  peak_bytes: 235550357  # 235.6 MB
   baseline_peak_bytes: 734156716  # 734.2 MB
-  overhead: 9.82071
+  host_bytes: 385496576  # 385.5 MB
+  overhead: 9.37374
   solver_gap: 0.0
   peak_breakdown:
-    temporaries: 184826517  # 184.8 MB
+    temporaries: 184827541  # 184.8 MB
     gradients: 25408000  # 25.41 MB
     states in transit: 25165824  # 25.17 MB
     activations: 130560  # 130.6 kB
@@ -20,7 +21,7 @@ predicted:
     held output: 512
   checkpointing_peak_bytes: 727437228  # 727.4 MB
   checkpointing_overhead: 0.18288
-  priced_for: sha256-8aaa4f5bd0f8e329
+  priced_for: sha256-001a475c5ed83fbe
 assumptions:
   inputs:
   - input_ids int64[6x96]
@@ -48,7 +49,7 @@ decisions:
     model.norm:mul#2: {action: keep, size_bytes: 110592, recompute_flops: 27648, reason: fits the budget}  # 110.6 kB
     lm_head:mm: {action: keep, size_bytes: 150994944, recompute_flops: 3623878656, only: [keep], reason: 'not recomputed, since the output, the loss or a Python object holds it anyway'}  # 151.0 MB
     :clone: {action: keep, size_bytes: 4608, recompute_flops: 576, reason: fits the budget}  # 4.61 kB
-    :cross_entropy: {action: checkpoint, size_bytes: 150995456, recompute_flops: 37748736, only: [keep, checkpoint], slice_rows: 5, reason: 'its rows are independent, so it is rebuilt a slice at a time'}  # 151.0 MB
+    :cross_entropy: {action: checkpoint, size_bytes: 150994944, recompute_flops: 75497472, only: [keep, checkpoint], slice_rows: 5, reason: 'its rows are independent, so it is rebuilt a slice at a time'}  # 151.0 MB
     model.embed_tokens:weights: {action: offload, size_bytes: 12582912, recompute_flops: 0, only: [keep, offload], reason: copying is its cheapest way off the device}  # 12.58 MB
     lm_head:weights: {action: offload, size_bytes: 12582912, recompute_flops: 0, only: [keep, offload], reason: copying is its cheapest way off the device}  # 12.58 MB
     :output#2: {action: offload, size_bytes: 150994944, recompute_flops: 0, only: [keep, offload], reason: copying is its cheapest way off the device}  # 151.0 MB
@@ -91,8 +92,8 @@ layout:
   intercepted:
     .: [.]
   sections:
-    sliced_loss: {sliceable: {':cross_entropy': [65536, 0]}}
+    rows: {losses: {':cross_entropy': {width: 65536, starts: [':log_softmax']}}}
     states: {steps_in_buckets: true}
-  graph_size: [94, 165424896, 150994944, 0]
-  transient_bytes: [3145216, 163647488]
+  graph_size: [96, 316419844, 150994944, 0]
+  transient_bytes: [0, 163683840]
 end: of plan

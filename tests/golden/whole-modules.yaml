@@ -6,6 +6,7 @@ budget_bytes: 3563083  # 3.56 MB
 predicted:
   peak_bytes: 2424808  # 2.42 MB
   baseline_peak_bytes: 5938472  # 5.94 MB
+  host_bytes: 0
   overhead: 0.57899
   solver_gap: 0.0
   peak_breakdown:

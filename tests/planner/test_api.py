@@ -283,3 +283,15 @@ def test_a_model_is_left_as_it_was_whatever_its_package_is_called(package):
     model = kind(torch.nn.Linear(8, 8), torch.nn.Tanh())
     optimize(model, torch.randn(4, 8), "100%")
     assert [parameter.grad for parameter in model.parameters()] == [None, None]
+
+
+def test_a_small_host_is_shared_out_and_named_when_it_does_not_suffice():
+    job, options = models.llama(), {"hardware": "h100", "time_limit": 3}
+    roomy, without = job.plan("min", **options), job.plan("min", offload=False, **options)
+    assert roomy.predicted_host_bytes > 0 == without.predicted_host_bytes
+    assert "On the host" in str(roomy) and "On the host" not in str(without)
+    with pytest.raises(BudgetError, match="The host is what does not suffice") as refusal:
+        job.plan(roomy.budget_bytes, host_budget=1000, **options)
+    least = int(re.search(r"for this budget is .*? \((\d+) bytes", str(refusal.value))[1])
+    frugal = job.plan(roomy.budget_bytes, host_budget=least, **options)
+    assert 1000 < frugal.predicted_host_bytes <= least <= 1.01 * roomy.predicted_host_bytes

@@ -13,7 +13,7 @@ from cost_models.roofline import fetch_seconds, offload_seconds
 from ...ir.graph import NEVER, ModuleCall, Storage, Trace, costs_of, forward_at, ops_of
 from ...ir.problem import Profile
 from ...lower.fixed import freed_without_our_saves
-from ..sliced_loss import SLICED_LOSS
+from ..rows import ROWS
 
 # A member of a list whose own blocks make this share of its ops is a stage, and no block.
 _STAGE_SHARE = 0.8
@@ -54,7 +54,7 @@ def estimates_of(trace: Trace, hardware: Hardware) -> list[ModuleEstimate]:
     paths = {calls[at].path for unit in units for at in (unit, *children[unit])}
     block_paths = {calls[at].path for at in blocks}
     ops, costs = ops_of(trace.graph), costs_of(trace.graph)
-    losses = sorted(site.forward.start for site in SLICED_LOSS.sites(trace))
+    losses = sorted(at for loss in ROWS.sites(trace, hardware).losses for at in loss.op_indices)
     estimates: dict[str, ModuleEstimate] = {}
     for at, call in enumerate(calls):
         if call.path not in paths:

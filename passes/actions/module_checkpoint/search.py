@@ -155,6 +155,7 @@ class ModuleSearch(Search):
             apart = sum(o.copy_seconds for o in sent)
             apart += sum(len(o.reruns) for o in estimates) * space.hardware.region_seconds
             trace = replace(trace, added_seconds=trace.wrapped_seconds + apart)
+            trace.added_host_bytes = sum(estimate.host_bytes for estimate in sent)
             space = replace(space, trace=trace, host_budget=host)
         own = ModuleOptions(self.estimates, lists_blocks=self._modules_only)
         space = replace(space, options={**space.options, MODULE_CHECKPOINT: own})
@@ -190,6 +191,9 @@ class ModuleSearch(Search):
         search = self._search({})
         assert search
         return search
+
+    def least_host_budget(self, budget: int) -> int | None:
+        return self._tape.least_host_budget(budget)
 
     @cached_property
     def quick(self) -> Solution:

@@ -101,24 +101,34 @@ def test_an_assignment_to_data_that_the_trace_saw():
     assert_exact(lambda: network(twist), saves=0.1)
 
 
-@pytest.mark.parametrize("target", ["logits", "log-probabilities"])
-def test_a_write_that_a_sliced_loss_would_miss(target):
-    def loss_fn(logits):
+def test_a_write_that_a_sliced_loss_would_miss():
+    def loss_fn(logits, target):
         scores = logits.log_softmax(1)
         WRITES["data"](logits if target == "logits" else scores)
         return F.nll_loss(scores, torch.zeros(len(scores), dtype=torch.long))
 
+    def gradient(function, target):
+        model = network()
+        function(model(data()), target).backward()
+        return [weight.grad for weight in model.parameters()]
+
+    assert_same(gradient(sliced_loss(loss_fn), "scores"), gradient(loss_fn, "scores"))
     with pytest.raises(PlannerError, match="changed unseen"):
-        sliced_loss(loss_fn)(network()(data())).backward()
+        gradient(sliced_loss(loss_fn), "logits")
 
 
 @pytest.mark.parametrize("name", ["target", "weight"])
 def test_a_write_to_what_a_sliced_loss_was_given(name):
-    given = {"target": torch.zeros(384, dtype=torch.long), "weight": torch.ones(16)}
-    loss = sliced_loss(lambda logits: F.cross_entropy(logits, **given))(network()(data()))
-    given[name].numpy()[0] += 1
-    with pytest.raises(PlannerError, match="changed unseen"):
+    """Backward reads the labels and the weights as they are then, just as autograd does."""
+
+    def gradient(wrap):
+        given = {"target": torch.zeros(384, dtype=torch.long), "weight": torch.ones(16)}
+        loss = wrap(lambda logits: F.cross_entropy(logits, **given))((model := network())(data()))
+        given[name].numpy()[0] += 1
         loss.backward()
+        return [weight.grad for weight in model.parameters()]
+
+    assert_same(gradient(sliced_loss), gradient(lambda function: function))
 
 
 def test_a_region_draws_from_python_once_on_a_new_path():

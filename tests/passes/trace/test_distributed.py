@@ -9,7 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from planner import BudgetError, Plan, PlannerError, PlanWarning, measure
 from tests import models
-from tests.meter import assert_same, train
+from tests.meter import assert_same, local, train
+from tests.passes.actions import test_tiles
 from tests.passes.test_compile import UNFUSED, stack, warm_up
 
 pytestmark = pytest.mark.slow
@@ -315,3 +316,24 @@ def test_the_command_line_plans_and_checks_for_a_cluster(run):
 def test_bad_options(options, cause):
     with pytest.raises(PlannerError, match=cause):
         models.mlp().plan("60%", **options)
+
+
+def tiles_under(rank, wrap):
+    def gradients(job):
+        job.loss_fn(job.forward()).backward()
+        found = torch.cat([local(p.grad).flatten() for p in job.model.parameters()])
+        job.model.zero_grad()
+        return found
+
+    job = test_tiles.language_model()
+    job.batch = {key: value.roll(rank, -1) for key, value in job.batch.items()}
+    expected, plan = gradients(wrap(job)), job.plan("min", exact=False)
+    plan.apply(job.model)
+    assert {"lm_head", "mlp"} <= test_tiles.tiled_in(plan)
+    assert (gradients(job) - expected).norm() <= 1e-5 * expected.norm()
+    assert train(job).peak <= plan.budget_bytes < test_tiles.LOGITS_BYTES
+
+
+@pytest.mark.parametrize("wrap", [replicate, shard])
+def test_tiles_give_each_rank_its_gradients(on_two_ranks, wrap):
+    on_two_ranks(tiles_under, wrap)

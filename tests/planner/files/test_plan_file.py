@@ -50,7 +50,11 @@ def test_each_format_still_opens_and_holds(version):
 @pytest.mark.parametrize(
     ("name", "section", "expected"),
     [
-        ("sliced-loss", "sliced_loss", {"upcasts": {":cross_entropy": ":to_copy"}}),
+        (
+            "sliced-loss",
+            "rows",
+            {"losses": {":cross_entropy": {"width": 8192, "starts": [":log_softmax", ":to_copy"]}}},
+        ),
         ("states", "offload", {"window_bytes": 2084864, "drain_at": "3.3"}),
         ("states", "states", {"steps_in_buckets": True}),
     ],

@@ -1,4 +1,4 @@
-"""The sliced cross-entropy, against plain torch and the real allocator."""
+"""Losses in slices, against plain torch and the real allocator."""
 
 import itertools
 from contextlib import nullcontext
@@ -8,10 +8,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from passes.actions.sliced_loss import Losses
-from passes.actions.sliced_loss.kernel import agrees_with_torch
-from passes.actions.sliced_loss.match import loss_call
-from planner import BudgetError, Plan, PlannerError, sliced_loss
+from passes.actions.rows import Losses
+from planner import BudgetError, Plan, sliced_loss
 from tests import models
 from tests.meter import Job, assert_holds, assert_same, seed, train
 
@@ -24,7 +22,7 @@ def is_sliced(loss):
     waiting = [loss.grad_fn]
     for node in waiting:
         waiting += [parent for parent, _ in node.next_functions if parent]
-    return any("_Rows" in node.name() for node in waiting)
+    return any(node.metadata.get("planner_rows") for node in waiting)
 
 
 def compare(loss_fn, shape, dtype, ignored=0.3, context=nullcontext, expect_sliced=True):
@@ -85,23 +83,65 @@ def test_the_bits_do_not_depend_on_threads():
         torch.set_num_threads(1)
 
 
-@pytest.mark.parametrize(
-    "loss_fn",
-    [
-        lambda x, y: F.cross_entropy(x, F.one_hot(y, CLASSES).float()),
-        lambda x, y: F.nll_loss(x.log_softmax(0), y),
-        lambda x, y: F.nll_loss(x, y),
-    ],
-)
-def test_other_forms_are_left_alone(loss_fn):
-    compare(loss_fn, SHAPES[0], torch.float32, expect_sliced=False)
+def entropy(x):
+    logs = x.log_softmax(1)
+    return -(logs.exp() * logs).sum(1)
 
 
-def test_the_trial_that_gpus_run_tells_a_wrong_form_from_a_right_one():
-    logits, target = torch.randn(8, CLASSES, requires_grad=True), torch.zeros(8, dtype=torch.long)
-    call = loss_call(F.cross_entropy, (logits, target), {})
-    assert agrees_with_torch(call, ((False, torch.float32), (True, torch.float32)), torch.float32)
-    assert not agrees_with_torch(call, ((False, torch.half), (True, torch.float32)), torch.float32)
+def picked(x, y):
+    return x.gather(1, y.unsqueeze(1)).squeeze(1)
+
+
+def divergence(x, y, reduction):
+    student, taught = (F.log_softmax(each / 2, 1) for each in (x, x.detach().flip(0)))
+    return F.kl_div(student, taught, log_target=True, reduction=reduction)
+
+
+def three_uses(x, y):
+    wide = x.float()
+    return (x.log_softmax(1).amax(1) + picked(x, y) + wide.logsumexp(1) + entropy(wide)).mean()
+
+
+def divided_in_place(x, y):
+    return F.cross_entropy((x * 1.5).div_(0.7).clamp_(-5, 5), y)
+
+
+LOSSES = {
+    "log-probabilities": lambda x, y: picked((x / 0.7).log_softmax(1), y),
+    "by logsumexp": lambda x, y: picked(x, y) - x.logsumexp(1),
+    "entropy": lambda x, y: entropy(x),
+    "soft cap": lambda x, y: F.cross_entropy(30 * torch.tanh(x / 30), y),
+    "divergence": lambda x, y: divergence(x, y, "none").sum(1),
+    "divergence, averaged": lambda x, y: divergence(x, y, "batchmean"),
+    "probability targets": lambda x, y: F.cross_entropy(x, x.detach().softmax(1)),
+    "focal": lambda x, y: picked((1 - x.softmax(1)) ** 2.5 * x.log_softmax(1), y),
+    "gates": lambda x, y: F.cross_entropy(F.gelu(F.silu(x.softmax(1) * x).sigmoid()), y),
+    "three uses": three_uses,
+    "in place": divided_in_place,
+    "across rows": lambda x, y: F.nll_loss(x.log_softmax(1).log_softmax(0), y),
+    "a product": lambda x, y: (x.softmax(1) + 1).prod(1),
+    "the largest": lambda x, y: x.log_softmax(1).max(1).values,
+}
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", LOSSES)
+def test_any_loss_has_the_bits_of_plain_torch(name, dtype, threads):
+    torch.set_num_threads(threads)
+    try:
+        for shape in [(259, CLASSES), SHAPES[1]]:
+            compare(LOSSES[name], shape, dtype)
+    finally:
+        torch.set_num_threads(1)
+
+
+def test_logits_that_are_shifted_within_each_sequence():
+    def loss_fn(x, y):
+        logits = x.view(4, 17, CLASSES)[:, :-1]
+        return logits.log_softmax(-1).gather(2, y.view(4, 17, 1)[:, 1:]).sum((1, 2))
+
+    compare(loss_fn, (68, CLASSES), torch.float32)
 
 
 def with_z_loss(logits, labels):
@@ -109,13 +149,30 @@ def with_z_loss(logits, labels):
     return F.cross_entropy(wide, labels) + 1e-3 * wide[:, 0].square().mean()
 
 
-def test_what_cannot_keep_its_bits_is_refused():
-    logits = torch.randn(8, 5, dtype=torch.bfloat16, requires_grad=True)
-    labels = torch.zeros(8, dtype=torch.long)
-    with pytest.raises(PlannerError, match="also differentiated"):
-        sliced_loss(with_z_loss)(logits, labels).backward()
-    with pytest.raises(PlannerError, match="twice"):
-        torch.autograd.grad(sliced_loss(F.cross_entropy)(logits, labels), logits, create_graph=True)
+def test_a_sliced_loss_can_be_differentiated_twice():
+    def penalty(loss_fn):
+        seed(0)
+        leaf = torch.randn(64, CLASSES, requires_grad=True)
+        loss = loss_fn(logits := leaf.sin(), torch.zeros(64, dtype=torch.long))
+        (first,) = torch.autograd.grad(loss, logits, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), leaf)
+
+    assert_same(penalty(sliced_loss(F.cross_entropy)), penalty(F.cross_entropy))
+
+
+def test_hooks_and_leaves_get_their_gradients():
+    def run(wrap):
+        def loss_fn(x):
+            (logs := x.log_softmax(1)).register_hook(lambda grad: seen.append(grad.numpy().sum()))
+            return logs[:, 0].sum() + logs.amax(1).sum()
+
+        seed(0)
+        leaf, seen = torch.randn(64, CLASSES, requires_grad=True), []
+        wrap(loss_fn)(leaf).backward()
+        assert type(leaf.grad) is torch.Tensor
+        return [leaf.grad, torch.tensor(seen)]
+
+    assert_same(run(sliced_loss), run(lambda f: f))
 
 
 class Classifier(nn.Module):
@@ -146,7 +203,7 @@ INSIDE = {
     ),
     "upcast": (ROUTES["upcast"], torch.bfloat16, True, "65%"),
     "only the loss is returned": (ROUTES["upcast"], torch.bfloat16, False, "60%"),
-    "log_softmax": (ROUTES["log_softmax"], torch.float32, True, "80%"),
+    "log_softmax": (ROUTES["log_softmax"], torch.float32, True, "65%"),
     "z-loss": (with_z_loss, torch.bfloat16, True, "min"),
 }
 
@@ -190,7 +247,7 @@ def test_an_upcast_in_another_module_than_the_loss_is_redone_in_slices():
 
     job = build()
     plan = job.plan("min")
-    assert Losses.of(plan).sliceable["loss_fn:cross_entropy"] == (1000, 1)
+    assert Losses.of(plan).losses["loss_fn:cross_entropy"].starts == (":to_copy",)
     plan.apply(job.model)
     assert_holds(plan, train(job), train(build()))
 
@@ -219,9 +276,9 @@ def test_slicing_is_taken_only_where_it_pays_and_is_allowed():
 
 
 def test_the_plan_says_why_a_loss_is_left_alone():
-    plan = classifier(lambda x, y: F.cross_entropy(x, x.detach().softmax(1))).plan("min")
+    plan = classifier(lambda x, y: F.cross_entropy(x, y) + x.relu_().mean()).plan("min")
     loss = next(d for d in plan.decisions if d.node == ":cross_entropy")
-    assert loss.action == "keep" and "not one class index" in loss.reason
+    assert loss.action == "keep" and "changed in place" in loss.reason
 
 
 def test_a_loss_outside_the_model_is_sliced_only_on_request():
@@ -237,3 +294,44 @@ def test_a_loss_outside_the_model_is_sliced_only_on_request():
     plan = job.plan(int(0.6 * plain.peak))
     plan.apply(job.model)
     assert_holds(plan, train(job), plain)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["by logsumexp", "entropy", "soft cap", "three uses"])
+def test_any_loss_takes_little_more_than_the_logits_and_their_gradient(name):
+    def build():
+        return classifier(lambda x, y: LOSSES[name](x, y).mean(), returns_logits=False)
+
+    job = build()
+    plan = job.plan(int(2.4 * 4 * 1024 * 1000))
+    plan.apply(job.model)
+    assert_holds(plan, train(job), train(build()))
+
+
+class Preferring(nn.Module):
+    """A policy and a reference model, as DPO has them."""
+
+    def __init__(self):
+        super().__init__()
+        self.policy, self.reference = nn.Linear(8, 1000), nn.Linear(8, 1000).requires_grad_(False)
+
+    def forward(self, x, labels):
+        with torch.no_grad():
+            theirs = self.scores(self.reference, x, labels)
+        return -F.logsigmoid(self.scores(self.policy, x, labels) - theirs).mean()
+
+    def scores(self, model, x, labels):
+        return picked((model(x).float() / 0.7).log_softmax(1), labels)
+
+
+def test_a_reference_model_under_no_grad_is_sliced_too(monkeypatch):
+    def build():
+        seed(0)
+        batch = torch.randn(1024, 8).bfloat16(), torch.randint(1000, (1024,))
+        return Job(Preferring().bfloat16(), batch, lambda loss: loss)
+
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    job = build()
+    plan = job.plan(int(2.6 * 2 * 1024 * 1000))
+    plan.apply(job.model)
+    assert_holds(plan, train(job), train(build()))
