@@ -49,6 +49,10 @@ class ParetoCache:
         self.start_picking()
         self.priced: dict[Hashable, Priced] = {}
 
+    @property
+    def is_spent(self) -> bool:
+        return self.time_limit > 0 and min(self.work.remaining, self.trials.remaining) <= 0
+
     def start_picking(self) -> None:
         """Each budget has this much, so that its plan does not depend on those before."""
         self.picking = Work(_PICKING_SHARE * self.time_limit)

@@ -58,6 +58,9 @@ class Search:
             if not found or (self._fronts.picking.remaining > 0 and not is_settled):
                 found += filter(None, [self._fastest_with(way, budget)])
         if not found:
+            if self._fronts.is_spent and "lowest" not in vars(self):
+                # Or the least peak would depend on what the attempts above have left of the time.
+                self.lowest = Search(self.space, self._fronts.time_limit, self._progress).lowest
             return self.lowest
         most = max(1, *(each.host_bytes for each in found))
         price = ABOUT_AS_FAST * self.baseline.lowered.step_seconds / most
