@@ -3,6 +3,7 @@
     python -m benchmarks.compare [MODEL ...]
 
 The planner is given each peer's measured peak as its budget, so every peer has a direct rival.
+A name such as compiled_resnet runs that model with its blocks compiled.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from pathlib import Path
 
 # Otherwise glibc returns large blocks to the kernel, and page faults drown the differences.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**32 - 1), "MALLOC_TRIM_THRESHOLD_": str(2**33)}
+COMPILED = "wide_llama", "wide_gpt2", "resnet"
 RESULTS = Path(__file__).with_name("results.json")
 
 
@@ -30,13 +32,17 @@ def main():
 
     from . import report
     from .models import MODELS
-    from .race import race
+    from .race import compiled_race, eager_race
 
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
-    for name in arguments.models or MODELS:
-        rows = race(MODELS[name], arguments.rounds, compilers=not name.startswith("wide"))
+    for name in arguments.models or [*MODELS, *(report.COMPILED + name for name in COMPILED)]:
+        build = MODELS[name.removeprefix(report.COMPILED)]
+        if name in MODELS:
+            rows = eager_race(build, arguments.rounds, compilers=not name.startswith("wide"))
+        else:
+            rows = compiled_race(build, arguments.rounds)
         results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
         RESULTS.write_text(json.dumps(results | {name: rows}, indent=1) + "\n")
         print(report.table({name: rows}), flush=True)

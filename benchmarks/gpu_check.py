@@ -334,6 +334,20 @@ def left_open(bench):
     yield {"setting": "capture is refused", "exact": is_named}
 
 
+def compiled(bench):
+    """Triton kernels are replayed after they have tuned themselves, and draw their masks again."""
+    if not bench.computes:
+        return
+    deterministically()
+    model, batch = bench.decoder(layers=4)
+    for block in model.blocks:
+        block.compile(fullgraph=True)
+    bench.results(model, batch)
+    yield (plain := bench.measured("no plan", model, batch))
+    for name, options in PLANS.items():
+        yield bench.planned(name, model, batch, "80%", plain, **options)
+
+
 def auto(bench):
     """More rows than fit unplanned, of varying length, beside something else on the card."""
     total = torch.cuda.get_device_properties(0).total_memory
@@ -372,9 +386,10 @@ PARTS = {
     "tf32": tf32,
     "full-fine-tune": full_fine_tune,
     "left-open": left_open,
+    "compiled": compiled,
     "auto": auto,
 }
-GPU_ONLY = {"left-open", "auto"}
+GPU_ONLY = {"left-open", "compiled", "auto"}
 
 
 def run_part(name, device, pipe):

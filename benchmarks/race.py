@@ -50,23 +50,48 @@ class Contender:
         self.gradients = "wrong" if redrew else "equal" if is_equal else "not bitwise"
 
 
-def race(build, rounds, compilers):
-    def peer(change, *args):
-        workload, blocks = build()
-        change(blocks, *args)
-        return Contender(workload)
+def _peer(build, change, *args):
+    workload, blocks = build()
+    change(blocks, *args)
+    return Contender(workload)
 
-    def first(count):
-        return peer(lambda blocks: peers.whole_blocks(blocks[:count]))
 
-    plain, depth = first(0), len(build()[1])
-    rivals = {name: first(round(depth * thirds / 3)) for name, thirds in THIRDS.items()}
-    rivals["selective"] = peer(peers.selective)
+def eager_race(build, rounds, compilers):
+    def first(blocks, thirds):
+        peers.whole_blocks(blocks[: round(len(blocks) * thirds / 3)])
+
+    rivals = {name: _peer(build, first, thirds) for name, thirds in THIRDS.items()}
+    rivals["selective"] = _peer(build, peers.selective)
     if compilers:
         for share in COMPILER_SHARES:
-            rivals[f"compile {share}"] = peer(peers.compiled, share, "aot_eager_decomp_partition")
-        rivals["inductor 0.4"] = peer(peers.compiled, 0.4, "inductor")
+            unfused = "aot_eager_decomp_partition"
+            rivals[f"compile {share}"] = _peer(build, peers.compiled, share, unfused)
+        rivals["inductor 0.4"] = _peer(build, peers.compiled, 0.4, "inductor")
+    return _race(build, rivals, rounds)
 
+
+def compiled_race(build, rounds):
+    """Everyone's blocks are compiled with Inductor, also those of the unplanned step."""
+
+    def first(blocks, thirds):
+        count = round(len(blocks) * thirds / 3)
+        peers.compiled_checkpoints(blocks[:count])
+        peers.compiled(blocks[count:], 1.0, "inductor")
+
+    def compiled():
+        workload, blocks = build()
+        first(blocks, 0)
+        return workload, blocks
+
+    torch.compiler.reset()
+    rivals = {name: _peer(build, first, thirds) for name, thirds in THIRDS.items()}
+    for share in COMPILER_SHARES:
+        rivals[f"inductor {share}"] = _peer(build, peers.compiled, share, "inductor")
+    return _race(compiled, rivals, rounds)
+
+
+def _race(build, rivals, rounds):
+    plain = Contender(build()[0])
     ours_at = _planner(build)
     pairs = {name: (rival, ours_at(rival.peak)) for name, rival in rivals.items()}
     pairs["min"] = None, ours_at("min")

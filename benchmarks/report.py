@@ -8,11 +8,12 @@ import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parents[1] / "docs"
 BLOCKS = "third|all blocks"
+COMPILED = "compiled_"
 PEERS = {
     BLOCKS: ("whole blocks", "tab:orange", "s"),
     "selective": ("selective checkpointing", "tab:green", "^"),
     "compile": ("compile, no fusion", "tab:purple", "D"),
-    "inductor": ("compile, Inductor", "tab:gray", "x"),
+    "inductor": ("Inductor's memory budget", "tab:gray", "x"),
 }
 
 
@@ -54,12 +55,26 @@ def useful_blocks(rows):
             yield row
 
 
+def share_of_blocks(results):
+    blocks = [row for result in results for row in useful_blocks(result["rows"])]
+    ours, theirs = (sum(extra(row[side]) for row in blocks) for side in ("ours", "theirs"))
+    return f"{ours / theirs:.2f}" if blocks else "an unmeasured share"
+
+
+def compiled_headlines(results):
+    shares = ", ".join(f"{share_of_blocks([own])} on `{name}`" for name, own in results.items())
+    plans = [row["ours"] for own in results.values() for row in own["rows"] if row["ours"]]
+    errors = [100 * abs(extra(plan) - plan["predicted"]) for plan in plans]
+    return (
+        f"At the peaks of whole blocks, our extra time is this share of theirs:\n{shares}.\n"
+        f"Predictions are {statistics.mean(errors):.1f} points from the measured on average, and "
+        f"{max(errors):.1f} at worst.\n"
+    )
+
+
 def headlines(results):
     def share(is_wide):
-        chosen = (result for name, result in results.items() if name.startswith("wide") == is_wide)
-        blocks = [row for result in chosen for row in useful_blocks(result["rows"])]
-        ours, theirs = (sum(extra(row[side]) for row in blocks) for side in ("ours", "theirs"))
-        return f"{ours / theirs:.2f}" if blocks else "an unmeasured share"
+        return share_of_blocks(r for n, r in results.items() if n.startswith("wide") == is_wide)
 
     rows = [row for result in results.values() for row in result["rows"] if row["ours"]]
     errors = [100 * abs(extra(row["ours"]) - row["ours"]["predicted"]) for row in rows]
@@ -73,7 +88,7 @@ def headlines(results):
 
 
 def draw(results):
-    figure, grid = plt.subplots(-(-len(results) // 3), 3, figsize=(8, 7), layout="constrained")
+    figure, grid = plt.subplots(-(-len(results) // 3), 3, figsize=(8, 9), layout="constrained")
     for axes, (name, result) in zip(grid.flat, results.items(), strict=False):
 
         def plot(points, label, color, marker, line, axes=axes):
@@ -106,6 +121,8 @@ def draw(results):
 def publish(results):
     draw(results)
     page = DOCS / "benchmarks.md"
-    generated = f"\n{headlines(results)}\n{table(results)}"
-    between = r"(?<=<!-- results -->).*(?=<!-- end of results -->)"
-    page.write_text(re.sub(between, lambda _: generated, page.read_text(), flags=re.DOTALL))
+    for marker, headline in ("results", headlines), ("compiled", compiled_headlines):
+        own = {n: r for n, r in results.items() if n.startswith(COMPILED) == (marker == "compiled")}
+        between = rf"(?<=<!-- {marker} -->).*(?=<!-- end of {marker} -->)"
+        before, after = re.split(between, page.read_text(), flags=re.DOTALL)
+        page.write_text(f"{before}\n{headline(own)}\n{table(own)}{after}")

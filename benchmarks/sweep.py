@@ -1,8 +1,8 @@
 """Does each architecture plan, fit and stay exact?
 
-    python -m benchmarks.sweep [NAME ...]
+    python -m benchmarks.sweep [--compiled] [NAME ...]
 
-Without names it runs them all, and writes the table in docs/architectures.md.
+Without names it runs them all, or ten of them compiled, and writes docs/architectures.md.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import os
 import re
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
@@ -31,6 +32,18 @@ HEADER = (
     "| Peak / budget | Fits | Exact |"
 )
 STEPS = 6
+COMPILED = [
+    "gpt2",
+    "llama",
+    "gemma2",
+    "bert",
+    "t5",
+    "whisper",
+    "vit",
+    "convnext",
+    "mobilenet_v2",
+    "wav2vec2",
+]
 
 
 def blocks_in(module):
@@ -67,7 +80,14 @@ def checkpointed_peak(build):
     return train(job, steps=STEPS).peak
 
 
-def examine(build):
+def compiled(build):
+    job = build()
+    job.model.compile()
+    train(job, steps=1)  # Compiling allocates too.
+    return job
+
+
+def examine(build, is_compared):
     """The table's cells, and the verdict. It trains at the least budget, and halfway to it."""
     plain, shares, exact = train(build(), steps=STEPS), [], True
     least, peaks = None, []
@@ -78,15 +98,15 @@ def examine(build):
             plan.apply(job.model)
             run = train(job, steps=STEPS)
         except PlannerError as error:
-            return [f"{plain.peak / 1e6:.0f} MB", f"refused: {error}", "", "", "", ""], "refused"
+            return [f"{plain.peak / 1e6:.0f} MB", f"refused: {error}"], "refused"
         least = least or plan.budget_bytes
         peaks.append(run.peak)
         shares.append(run.peak / plan.budget_bytes)
         exact = exact and run.bits == plain.bits
     fits = max(shares) <= 1
     cells = [f"{plain.peak / 1e6:.0f} MB", f"{least / plain.peak:.0%}"]
-    against = round(peaks[0] / checkpointed_peak(build), 2)
-    cells += [f"{against:.2f}" if against <= 1 else f"**{against:.2f}**"]
+    against = round(peaks[0] / checkpointed_peak(build), 2) if is_compared else 0
+    cells += [f"{against:.2f}" if against <= 1 else f"**{against:.2f}**"] * is_compared
     cells += [", ".join(f"{share:.3f}" for share in shares)]
     cells += ["yes" if holds else "**no**" for holds in (fits, exact)]
     return cells, "passed" if fits and exact and against <= 1 else "failed"
@@ -95,16 +115,21 @@ def examine(build):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="default: all")
-    names = parser.parse_args().names
+    parser.add_argument("--compiled", action="store_true", help="the whole model, with Inductor")
+    names, is_compiled = (arguments := parser.parse_args()).names, arguments.compiled
     if unknown := set(names) - ARCHITECTURES.keys():
         parser.error(f"no {', '.join(unknown)}. Choose from {', '.join(ARCHITECTURES)}")
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
-    lines, verdicts = [HEADER, "| --- " * 9 + "|"], []
-    for name in names or ARCHITECTURES:
+    header = HEADER.replace("| Against checkpointing ", "") if is_compiled else HEADER
+    lines, verdicts = [header, "| --- " * (header.count("|") - 1) + "|"], []
+    for name in names or (COMPILED if is_compiled else ARCHITECTURES):
+        torch.compiler.reset()
         kind, library, build = ARCHITECTURES[name]
-        cells, verdict = examine(build)
+        cells, verdict = examine(
+            partial(compiled, build) if is_compiled else build, not is_compiled
+        )
         lines.append(f"| {' | '.join([name, library, kind, *cells])} |")
         verdicts.append(verdict)
         print(lines[-1], flush=True)
@@ -116,7 +141,8 @@ def main():
     print(total)
     if not names:
         results = "\n".join([total, "", *lines, ""])
-        pattern = r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)"
+        marker = "compiled" if is_compiled else "results"
+        pattern = rf"(?<=<!-- {marker} -->\n).*(?=<!-- end of {marker} -->)"
         PAGE.write_text(re.sub(pattern, lambda _: results, PAGE.read_text(), flags=re.DOTALL))
     return int("failed" in verdicts)
 

@@ -25,7 +25,8 @@ def moved_bytes(call: Call) -> int:
 def signature(call: Call) -> str:
     """Readable shapes, then a digest of the rest: dtypes, strides and other arguments."""
     shapes = " ".join("x".join(map(str, spec.shape)) or "1" for spec in call.inputs[:3])
-    return f"{call.name} {shapes} {zlib.crc32(repr((call.args, call.kwargs)).encode()):08x}"
+    rest = repr((call.args, call.kwargs)) + getattr(call.op, "source", "")
+    return f"{call.name} {shapes} {zlib.crc32(rest.encode()):08x}"
 
 
 def op_seconds(call: Call, hardware: Hardware) -> float:
@@ -37,6 +38,8 @@ def op_seconds(call: Call, hardware: Hardware) -> float:
     if kind.startswith(MATRIX_FAMILIES) and call.outputs:
         rate *= hardware.flops.get(_arithmetic(kind, call.outputs[0].dtype), base_rate) / base_rate
     compute, traffic = flops(call) / rate, moved_bytes(call) / hardware.memory_bandwidth
+    for part in getattr(call.op, "fuses", ()):  # A fused kernel does the work of each.
+        compute += flops(call) / hardware.op_flops.get(part, base_rate)
     roofline = hardware.kind.roofline(call, compute, traffic)
     return hardware.launch_seconds + roofline / hardware.efficiency
 

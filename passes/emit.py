@@ -91,6 +91,7 @@ def describe_layout(
         drop_on_return=tuple(drop_on_return),
         compiled=tuple(trace.compiled),
         compiled_calls=trace.compiled_calls,
+        compiled_graphs=tuple(trace.compiled_graphs),
         sections={key: own for key, own in stored.items() if own},
         no_grad_apart=workload.no_grad_apart,
         replaces_checkpointing=trace.replaces_checkpointing,

@@ -48,20 +48,24 @@ class Slot(NamedTuple):
 
 
 @contextmanager
-def replaced(changes: Iterable[tuple[Slot, Callable[..., Any]]]) -> Iterator[None]:
-    """Put other functions in some slots for a while."""
+def replaced(changes: Iterable[tuple[Slot, Callable[..., Any] | None]]) -> Iterator[None]:
+    """Put other functions in some slots for a while. None empties a slot."""
     before = []
     try:
         for (holder, key, _), function in changes:
             before.append((holder, key, holder.get(key)))
-            holder[key] = function
+            _put(holder, key, function)
         yield
     finally:
         for holder, key, function in reversed(before):
-            if function is None:
-                del holder[key]
-            else:
-                holder[key] = function
+            _put(holder, key, function)
+
+
+def _put(holder: dict[Any, Any], key: Any, value: Any) -> None:
+    if value is None:
+        holder.pop(key, None)
+    else:
+        holder[key] = value
 
 
 def remove_hooks(handles: list[Any]) -> None:

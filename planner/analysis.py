@@ -27,7 +27,7 @@ from .files.yaml_io import write_text
 from .hardware import is_guessed, room_for
 from .options import Options
 from .pipeline import emit, search_for, solve
-from .plan import Plan, Remembered
+from .plan import Plan, Remembered, Request
 from .ranks import planned_together
 from .refusal import Suggestion
 from .report.charts import Point
@@ -168,8 +168,22 @@ class Analysis:
                 }
             ),
             notes=[_EXPANDS] if expands else [],
+            request=self._request(),
             optimizers=tuple(map(Remembered, optimizers if moves else ())),
             offload_dir=None if folder is None else os.path.abspath(folder),
+        )
+
+    def _request(self) -> Request:
+        if self.workload.is_a_function:  # `within` plans again by itself.
+            return Request()
+        options, names = self._options, ("recompute", "offload", "time_limit")
+        given = checked_optimizers(options.optimizer)
+        return Request(
+            options.loss_fn,
+            options.target,
+            tuple(each if isinstance(each, str) else Remembered(each) for each in given),
+            {name: getattr(options, name) for name in names},
+            self.search.space.trace.compilations,
         )
 
 

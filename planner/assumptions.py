@@ -1,10 +1,8 @@
 """From options to the step that is planned, and between that and a plan's assumptions."""
 
-import itertools
 import math
 import os
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,12 +14,11 @@ from passes.actions import REGISTRY
 from passes.devices import device_at
 from passes.devices.base import Device
 from passes.introspect.modules import describe_precision
-from passes.introspect.tensors import shape_of, tensors_of_batch
 from passes.ir.actions import KEEP, SavedTensorAction
 from passes.ir.errors import PlannerError
 from passes.ir.plan import Assumptions
 from passes.step.optimizers import Optimizers, checked_optimizers, name_of
-from passes.step.workload import Workload, assuming_parallelism, describe_step
+from passes.step.workload import Workload, assuming_parallelism, describe_inputs, describe_step
 
 from .budget import parse_budget
 from .hardware import presets
@@ -94,20 +91,13 @@ def assumptions_of(
     def short(dtype: torch.dtype) -> Any:
         return str(dtype).removeprefix("torch.")
 
-    fields = (a.items() if isinstance(a, Mapping) else [("input", a)] for a in workload.args)
-    named = [*itertools.chain(*fields), *workload.kwargs.items(), ("target", workload.target)]
-    inputs = (
-        f"{name} {short(tensor.dtype)}[{'x'.join(map(str, shape_of(tensor)))}]"
-        + _padding(str(name), tensor)
-        for name, value in named
-        for tensor in tensors_of_batch(value)
-    )
     device, units = workload.device.kind.name, workload.parallelism.units
     autocast = (
         short(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
     )
     return Assumptions(
-        inputs=tuple(inputs),
+        inputs=describe_inputs(workload.args, workload.kwargs)
+        + describe_inputs((), {"target": workload.target}),
         optimizer=name_of(optimizers),
         grad_accumulation=workload.grad_accumulation,
         precision=describe_precision(workload.model),
@@ -121,9 +111,3 @@ def assumptions_of(
         settings=device_at(hardware.device).settings(),
         fsdp_no_sync=any(not unit.syncs for unit in units) or None,
     )
-
-
-def _padding(name: str, tensor: torch.Tensor) -> str:
-    """Libraries skip a mask of all ones, so a padded batch takes another path, and more memory."""
-    is_mask = "mask" in name and not tensor.is_floating_point() and not tensor.is_meta
-    return " (unpadded)" if is_mask and tensor.layout is torch.strided and tensor.all() else ""

@@ -19,10 +19,12 @@ from cost_models.hardware import Hardware
 from cost_models.roofline import moved_bytes, signature
 from passes.actions.bits import PackedMask
 from passes.actions.offload.scheduler import Scheduler
+from passes.compiled.kernels import Kernel
 from passes.devices.base import Device, Store
 from passes.devices.extents import HostBudget
 from passes.ir import PathLike, Progress, no_progress
 from passes.ir.graph import calls_in
+from passes.patches import attribute_set
 from passes.probe import can_time, runnable
 from passes.rewrite import plans_lifted
 from passes.sandbox.rng import private_rng
@@ -120,10 +122,15 @@ def _float32_as(precision: str) -> Iterator[None]:
 
 
 def _time_calls(workload: Workload, progress: Progress) -> dict[Call, float]:
-    with plans_lifted(workload.model):
-        graph = trace_step(workload, progress).graph
-    calls = [call for call in calls_in(graph) if can_time(call, workload.device)]
+    with plans_lifted(workload.model), _kernels_timed(workload.device) as launches:
+        trace = trace_step(workload, progress)
+        for _ in range(_ROUNDS if launches else 0):
+            trace_step(workload, progress)
+    if trace.compilations:
+        trace.compilations.undo()
+    calls = [call for call in calls_in(trace.graph) if can_time(call, workload.device)]
     times: dict[Call, list[float]] = defaultdict(list)
+    times |= {call: launches[call.op] for call in calls_in(trace.graph) if call.op in launches}
     # In rounds, so that a burst of noise cannot fall on all timings of one op.
     for done, call in enumerate(calls * _ROUNDS):
         progress("Timing ops", done, len(calls) * _ROUNDS)
@@ -131,6 +138,21 @@ def _time_calls(workload: Workload, progress: Progress) -> dict[Call, float]:
         if run() is not None:
             times[call].append(_cold_seconds(run, workload.device, rounds=1))
     return {call: statistics.median(seconds) for call, seconds in times.items()}
+
+
+@contextmanager
+def _kernels_timed(device: Device) -> Iterator[dict[Kernel, list[float]]]:
+    """Inductor's check no index, so they are timed in the step and not on made-up data."""
+    times: dict[Kernel, list[float]] = defaultdict(list)
+    launch = Kernel.__call__
+
+    def timed(kernel: Kernel, /, *args: Any, **kwargs: Any) -> list[Tensor]:
+        start, made = now(device), launch(kernel, *args, **kwargs)
+        times[kernel].append(now(device) - start)
+        return made
+
+    with attribute_set(Kernel, "__call__", timed):
+        yield times
 
 
 def _cold_seconds(work: Callable[[], object], device: Device, rounds: int = _ROUNDS) -> float:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import pkgutil
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from pydantic import Field
+from pydantic import Field, InstanceOf
 from torch import nn
 from torch.optim import Optimizer
 
@@ -14,8 +16,10 @@ from passes.actions.module_checkpoint.code import as_code
 from passes.ir import PathLike
 from passes.ir.errors import PlannerError
 from passes.ir.plan import PlanData
-from passes.rewrite import install, prepare, uninstall
+from passes.rewrite import Replanner, install, prepare, uninstall
+from passes.runtime.runner import Runner
 from passes.step.optimizers import checked_optimizers, instances
+from passes.torch_compat.compiler import Compilations
 
 from .files.plan_file import from_yaml, to_yaml
 from .files.yaml_io import write_text
@@ -36,6 +40,24 @@ def still_alive(optimizers: Iterable[Remembered | None]) -> list[Optimizer]:
     return [alive for each in optimizers if each and (alive := each())]
 
 
+@dataclass(frozen=True)
+class Request:
+    """What `optimize` was given beyond a plan's assumptions. Copies and pickles go without."""
+
+    loss_fn: Callable[..., Any] | None = None
+    target: Any = None
+    optimizers: tuple[str | Remembered, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    compilations: Compilations | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Request, ()
+
+    def replanner(self, runner: Runner) -> Replanner:
+        """Only this needs the tracer and the solver, so they are not imported before."""
+        return pkgutil.resolve_name("planner.adaptive.recompiled:replanner")(self, runner)
+
+
 class Plan(PlanData):
     """A decision for each node of a training step, and what is predicted to come of them."""
 
@@ -43,6 +65,7 @@ class Plan(PlanData):
     """As given to `optimize`. It belongs to one machine, so it is not saved."""
     optimizers: tuple[Any, ...] = Field(default=(), exclude=True, repr=False)
     """The same, if the plan offloads states."""
+    request: InstanceOf[Request] = Field(default_factory=Request, exclude=True, repr=False)
 
     def apply(
         self,
@@ -68,7 +91,7 @@ class Plan(PlanData):
         runner = same_on_all_ranks(
             model, self, lambda: prepare(self, model, offload_dir or self.offload_dir)
         )
-        install(runner, model, instances(checked_optimizers(several)))
+        install(runner, model, instances(checked_optimizers(several)), self.request.replanner)
         return model
 
     def remove(self, model: Model) -> Model:

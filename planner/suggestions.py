@@ -54,6 +54,8 @@ def suggestions(
                 f"offload_states=True{folder} (--offload-states)",
                 (other.quick if is_hopeless else other.lowest).peak,
             )
+    if search.space.trace.compiled_calls:  # Each of the others would have to be compiled.
+        return
     with suppress(PlannerError):
         if (rows := batch_size(workload) // 2) and not is_hopeless:
             halved = replace(with_batch_size(workload, rows), grad_accumulation=True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -10,8 +11,6 @@ from pathlib import Path
 
 import pytest
 import torch
-
-from planner import PlanWarning
 
 pytestmark = pytest.mark.slow
 
@@ -56,8 +55,8 @@ def test_lightning(script):
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 def test_compiled(script):
     torch.compiler.reset()
-    with pytest.warns(PlanWarning):
-        assert "once compiled" in script("compiled.py")
+    budget, peak = map(float, re.findall(r"[\d.]+(?= MB)", script("compiled.py")))
+    assert 0.8 * budget < peak <= budget
 
 
 def test_trainer(script, tmp_path, fresh_accelerate):

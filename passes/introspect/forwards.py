@@ -23,7 +23,7 @@ from ..torch_compat.autograd import (
     in_functorch_transform,
     running_node,
 )
-from ..torch_compat.compiler import never_a_compiled_frame
+from ..torch_compat.compiler import is_being_compiled, never_a_compiled_frame
 from ..torch_compat.modules import GlobalHooks
 from .tensors import find_tensors
 
@@ -102,7 +102,7 @@ class Forwards:
 def _seen(backward: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(backward)
     def seen(*args: Any, **kwargs: Any) -> Any:
-        forwards = vars(_ACTIVE).get("forwards")
+        forwards = None if is_being_compiled() else vars(_ACTIVE).get("forwards")
         if forwards and (backward.__name__ == "backward" or _is_the_last_use(args, kwargs)):
             return forwards.backward(backward, *args, **kwargs)
         return backward(*args, **kwargs)

@@ -38,6 +38,7 @@ _PLUMBING = (
     *("_thread.", "threading.", "logging.", "concurrent.", "asyncio.", "multiprocessing."),
     *("socket.", "selectors.", "subprocess.", "importlib.", "_frozen_importlib"),
     *("triton.", "torch._dynamo.", "torch._inductor.", "torch._ops.", "torch._subclasses."),
+    "torch._functorch._aot_autograd.",
     *("torch.utils.data.dataloader.", "torch.utils.tensorboard."),
     *(f"{name}." for name in OUR_FOLDERS),
 )
@@ -59,6 +60,8 @@ def _per_class(function: Callable[[type], Result]) -> Callable[[type], Result]:
 def is_framework(namespace: Mapping[str, Any]) -> bool:
     """Whether these are the globals of Python, torch, NumPy, Triton or this project."""
     name, file = namespace.get("__name__"), namespace.get("__file__")
+    if isinstance(name, str) and name.startswith("torch._inductor."):  # Also what it generates.
+        return True
     folder = _FOLDERS.get(name.partition(".")[0]) if isinstance(name, str) else None
     return folder is not None and (not isinstance(file, str) or file.startswith(folder))
 

@@ -76,8 +76,17 @@ class OpInfo:
         return tensors_in(args[i] if i < len(args) else kwargs.get(key) for i, key in self.written)
 
 
+class Launch:
+    """An op that the dispatcher does not know, and that says itself what it does."""
+
+    namespace = "compiled"
+    info: OpInfo
+
+
 class _OpTable(dict[Any, OpInfo]):
     def __missing__(self, op: Any) -> OpInfo:
+        if isinstance(op, Launch):  # It must not outlive its graph.
+            return op.info
         self[op] = _describe(op)
         return self[op]
 

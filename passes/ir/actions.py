@@ -56,7 +56,7 @@ class Technique:
     section_type: type[Section] | None = None
     """Of what it stores in a plan's layout."""
     feature = ""
-    """Its name in messages, if compiled code cannot do it."""
+    """What a summary calls it, if it has a `flag`."""
     is_graded = False
     """Each of its variants adds more time of its own than the last, and has a lower floor."""
 

@@ -23,6 +23,7 @@ from torch import fx
 from cost_models.call import Call, TensorSpec
 
 if TYPE_CHECKING:
+    from ..torch_compat.compiler import Compilations
     from .transforms import Transform
 
 NEVER = sys.maxsize
@@ -99,6 +100,8 @@ class Op:
     operands: tuple[tuple[int, int], ...] = ()
     """For each tensor in its call, the position of its storage in `reads`, and its offset there."""
     is_backward: bool = False
+    is_compiled: bool = False
+    """It ran within a call of compiled code, where no function mode of ours is on."""
     is_merged: bool = False
     """A transform does its work as a part of a later op."""
     op_index: int = 0
@@ -180,6 +183,8 @@ class Trace:
     """Modules that ran in their compiled form."""
     compiled_calls: int
     """Of those, and of compiled functions."""
+    compiled_graphs: Mapping[str, bool]
+    """By its digest, whether each of Inductor's graphs has sizes among its inputs."""
     notes: list[str]
     graph_size: GraphSize
     sparse_rows: dict[int, int]
@@ -202,6 +207,7 @@ class Trace:
     added_host_bytes: int = 0
     needs_recorder: bool = False
     """For a transform's sake, even if no node is dropped."""
+    compilations: Compilations | None = None
     rewritten: dict[Any, Trace] = field(default_factory=dict, init=False, repr=False)
     """A cache of what transforms make of it, by their variant."""
 

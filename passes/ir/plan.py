@@ -111,6 +111,8 @@ class Layout(Frozen):
     compiled: Names = ()
     """Modules that were traced in their compiled form."""
     compiled_calls: Count = 0
+    compiled_graphs: tuple[str, ...] = ()
+    """A digest of each graph of Inductor's that ran."""
     unneeded: Names
     """Traced ops whose results backward does not need. Any other op is on a new branch."""
     writers: Names = ()

@@ -70,8 +70,8 @@ class Wrapper(NamedTuple):
 
     path: str
     slot: Slot
-    build: Callable[[Device, bool], Callable[..., Any]]
-    """Called for each forward, with the device and whether the compiler is on."""
+    build: Callable[[Device], Callable[..., Any]]
+    """Called for each forward."""
 
 
 class Installed:

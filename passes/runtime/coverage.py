@@ -8,12 +8,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..compile import LEFT_TO_THE_COMPILER
 from ..devices import device_of
 from ..introspect.user_code import Warner
 from ..ir.plan import PlanData
 from ..patches import remove_hooks
-from ..torch_compat.compiler import at_compile_time
 from ..torch_compat.modes import Unobserved
 from ..torch_compat.tensors import version_of
 
@@ -51,10 +49,6 @@ class CoverageWatch:
 
         for parameter in trained[:: 1 + len(trained) // _WATCHED] + trained[-1:]:
             self._handles.append(parameter.register_post_accumulate_grad_hook(hook))
-
-    @at_compile_time
-    def on_compiled(self) -> None:
-        self._warner.warn("method", LEFT_TO_THE_COMPILER)
 
     def on_forward(self) -> None:
         self._versions = {}

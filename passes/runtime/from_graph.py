@@ -14,7 +14,6 @@ from ..introspect.grad_fns import call_of, maker_of, with_recipes
 from ..introspect.tensors import find_tensors
 from ..patches import Slot
 from ..torch_compat.autograd import autograd_nodes, next_sequence_number, saves_of
-from ..torch_compat.compiler import is_under_the_compiler, passed_over
 from ..torch_compat.modes import Unobserved
 from ..torch_compat.modules import call_slot
 from ..torch_compat.tensors import address_of, has_storage, version_of
@@ -31,7 +30,6 @@ def around_modules(
         yield slot, partial(_call, slot.function, path, policy, recorder)
 
 
-@passed_over
 def _call(
     function: Callable[..., Any],
     path: str,
@@ -41,7 +39,7 @@ def _call(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if is_under_the_compiler() or not recorder.can_step_aside(path):
+    if not recorder.can_step_aside(path):
         return function(*args, **kwargs)
     if (drops := policy.from_graph.get(scope := recorder.scopes.next_call(path))) is None:
         return function(*args, **kwargs)

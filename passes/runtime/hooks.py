@@ -75,6 +75,10 @@ class Hooks(HookSwitch):
         super().__init__(self.pack, unpack)
 
 
+def kept(tensor: Tensor) -> Kept:
+    return tensor, version_of(tensor)
+
+
 @never_a_compiled_frame
 def _pack(tape: Tape, tensor: Tensor) -> Kept | Dropped:
     if has_function_mode():

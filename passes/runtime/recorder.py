@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..introspect.ops import OPS, OpInfo
+from ..introspect.ops import OPS, Launch, OpInfo
 from ..introspect.saved_tensor_hooks import rejects_hooks
 from ..introspect.scopes import Scopes
 from ..ir.errors import PlannerError
@@ -32,7 +32,8 @@ _KERNELS: dict[int, tuple[Any, OpInfo, Any]] = {}
 
 
 def _look_up(op: Any) -> tuple[Any, OpInfo, Any]:
-    return _KERNELS.setdefault(id(op), (kernel_of(op), OPS[op], op))
+    found = kernel_of(op), OPS[op], op
+    return found if isinstance(op, Launch) else _KERNELS.setdefault(id(op), found)
 
 
 class Recorder(DispatchMode):

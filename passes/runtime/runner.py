@@ -3,14 +3,14 @@
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..compile import LEFT_TO_THE_COMPILER, CompiledPlan, call_with
+from ..compiled.step import CompiledStep
 from ..devices import device_of
 from ..devices.base import Device
 from ..devices.cuda import refuse_graph_capture
@@ -20,15 +20,14 @@ from ..introspect.user_code import Warner
 from ..ir.actions import KEEP, Packer, Resources, SavedTensorAction
 from ..ir.plan import PlanData
 from ..ir.registry import Registry
-from ..patches import Slot, replaced
-from ..step.checkpointing import in_eager_code
+from ..patches import Slot
 from ..torch_compat.autograd import active_pack_hook, in_functorch_transform
-from ..torch_compat.compiler import modes_off_while_compiling
 from ..torch_compat.fsdp import fsdp_syncs
 from ..torch_compat.modes import Unobserved
 from .coverage import CoverageWatch, covered
 from .forwards import RunningForwards, finish_open_forwards, leave_open
 from .from_graph import around_modules
+from .hooks import kept, unpack
 from .monitor import IS_A_TRIAL, Monitor
 from .monitor.checked import CheckedSteps
 from .monitor.step import Step, StepRecord
@@ -52,7 +51,7 @@ class Call(NamedTuple):
     forward: Function
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    compiled: Function | None
+    compiled: CompiledStep
     wrapping: Wrapping
     device: Device
 
@@ -60,7 +59,6 @@ class Call(NamedTuple):
 class Runner:
     def __init__(self, plan: PlanData, registry: Registry, resources: Resources) -> None:
         self.plan, self.registry, self.resources = plan, registry, resources
-        self.is_exact = plan.assumptions.exact
         self.installed = [transform.install(plan, resources) for transform in registry.transforms]
         self._packers: dict[SavedTensorAction, Callable[[], Packer]] = {}
         self._device: Device | None = None
@@ -70,7 +68,10 @@ class Runner:
         self._monitor: Monitor = resources.shared.get(Monitor) or Monitor()
         self._checked, self.coverage = CheckedSteps(), CoverageWatch(plan)
         self._warner = Warner()
-        self._running = self._is_prepared = self._has_run = False
+        self._running = self._is_prepared = self.has_run = False
+        self.graphs = set(plan.layout.compiled_graphs)
+        self.other_graphs: set[str] = set()
+        """Those of Inductor's that have run, and that the plan was not made for."""
         self._patches = ExitStack()
         self._unpatch = weakref.finalize(self, self._patches.close)
         self._unpatch.atexit = False
@@ -84,9 +85,9 @@ class Runner:
         for each in self.installed:
             each.close()
 
-    @cached_property
-    def _compiled(self) -> CompiledPlan:
-        return CompiledPlan(self.plan, self.registry)
+    def is_compiled_as_planned(self, model: nn.Module, is_the_root_compiled: bool) -> bool:
+        compiled = self._wrapping_of(model).compiled | ({""} if is_the_root_compiled else set())
+        return compiled == set(self.plan.layout.compiled) and not self.other_graphs
 
     def move_to(self, device: Device) -> None:
         """A model may be moved at any time after `apply`."""
@@ -126,10 +127,8 @@ class Runner:
     def _prepare(self, device: Device) -> None:
         self.move_to(device)
         assumed = self.plan.assumptions
-        if not (self._has_run or self._is_idle):
+        if not (self.has_run or self._is_idle):
             self._patches.enter_context(watching_assignments)
-            if assumed.ddp and self.plan.layout.compiled_calls:
-                self._patches.enter_context(modes_off_while_compiling)
         if not (self._is_prepared or device.kind.is_host):
             self._is_prepared = True
             self._patches.enter_context(explaining_out_of_memory(self.plan.budget_bytes))
@@ -150,13 +149,9 @@ class Runner:
         forward: Function,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        compiled: Function | None,
         record: StepRecord | None = None,
     ) -> Any:
-        """If the whole model is being compiled, `compiled` runs a function under that compiler.
-
-        A caller that can adapt gives a `record` to fill. Otherwise a step that is over warns.
-        """
+        """A caller that can adapt gives a `record` to fill. Otherwise a step that is over warns."""
         if not self._is_idle:
             refuse_graph_capture()
         self.coverage.on_forward()
@@ -166,6 +161,7 @@ class Runner:
                     return forward(*args, **kwargs)
                 wrapping, device = self._begin(model, (args, kwargs))
                 step = self._watch(wrapping, device, (args, kwargs), record)
+                compiled = CompiledStep((kept, unpack))
                 call = Call(model, forward, args, kwargs, compiled, wrapping, device)
                 forwards = RunningForwards(wrapping.paths, step, (args, kwargs))
                 with ExitStack() as stack:
@@ -188,6 +184,8 @@ class Runner:
             return self._wrapping.paths if self._wrapping else module_paths(model)
 
         with self._around_forward(model), ExitStack() as stack:
+            if not self._running:
+                stack.enter_context(CompiledStep(None).following())
             for each in () if self._running or torch.is_grad_enabled() else self.installed:
                 stack.enter_context(each.around_evaluation(model, paths))
             yield
@@ -205,10 +203,10 @@ class Runner:
         with Unobserved():
             device = device_of(wrapping.sample_parameters() or find_tensors(inputs))
         self._prepare(device)
-        if not (self._has_run or self.plan.assumptions.fsdp):  # It may have moved since apply.
+        if not (self.has_run or self.plan.assumptions.fsdp):  # It may have moved since apply.
             with Unobserved():
                 self.coverage.compare(model)
-        self._has_run = True
+        self.has_run = True
         return wrapping, device
 
     def _watch(
@@ -230,15 +228,17 @@ class Runner:
     ) -> Any:
         """What it enters into `stack` is still needed if backward runs another forward."""
         wrapping, layout = call.wrapping, self.plan.layout
+        stack.enter_context(call.compiled.following())
+        stack.enter_context(call.compiled.replaced(wrapping.compiled_in_place))
         changes = list(wrapping.their_checkpoints)
         for _, slot, build in wrapping.wrappers:
-            ours = build(call.device, bool(call.compiled))
+            ours = build(call.device)
             if layout.calls_backward or layout.has_forward_in_backward:
                 ours = partial(
                     forwards.only_inside, ours, slot.holder.get(slot.key) or slot.function
                 )
             changes.append((slot, ours))
-        stack.enter_context(replaced(in_eager_code(changes) if self.is_exact else changes))
+        stack.enter_context(call.compiled.replaced(changes))
         if layout.calls_backward or layout.has_forward_in_backward:
             stack.enter_context(forwards.following_modules())
         self._running = True
@@ -247,17 +247,15 @@ class Runner:
                 output = self._forward(call, forwards, step, stack)
         finally:
             self._running = False
-        if call.compiled or wrapping.compiled:
-            said = LEFT_TO_THE_COMPILER if self.is_exact else self._compiled.describe()
-            self._warner.warn("compiled", said)
+        ran = call.compiled.graphs.keys() or (
+            {""} if call.compiled.calls and not layout.compiled_calls else ()
+        )
+        self.other_graphs |= set(ran) - self.graphs
         return output
 
     def _forward(
         self, call: Call, forwards: RunningForwards, step: Step | None, stack: ExitStack
     ) -> Any:
-        if call.compiled:
-            with self._compiled.tagging("", call.wrapping.paths):
-                return call.compiled(call_with, call.forward, call.args, call.kwargs)
         if not self._policy.keeps_all:
             forwards.recorder = self._record(call, stack)
 
@@ -265,7 +263,7 @@ class Runner:
             forwards.recorder = forwards.recorder or self._record(call, stack)
             forwards.recorder.drop_all()
 
-        is_eager = not (call.wrapping.compiled or self.plan.layout.compiled_calls)
+        is_eager = not self.plan.layout.compiled_calls
         with step.guarding(call.wrapping.paths, fall_back) if step and is_eager else nullcontext():
             output = call.forward(*call.args, **call.kwargs)
         for each in self.installed:
@@ -286,20 +284,15 @@ class Runner:
             with recorder.paused():
                 return slot.function(*args, **kwargs)
 
-        def carried(path: str, slot: Slot, /, *args: Any, **kwargs: Any) -> Any:
-            with nullcontext() if self.is_exact else self._compiled.tagging(path, wrapping.paths):
-                return unrecorded(slot, *args, **kwargs)
-
         changes: list[tuple[Slot, Function]] = []
         changes += [(slot, partial(unrecorded, slot)) for slot in wrapping.parallel_slots]
-        changes += [(slot, partial(carried, path, slot)) for path, slot in wrapping.compiled]
         for _, slot, _ in wrapping.wrappers:
             changes.append(
                 (slot, partial(unrecorded, slot._replace(function=slot.holder[slot.key])))
             )
-        if not (wrapping.compiled or policy.layout.compiled or policy.layout.compiled_calls):
+        if not policy.layout.compiled_calls:
             changes += around_modules(wrapping.drop_on_return, policy, recorder)
-        stack.enter_context(replaced(changes))
+        stack.enter_context(call.compiled.replaced(changes))
         stack.enter_context(recorder.recording(call.model))
         return recorder
 

@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..compiled.step import hooks_around_compiled_calls
 from ..introspect.modules import compiled_modules, module_paths, named_modules
 from ..ir.errors import PlannerError
-from ..ir.names import enclosing
 from ..ir.plan import PlanData
 from ..ir.transforms import Installed
 from ..step.checkpointing import their_checkpoints
@@ -50,15 +50,8 @@ class Wrapping:
         self.their_checkpoints = list(
             their_checkpoints(model) if plan.layout.replaces_checkpointing else ()
         )
-        inside = {wrapper.path for wrapper in self.wrappers}
-        self.compiled = [
-            (path, slot)
-            for path, slot, _ in compiled_modules(model)
-            if path
-            and path not in plan.layout.compiled
-            and inside.isdisjoint([path, *enclosing(path)])
-        ]
-        """Modules that were compiled after they were traced."""
+        self.compiled = {path for path, _, _ in compiled_modules(model)}
+        self.compiled_in_place = hooks_around_compiled_calls(model)
         named = named_modules(model)
         self.drop_on_return = {
             path: named[path] for path in plan.layout.drop_on_return if path in named

@@ -37,6 +37,7 @@ _FOR_GOOD = {
     ("importlib._bootstrap", "_find_and_load_unlocked"),
     ("_frozen_importlib", "_find_and_load_unlocked"),
     ("torch._dynamo.convert_frame", "_compile"),
+    ("torch._dynamo.backends.common", "_wrapped_bw_compiler"),
     ("torch._inductor.compile_fx", "compile_fx_inner"),
 }
 _HANDS_OVER = {("concurrent.futures.thread", "submit"), ("threading", "start")}

@@ -17,7 +17,7 @@ from ..introspect.tensors import is_bare
 from ..ir.errors import PlannerError
 from ..patches import Patch
 from ..torch_compat.autograd import autograd_nodes, entry_points_wrapped
-from ..torch_compat.compiler import never_a_compiled_frame
+from ..torch_compat.compiler import is_being_compiled, never_a_compiled_frame
 from ..torch_compat.modes import modes_set_aside, without_function_modes
 from .journal import unwatched
 
@@ -28,6 +28,11 @@ _RNNS = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
 def has_stand_ins() -> bool:
     """Then this thread's step is a trace, whose values are not the real ones."""
     return vars(_ACTIVE).get("mode") is not None
+
+
+def standing_in_for(tensor: Tensor) -> Tensor:
+    mode: StandIns | None = vars(_ACTIVE).get("mode")
+    return mode.swapped(tensor) if mode else tensor
 
 
 class StandIns(TorchFunctionMode):
@@ -139,7 +144,7 @@ def _apply(apply: Callable[..., Any], kind: type, /, *args: Any, **kwargs: Any) 
 
 @never_a_compiled_frame
 def _backward(backward: Callable[..., Any], outputs: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not (mode := vars(_ACTIVE).get("mode")):
+    if not (mode := vars(_ACTIVE).get("mode")) or is_being_compiled():
         return backward(outputs, *args, **kwargs)
     with mode.in_backward(outputs, kwargs.get("accumulate_grad", False)):
         return backward(outputs, *args, **kwargs)

@@ -1,7 +1,7 @@
 """Where libraries keep their own checkpointing, and which inputs `checkpoint` gives back whole."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from ..introspect.tensors import is_plain
 from ..patches import Slot
-from ..torch_compat.compiler import unless_compiled
 
 _THEIR_FUNCTION = "_gradient_checkpointing_func"  # As transformers and diffusers both call it.
 
@@ -43,16 +42,6 @@ def their_checkpoints(model: nn.Module) -> Iterator[tuple[Slot, Callable[..., An
         )
         if theirs and own.get("gradient_checkpointing") and not is_reentrant:
             yield Slot(own, _THEIR_FUNCTION, theirs), _plainly
-
-
-def in_eager_code(
-    changes: Iterable[tuple[Slot, Callable[..., Any]]],
-) -> list[tuple[Slot, Callable[..., Any]]]:
-    """The same changes, hidden from the compiler, whose rounding they would change."""
-    return [
-        (slot, functools.partial(unless_compiled, ours, slot.holder.get(slot.key, slot.function)))
-        for slot, ours in changes
-    ]
 
 
 def _plainly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

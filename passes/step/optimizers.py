@@ -44,6 +44,10 @@ _BY_NAME: dict[str, Callable[[list[Tensor]], Optimizer]] = {
 Optimizers = list[str | Optimizer]
 
 
+def is_a_known_name(name: str) -> bool:
+    return name in _BY_NAME or name == "none"
+
+
 def checked_optimizers(given: object) -> Optimizers:
     """One, or a list of them."""
     several = given if isinstance(given, (list, tuple)) else [given]

@@ -1,6 +1,7 @@
 """The user's description of a step: a model, a batch and a loss."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +13,7 @@ from torch.optim import Optimizer
 from ..devices import device_of
 from ..devices.base import Device
 from ..introspect.modules import check_is_module, refuse_lazy_modules, unwrapped
-from ..introspect.tensors import find_tensors, tensors_of_batch
+from ..introspect.tensors import find_tensors, shape_of, tensors_of_batch
 from ..ir.errors import PlannerError, StepFailed
 from ..torch_compat.autograd import autograd_nodes
 from ..torch_compat.modules import is_sharded
@@ -29,8 +30,6 @@ class Workload:
     target: Any = None
     grad_accumulation: bool = False
     parallelism: Parallelism = dataclasses.field(default_factory=Parallelism)
-    uncompiled: frozenset[str] = frozenset()
-    """Compiled modules that are traced uncompiled, as the root always is."""
     waiting_batches: int = 0
     """Further batches that the loop keeps on the device."""
     no_grad_apart: bool = True
@@ -64,9 +63,7 @@ class Workload:
 
     def loss(self, output: Any) -> Tensor:
         if self.loss_fn is None:
-            loss = own_loss(output)
-            if loss is None:
-                loss = _stand_in_loss(output)
+            loss = default_loss(output)
         elif self.target is None:
             loss = self.loss_fn(output)
         else:
@@ -140,6 +137,10 @@ def step_failure(error: Exception) -> StepFailed:
     return failure
 
 
+def default_loss(output: Any) -> Tensor:
+    return _stand_in_loss(output) if (loss := own_loss(output)) is None else loss
+
+
 def own_loss(output: Any) -> Tensor | None:
     """The output itself, its `loss`, or else a scalar in it that all the rest leads to."""
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
@@ -184,3 +185,20 @@ def gradients_restored(leaves: list[Tensor]) -> Iterator[None]:
     finally:
         for leaf, gradient in zip(leaves, before, strict=True):
             leaf.grad = gradient
+
+
+def describe_inputs(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[str, ...]:
+    """As a plan's assumptions have them."""
+    fields = (a.items() if isinstance(a, Mapping) else [("input", a)] for a in args)
+    return tuple(
+        f"{name} {str(tensor.dtype).removeprefix('torch.')}[{'x'.join(map(str, shape_of(tensor)))}]"
+        + _padding(str(name), tensor)
+        for name, value in (*itertools.chain(*fields), *kwargs.items())
+        for tensor in tensors_of_batch(value)
+    )
+
+
+def _padding(name: str, tensor: Tensor) -> str:
+    """Libraries skip a mask of all ones, so a padded batch takes another path, and more memory."""
+    is_mask = "mask" in name and not tensor.is_floating_point() and not tensor.is_meta
+    return " (unpadded)" if is_mask and tensor.layout is torch.strided and tensor.all() else ""

@@ -16,7 +16,7 @@ from ..ir.errors import PlannerError
 PLANNING = "Planning"
 
 
-def _unsupported(feature: str, lack: object) -> PlannerError:
+def unsupported(feature: str, lack: object) -> PlannerError:
     return PlannerError(
         f"{feature} does not work with torch {torch.__version__}, whose private interface has "
         f"changed: {lack}. Upgrade torch-memory-planner, or install an earlier torch."
@@ -29,7 +29,7 @@ def needs(feature: str) -> Iterator[None]:
     try:
         yield
     except (AttributeError, ImportError, KeyError) as error:
-        raise _unsupported(feature, error) from error
+        raise unsupported(feature, error) from error
 
 
 class Missing(type):
@@ -39,7 +39,7 @@ class Missing(type):
     lacks: str
 
     def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
-        raise _unsupported(cls.feature, f"it has no {cls.lacks}")
+        raise unsupported(cls.feature, f"it has no {cls.lacks}")
 
 
 class Private:

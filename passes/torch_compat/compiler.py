@@ -1,18 +1,20 @@
 """What the planner needs of `torch.compile`."""
 
 import copy
+import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple, TypeVar
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from types import CodeType, MethodType
+from typing import Any, TypeVar
 
 import torch
-from torch import fx
-from torch.utils.checkpoint import CheckpointPolicy
 
 from ..ir import Result
 from ..ir.errors import PlannerError
-from ..patches import Patch
-from . import Missing, Private, needs
+from ..patches import attribute_set
+from . import Missing, Private, needs, unsupported
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -20,6 +22,8 @@ _FEATURE = "torch.compile"
 _IS_EARLY = torch.__version__ < "2.13"
 _frames = Private("torch._C._dynamo.eval_frame")
 _MODES = Private("torch.utils._python_dispatch", _FEATURE)
+# In eager code, these compile a function of their own.
+_USE_IT = ("torch._higher_order_ops", "torch.nn.attention")
 _lacks: list[str] = []
 """What this torch lacks. It is an error only once compiled code is found."""
 
@@ -60,15 +64,6 @@ def is_under_the_compiler() -> bool:
     return torch.compiler.is_compiling() or bool(_compiler_is_on())
 
 
-@passed_over
-def unless_compiled(
-    ours: Callable[..., Result], theirs: Callable[..., Result], /, *args: Any, **kwargs: Any
-) -> Result:
-    """The compiler captures `theirs`, as it would without a plan."""
-    return (theirs if is_under_the_compiler() else ours)(*args, **kwargs)
-
-
-@Patch
 @contextmanager
 def modes_off_while_compiling() -> Iterator[None]:
     """The compiler sees to that itself, except inside DDP's forward."""
@@ -86,29 +81,78 @@ def modes_off_while_compiling() -> Iterator[None]:
 
 
 @contextmanager
-def compiler_undisturbed() -> Iterator[None]:
-    """For a trace. Its shapes must not make later graphs dynamic, which would change their bits.
+def compiled_calls_inside(context: Callable[[], AbstractContextManager[bool]]) -> Iterator[None]:
+    """Enter it around each outermost call of something that the user has compiled.
 
-    Its graphs stay in the cache, so they must not count towards the limit that ends compilation.
+    If it gives False, the call runs eagerly.
     """
-    try:
-        with needs(_FEATURE):
-            from torch._dynamo import config, convert_frame, pgo
+    import torch._dynamo.eval_frame as wrapper
 
-            compilations = convert_frame.FRAME_COMPILE_COUNTER
-            sizes, before = copy.deepcopy(pgo._CODE_STATE), compilations.copy()
-    except PlannerError as error:
-        _lacks.append(str(error))
-        before = None
-    if before is None:
+    thread, switch = threading.local(), Private(wrapper.__name__, _FEATURE)._maybe_set_eval_frame
+    if isinstance(switch, Missing):
+        _lacks.append(str(unsupported(_FEATURE, f"it has no {switch.lacks}")))
+
+    @never_a_compiled_frame
+    def switched(callback: Any) -> Any:
+        """The compiler's wrapper calls this once before the function, and once after."""
+        frame: Any = sys._getframe(1)
+        if vars(thread).get("frame") == id(frame):
+            del thread.frame
+            thread.stack.close()
+        elif callback is not None and not vars(thread).get("frame"):
+            caller = frame.f_back.f_globals.get("__name__", "") if frame.f_back else ""
+            if frame.f_code.co_name == "compile_wrapper" and not caller.startswith(_USE_IT):
+                thread.frame, thread.stack = id(frame), ExitStack()
+                callback = callback if thread.stack.enter_context(context()) else None
+        return switch(callback)
+
+    with nullcontext() if _lacks else attribute_set(wrapper, "_maybe_set_eval_frame", switched):
         yield
-        return
-    try:
-        yield
-    finally:
-        pgo._CODE_STATE = sizes
-        if added := compilations - before:
-            config.recompile_limit += max(added.values())
+
+
+class Compilations:
+    """What the compiler adds to its caches during a trace."""
+
+    def __init__(self) -> None:
+        self._added: dict[CodeType, list[Any]] = {}
+        self._sizes: Any = None
+
+    def __bool__(self) -> bool:
+        return bool(self._added)
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        before, self._sizes = _cache_entries(), copy.deepcopy(_sizes_seen())
+        try:
+            yield
+        finally:
+            for code, entries in _cache_entries().items():
+                if added := [each for each in entries if each not in before.get(code, ())]:
+                    self._added[code] = added if before.get(code) else []
+
+    @needs(_FEATURE)
+    def undo(self) -> None:
+        """For a shape that training does not begin with. It would change which graphs run later."""
+        while self._added:
+            code, added = self._added.popitem()
+            torch._dynamo.pgo._CODE_STATE = self._sizes
+            for guards in added:
+                deleted = torch._dynamo.guards.DeletedGuardManagerWrapper("it was for planning")
+                if guards.cache_entry is not None:
+                    guards.extra_state.invalidate(guards.cache_entry, deleted)
+            if not added:
+                _frames.reset_code(code)
+
+
+def _sizes_seen() -> Any:
+    return getattr(sys.modules.get("torch._dynamo.pgo"), "_CODE_STATE", None)
+
+
+def _cache_entries() -> dict[CodeType, list[Any]]:
+    """The guards of each."""
+    seen = getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None)
+    codes = filter(None, (reference() for reference in getattr(seen, "seen", ())))
+    return {c: [e.guard_manager for e in _frames._debug_get_cache_entry_list(c)] for c in codes}
 
 
 def at_compile_time(function: Function) -> Function:
@@ -117,86 +161,84 @@ def at_compile_time(function: Function) -> Function:
     return never_a_compiled_frame(function)
 
 
+def is_being_compiled() -> bool:
+    """In any stage. AOTAutograd, for one, calls `autograd.grad` on fake tensors."""
+    guards = sys.modules.get("torch._guards")
+    return bool(guards and guards.TracingContext.try_get())
+
+
 def is_exporting() -> bool:
     """In early releases the public function is also true under `torch.compile`."""
     return torch.compiler._is_exporting_flag if _IS_EARLY else torch.compiler.is_exporting()
 
 
-def _hidden_from_the_compiler(function: Function) -> Function:
-    """Unlike the public decorator, this one does not import the compiler."""
-    disable = Private("torch", _FEATURE)._disable_dynamo
-    return disable if isinstance(disable, Missing) else disable(function, recursive=False)  # type: ignore[return-value]
+@at_compile_time
+def compiles_only_this(name: str) -> bool:
+    """While a frame is traced: whether it is the compiler's own, around one module or callable."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    root = InstructionTranslator.current_tx()
+    own = root.f_locals.get("fn") if root.f_code.co_filename.endswith("external_utils.py") else None
+    own = getattr(own, "__self__", own)
+    return name in (str(id(own)), str(id(getattr(own, "__dict__", {}).get("forward"))))
 
 
-def outside_the_graph(work: Callable[..., Result], reason: str, *args: Any) -> Result:
-    """Run `work(compiled, *args)` eagerly. `compiled(function, *args)` goes back to compiling."""
+@at_compile_time
+def refuse_at_compile_time(message: str) -> None:
+    raise PlannerError(message)
+
+
+def break_graph(reason: str) -> None:
     torch._dynamo.graph_break(msg=reason)
-    return _with_the_compiler_off(work, args)
 
 
-@_hidden_from_the_compiler
-def _with_the_compiler_off(work: Callable[..., Result], args: tuple[Any, ...]) -> Result:
+Compiled = Callable[..., Any]
+"""Calls the function that it is given first, under the compiler that was on."""
+
+
+@passed_over
+def outside_the_compiler(
+    work: Callable[..., Result], context: Callable[[], AbstractContextManager[bool]], *args: Any
+) -> Result:
+    """Run `work(compiled, *args)` eagerly. `compiled` goes back to compiling, inside `context`."""
     compiler = _frames.set_eval_frame(None)
-
-    def compiled(function: Callable[..., Any], *args: Any) -> Any:
-        _frames.set_eval_frame(compiler)
-        try:
-            return function(*args)
-        finally:
-            _frames.set_eval_frame(None)
-
     try:
-        return work(compiled, *args)
+        return work(partial(_compiled, compiler, context, _is_the_root(sys._getframe(2))), *args)
     finally:
         _frames.set_eval_frame(compiler)
 
 
-@contextmanager
-def joint_graphs_passed_to(change: Callable[[fx.Graph], None], variants: int) -> Iterator[None]:
-    """See each graph that is compiled meanwhile, before it is split into forward and backward."""
-    check_compiler_is_supported()
-    with needs(_FEATURE):
-        import torch._dynamo.config as dynamo
-        import torch._functorch.config as config
-
-        theirs: Any = config.joint_custom_pass
-
-    def ours(module: fx.GraphModule, inputs: Any) -> fx.GraphModule:
-        module = module if theirs is None else theirs(module, inputs)
-        change(module.graph)
-        return module
-
-    with (
-        # Its cache knows nothing of plans, and its own budget can draw dropout's masks again.
-        config.patch(
-            joint_custom_pass=ours, enable_autograd_cache=False, activation_memory_budget=1.0
-        ),
-        dynamo.patch(recompile_limit=dynamo.recompile_limit * variants),
-    ):
-        yield
+def _is_the_root(frame: Any) -> bool:
+    """Whether the compiler would start from it, even if its code is torch's own."""
+    names: list[str] = []
+    while frame and frame.f_code.co_name in ("_call_impl", "_wrapped_call_impl", "inner"):
+        names, frame = [*names, frame.f_code.co_name], frame.f_back
+    return (
+        names != ["_call_impl"] and frame is not None and frame.f_code.co_name == "compile_wrapper"
+    )
 
 
-class Origin(NamedTuple):
-    module: int
-    """The id of the innermost module, or 0 for the compiled code itself."""
-    call: int
-    op: Any
-    sequence_number: int
+@passed_over
+def _compiled(
+    compiler: Any,
+    context: Callable[[], AbstractContextManager[bool]],
+    is_the_root: bool,
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    from torch._dynamo import external_utils, trace_rules
 
-
-def origin_of(node: fx.Node) -> Origin | None:
-    """The eager op that a node of the forward is a piece of."""
-    meta = node.meta
-    if meta.get("partitioner_tag") != "is_forward" or meta.get("original_aten") is None:
-        return None
-    module, _, repeats = [*(meta.get("nn_module_stack") or [""])][-1].partition("@")
-    identity = int(module) if module.isdecimal() else 0
-    return Origin(identity, 1 + int(repeats or 0), meta["original_aten"], meta.get("seq_nr", 0))
+    if is_the_root and isinstance(function, MethodType) and trace_rules.check(function):
+        function = external_utils.wrap_inline(function)
+    with context() as may_compile:
+        _frames.set_eval_frame(compiler if may_compile else None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _frames.set_eval_frame(None)
 
 
 def count_compiled(autograd_nodes: Iterable[Any]) -> int:
     return sum(type(node).__name__ == "CompiledFunctionBackward" for node in autograd_nodes)
-
-
-def recompute_in_backward(node: fx.Node) -> None:
-    node.meta.update(recompute=CheckpointPolicy.PREFER_RECOMPUTE, ac_graph_id=0)

@@ -118,6 +118,36 @@ class Unobserved:
         self._dispatch.__exit__(*exception)
 
 
+def dispatch_to_our_mode(op: Callable[..., Result], args: Any, kwargs: dict[str, Any]) -> Result:
+    """For a function that the dispatcher does not know. The user's modes do not see it."""
+    if not has_dispatch_mode():
+        return op(*args, **kwargs)
+    stack = pop_modes_down_to(None)
+    try:
+        if stack and isinstance(stack[-1], DispatchMode):
+            return stack[-1].__torch_dispatch__(op, (), args, kwargs)
+        return op(*args, **kwargs)
+    finally:
+        for mode in reversed(stack):
+            C._push_on_torch_dispatch_stack(mode)
+
+
+@contextmanager
+def our_function_modes_off() -> Iterator[None]:
+    def swap(modes: list[Any]) -> list[Any]:
+        before = [_FUNCTION_MODES._pop_mode() for _ in range(C._len_torch_function_stack())]
+        for mode in modes:
+            _FUNCTION_MODES._push_mode(mode)
+        return before[::-1]
+
+    stack = swap([])
+    swap([mode for mode in stack if not type(mode).__module__.startswith("passes.")])
+    try:
+        yield
+    finally:
+        swap(stack)
+
+
 def set_function_mode(mode: TorchFunctionMode, on: bool) -> None:
     """Add or remove a mode beneath the user's own, which may be entered and left around it."""
     stack = [_FUNCTION_MODES._pop_mode() for _ in range(C._len_torch_function_stack())]

@@ -2,14 +2,16 @@
 
 import itertools
 import operator
-from collections.abc import Callable
-from typing import Any
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..patches import Slot
+from ..patches import Slot, attribute_set
 from . import PLANNING, Private, needs
 from .compiler import check_compiler_is_supported
 
@@ -17,7 +19,9 @@ _HOOKS: Any = torch.nn.modules.module
 
 
 class GlobalHooks:
-    """`after` runs on errors too. Keys are reused, since new ones make the compiler start over."""
+    """`after` runs on errors too."""
+
+    _active: ClassVar[list["GlobalHooks"]] = []
 
     def __init__(self, before: Callable[..., Any], after: Callable[..., Any]) -> None:
         self._before, self._after = before, after
@@ -26,11 +30,45 @@ class GlobalHooks:
         with needs(PLANNING):
             claim = _HOOKS._global_forward_hooks_always_called.setdefault
         self._key = next(key for key in itertools.count(-1, -1) if claim(key, self) is self)
+        self._thread = threading.get_ident()
+        self._active.append(self)
         self.restore()
 
     def __exit__(self, *exception: object) -> None:
         self.lift()
+        self._active.remove(self)
         del _HOOKS._global_forward_hooks_always_called[self._key]
+
+    @classmethod
+    def _own(cls) -> list["GlobalHooks"]:
+        """Those that this thread has on now."""
+        own = (each for each in list(cls._active) if each._thread == threading.get_ident())
+        return [each for each in own if each._key in _HOOKS._global_forward_hooks]
+
+    @classmethod
+    @contextmanager
+    def lifted(cls) -> Iterator[None]:
+        for each in (own := cls._own()):
+            each.lift()
+        try:
+            yield
+        finally:
+            for each in own:
+                each.restore()
+
+    @classmethod
+    def around(
+        cls, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Run them as if `call` were the module's forward."""
+        own, output = cls._own(), None
+        for each in own:
+            each._before(module, args)
+        try:
+            return (output := call(*args, **kwargs))
+        finally:
+            for each in own:
+                each._after(module, args, output)
 
     def lift(self) -> None:
         _HOOKS._global_forward_pre_hooks.pop(self._key, None)
@@ -39,6 +77,18 @@ class GlobalHooks:
     def restore(self) -> None:
         _HOOKS._global_forward_hooks[self._key] = self._after
         _HOOKS._global_forward_pre_hooks[self._key] = self._before
+
+
+@contextmanager
+def no_warning_of_our_hooks() -> Iterator[None]:
+    """A compiled module warns of global hooks, which would run twice. Ours allow for that."""
+
+    def has_others() -> bool:
+        with GlobalHooks.lifted():
+            return not all(isinstance(hook, GlobalHooks) for hook in global_module_hooks())
+
+    with attribute_set(_HOOKS, "_has_any_global_hook", has_others):
+        yield
 
 
 def global_module_hooks() -> list[Any]:
@@ -100,6 +150,10 @@ def _stays_eager(module: nn.Module) -> bool:
     if hasattr(torch._dynamo.eval_frame.OptimizedModule, "_should_wrap_module_call_impl"):
         return False
     return all(type(m).__module__.startswith("torch.nn.") for m in module.modules())
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
 
 
 compiled_in_place: Callable[[nn.Module], Any] = operator.attrgetter("_compiled_call_impl")

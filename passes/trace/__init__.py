@@ -17,7 +17,8 @@ from ..ir.transforms import Transform
 from ..sandbox.journal import Exposed
 from ..sandbox.rng import RngState
 from ..step.workload import Workload, step_failure
-from .executors import FakeExecutor, NeedsRealData, RealExecutor
+from ..torch_compat.compiler import Compilations
+from .executors import FakeExecutor, NeedsRealData, NeedsRealKernels, RealExecutor
 from .forwards import BackwardInALayer
 from .frugal import FrugalExecutor
 from .layer_drop import HIGH, LOW
@@ -35,13 +36,29 @@ def trace_step(
 
     `transforms` are matched. Each has the variant that the step is to run with, or None.
     """
+    compilations = Compilations()
+    try:
+        with compilations.noting():
+            trace = _longest_trace(workload, progress, absent, transforms)
+    except BaseException:
+        compilations.undo()
+        raise
+    return replace(trace, compilations=compilations)
+
+
+def _longest_trace(
+    workload: Workload,
+    progress: Progress,
+    absent: Hardware | None,
+    transforms: Mapping[Transform, Any],
+) -> Trace:
     trace, may_have_skipped = _trace(workload, progress, absent, transforms, HIGH)
     forward = forward_ops(trace) if trace.replaces_checkpointing else []
     # Their checkpointing updates a buffer twice, and reseeds cuDNN's RNNs. So must a plan.
     writes = any(not storage.made_by_step for op in forward for storage in op.writes)
     if writes or any(op.call and op.call.name in NEVER_REPEAT for op in forward):
         workload = replace(workload, replaces_checkpointing=False)
-        return trace_step(workload, progress, absent, transforms)
+        return _longest_trace(workload, progress, absent, transforms)
     if not may_have_skipped:
         return trace
     other, _ = _trace(workload, progress, absent, transforms, LOW)
@@ -84,7 +101,8 @@ def _trace(
                 raise step_failure(error) from error  # type: ignore[arg-type]
             known = isinstance(error, (NeedsRealData, Exposed))
             cause = str(error) if known else f"fake tensors raised {type(error).__name__}"
-            needs_real, kinds = needs_real or cause, kinds[1:]
+            needs_real = needs_real or cause
+            kinds = kinds[-1:] if isinstance(error, NeedsRealKernels) else kinds[1:]
             if workload.is_on_meta:
                 raise PlannerError(
                     f"The step cannot be traced without values: {error}. If sample_input is "
@@ -102,7 +120,7 @@ def _trace(
         except (Exception, Exposed) as error:
             raise leak(f"only the second run fails, {failing_line(error)}") from error
         check_same(seen_ops, tracer.seen_ops or [])
-    if needs_real:
+    if needs_real and not trace.compiled_calls:
         trace.notes.insert(0, f"Traced on real tensors, because {needs_real}.")
     if needs_real and absent:
         trace.notes.append("Attention is counted as the CPU runs it. Plan on the GPU instead.")

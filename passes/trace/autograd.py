@@ -13,6 +13,7 @@ from cost_models.call import TensorSpec
 from ..introspect.tensors import is_plain, storages_of
 from ..ir.graph import Op, Save, Storage
 from ..sandbox.journal import unwatched
+from ..sandbox.stand_ins import standing_in_for
 from ..step.workload import gradients_restored
 from ..torch_compat.autograd import (
     autograd_nodes,
@@ -75,7 +76,7 @@ class BackwardWatch:
                     stack.enter_context(node.register_prehook(self._before))
                     after = partial(self._after, sequence_number(node), type(node).__name__)
                     stack.enter_context(node.register_hook(after))
-                elif id(leaf) not in ours:
+                elif id(standing_in_for(leaf)) not in ours:
                     foreign.append(leaf)
             # Reentrant checkpoints and reversible layers reach weights outside the graph.
             leaves = [leaf for leaf in self.leaves if leaf.requires_grad and leaf.is_leaf]

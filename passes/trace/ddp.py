@@ -10,7 +10,6 @@ from torch.nn.parallel import DistributedDataParallel
 from ..patches import replaced
 from ..sandbox.stand_ins import StandIns
 from ..step.workload import Workload
-from ..torch_compat.compiler import modes_off_while_compiling
 from ..torch_compat.modules import ddp_slots
 from ..torch_compat.tensors import map_tensors
 from .observer import Observer
@@ -39,7 +38,6 @@ def replicas_emulated(
             if isinstance(ddp, DistributedDataParallel):
                 idle = (lambda *args, **kwargs: (args, kwargs)), lambda output: output
                 stack.enter_context(replaced(zip(ddp_slots(ddp), idle, strict=True)))
-                stack.enter_context(modes_off_while_compiling)
         for replica in workload.parallelism.replicas:
             trainable = [stand_ins.of(p) for p in replica.module.parameters() if p.requires_grad]
             full, rest = divmod(sum(p.nbytes for p in trainable), _BUCKET_BYTES)

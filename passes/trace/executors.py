@@ -30,6 +30,10 @@ class NeedsRealData(Exception):
     """The step cannot be traced on fake tensors. The message says why."""
 
 
+class NeedsRealKernels(NeedsRealData):
+    """It runs compiled code, which takes no fake tensors in backward either."""
+
+
 class RealExecutor:
     """Runs every op. The tracer drops what autograd saves, so few activations are ever held."""
 

@@ -15,8 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..compiled.step import CompiledStep
 from ..ir.graph import ops_of
-from ..patches import Slot, replaced
+from ..patches import Slot
 from ..torch_compat.modes import Unobserved
 from .observer import Observer
 
@@ -36,12 +37,12 @@ class CoinFlips:
         """The op index of each."""
 
     @contextmanager
-    def rigged(self) -> Iterator[None]:
+    def rigged(self, compiled: CompiledStep) -> Iterator[None]:
         """For Python's and NumPy's draws. torch's are shown to `note`."""
         slots = (
             Slot(vars(namespace), name, getattr(namespace, name)) for namespace, name in _UNIFORM
         )
-        with replaced((slot, partial(self._draw, slot.function)) for slot in slots):
+        with compiled.replaced((slot, partial(self._draw, slot.function)) for slot in slots):
             yield
 
     def _draw(self, draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

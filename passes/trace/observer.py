@@ -10,6 +10,7 @@ from torch import Tensor
 from cost_models.call import Call, TensorSpec
 from cost_models.op_facts import SPARSE_COPIES
 
+from ..compiled.step import CompiledStep
 from ..devices.base import Device
 from ..introspect.checksums import checksum_of_elements
 from ..introspect.ops import OPS, OpInfo
@@ -25,7 +26,7 @@ from ..sandbox.journal import unwatched
 from ..torch_compat.autograd import next_sequence_number
 from ..torch_compat.modes import DispatchMode, without_function_modes
 from ..torch_compat.tensors import FakeTensor, base_of, handles_dispatch
-from .executors import FakeExecutor, NeedsRealData, RealExecutor
+from .executors import FakeExecutor, NeedsRealData, NeedsRealKernels, RealExecutor
 from .graph_builder import GraphBuilder
 from .legality import Legality
 from .verify import SeenOp
@@ -67,6 +68,8 @@ class Observer(DispatchMode):
         self._checksummed: set[Storage] = set()
         self._may_vary = self._has_diverged = False
         self._unrecorded: str | None = None
+        self.compiled: CompiledStep | None = None
+        self.may_skip_kernels = False
 
     @contextmanager
     def unrecorded(self, reason: str, intercepted: bool = True) -> Iterator[None]:
@@ -97,6 +100,13 @@ class Observer(DispatchMode):
         given, written = tensors_in((*args, *kwargs.values())), info.written_tensors(args, kwargs)
         reads = builder.records_of(given)
         record = Op(None, self.scopes.current, builder.records_of(written))
+        record.is_compiled = bool(self.compiled and self.compiled.is_inside)
+        if (
+            record.is_compiled
+            and isinstance(self.executor, FakeExecutor)
+            and not self.may_skip_kernels
+        ):
+            raise NeedsRealKernels
         self.streams.add(stream := self.executor.device.stream())
         record.side_stream = stream != self._stream
         self.legality.look_for_raw_writes(given)

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 
 from cost_models.hardware import Hardware
 
+from ..compiled.step import CompiledStep, hooks_around_compiled_calls
 from ..devices import device_at, emulating
 from ..introspect.grad_fns import context_of
 from ..introspect.modules import compiled_modules, module_paths, named_modules, unwrapped
@@ -28,16 +28,15 @@ from ..sandbox import Sandbox, sandbox
 from ..sandbox.journal import unwatched
 from ..sandbox.rng import RngState
 from ..step.autocast import CachedCasts, outside_autocast
-from ..step.checkpointing import in_eager_code, their_checkpoints
+from ..step.checkpointing import their_checkpoints
 from ..step.workload import Workload
-from ..torch_compat.compiler import compiler_undisturbed, count_compiled
 from ..torch_compat.modules import parameters_of
 from .autograd import BackwardWatch, TracedSaves, sum_gradients_in_place
 from .calls import CallWatcher
 from .cuda_kernels import cuda_kernels, cuda_kernels_registered
 from .data_sizes import bound_data_sizes
 from .ddp import replicas_emulated
-from .executors import FakeExecutor, NeedsRealData, RealExecutor
+from .executors import FakeExecutor, NeedsRealKernels, RealExecutor
 from .forwards import TracedForwards
 from .fsdp import Shards, gathered
 from .lasting import (
@@ -108,6 +107,11 @@ class Tracer:
         self._is_real = executor.has_real_weights
         self._saves, self._watch = TracedSaves(observer), BackwardWatch(observer)
         self._matchers = {t: t.matcher(observer, self._saves, v) for t, v in transforms.items()}
+        has_data = not isinstance(executor, FakeExecutor)
+        self._compiled = observer.compiled = CompiledStep(
+            (_held, self._saves.unpack), True, has_data
+        )
+        observer.may_skip_kernels = workload.is_on_meta
         self._coin_flips = CoinFlips(observer, outcome)
         self._casts, self._has_read_entropy = CachedCasts(), False
         self._seen_ops: list[SeenOp] = []
@@ -147,7 +151,6 @@ class Tracer:
 
         with (
             _undisturbed(),
-            compiler_undisturbed() if "torch._dynamo" in sys.modules else nullcontext(),
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.autograd.set_detect_anomaly(False),  # A trace's values are not the step's.
@@ -185,9 +188,11 @@ class Tracer:
         self._watch.leaves = [*(p for p in originals if p.requires_grad), *inputs]
         weights = {p: observer.builder.record_of(p) for p in originals if is_plain(p)}
         shards, compiled = Shards(workload, originals, observer), compiled_modules(model)
-        opaque = [path for path, _, _ in compiled if path and path not in workload.uncompiled]
-        if opaque and isinstance(observer.executor, FakeExecutor) and not workload.is_on_meta:
-            raise NeedsRealData(f"{opaque[0]} is compiled")
+        # A model on `meta` cannot run its kernels, and is planned again when it does.
+        eager = [(slot, plain) for _, slot, plain in compiled if workload.is_on_meta]
+        paths = [] if eager else sorted({path for path, _, _ in compiled})
+        if paths and isinstance(observer.executor, FakeExecutor):
+            raise NeedsRealKernels
         hooks = HookSwitch(self._saves.pack, self._saves.unpack)
         handlers = [matcher.on_call for matcher in self._matchers.values()]
         watcher = CallWatcher(observer, handlers, self._coin_flips)
@@ -195,9 +200,12 @@ class Tracer:
         theirs = list(their_checkpoints(model)) if workload.replaces_checkpointing else []
         with (
             cuda_kernels_registered if self._absent else nullcontext(),
-            replaced(in_eager_code(theirs)),
-            replaced((slot, plain) for path, slot, plain in compiled if path not in opaque),
-            replaced(_gathered_for_the_compiler(box, opaque if self._is_real else [])),
+            self._compiled.following(),
+            replaced(eager),
+            self._compiled.replaced(
+                [*theirs, *([] if eager else hooks_around_compiled_calls(model))]
+            ),
+            replaced(_gathered_for_the_compiler(box, paths)),
             replicas_emulated(workload, observer, stand_ins),
             shards.emulated(),
             updates_marked(box, observer.builder) as updates,
@@ -229,7 +237,7 @@ class Tracer:
             self._seen_ops = list(observer.seen_ops)
             yield _Step(
                 output, loss, originals, weights, shards, forwards, forward_end, calls, updates,
-                opaque, bool(theirs), calls_backward,
+                paths, bool(theirs), calls_backward,
             )  # fmt: skip
         observer.builder.stopped = True
 
@@ -288,7 +296,8 @@ class Tracer:
             unhooked=sorted(unhooked),
             intercepted=sorted(observer.intercepted),
             compiled=step.compiled,
-            compiled_calls=count_compiled(self._watch.nodes),
+            compiled_calls=0 if workload.is_on_meta else self._compiled.calls,
+            compiled_graphs=self._compiled.graphs,
             notes=list(notes_on(observer, workload, None if step.loss is None else output)),
             graph_size=step.forwards.size,
             calls_backward=step.calls_backward,
@@ -334,13 +343,17 @@ class Tracer:
 
     def _forward(self, workload: Workload) -> Any:
         states_before = _generator_states()
-        with self._coin_flips.rigged():
+        with self._coin_flips.rigged(self._compiled):
             output = workload.forward()
         stashed = _generator_states() - states_before  # The compiler collects, so it may fall.
         if stashed > 0 and self._observer.planned.kind.is_host:
             # The user's checkpoints each stash one, and make two more while they replay.
             self._observer.builder.hold("buffers", [(stashed + 2) * torch.get_rng_state().numel()])
         return output
+
+
+def _held(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 @unwatched()

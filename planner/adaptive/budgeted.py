@@ -10,10 +10,8 @@ import torch
 from torch import nn
 
 from passes.actions.states.nodes import offloaded_in
-from passes.compile import LEFT_TO_THE_COMPILER
 from passes.devices import device_of
 from passes.devices.cuda import refuse_graph_capture
-from passes.introspect.modules import compiled_modules
 from passes.introspect.user_code import Warner, warn
 from passes.ir import PathLike
 from passes.ir.actions import Resources
@@ -27,12 +25,7 @@ from passes.runtime.monitor.warning import over_budget
 from passes.runtime.runner import Runner
 from passes.step.optimizers import checked_optimizers
 from passes.torch_compat.autograd import in_backward
-from passes.torch_compat.compiler import (
-    at_compile_time,
-    is_exporting,
-    is_under_the_compiler,
-    outside_the_graph,
-)
+from passes.torch_compat.compiler import is_exporting
 from passes.torch_compat.modes import Unobserved
 
 from ..analysis import write_report
@@ -50,7 +43,6 @@ from .plans import MOST_PLANS, Plans
 from .signature import Arguments, describe, enlarged
 from .surroundings import Surroundings
 
-_WHY_THE_GRAPH_BREAKS = "`within` picks its plan outside the graph. Compile without fullgraph=True."
 _NO_WAY_OUT = "It runs with the least peak already. Use a smaller batch, or raise the budget."
 
 
@@ -65,16 +57,21 @@ class Loop:
 
 
 class Budgeted:
-    def __init__(self, budget: float | str, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, budget: float | str, options: Mapping[str, Any], earlier: Resources | None = None
+    ) -> None:
+        """`earlier` are those of a fixed plan that it takes over from."""
         self._options, self._feedback, self._plans = options, Feedback(), Plans()
         self.planning = Planning(parse_budget(budget), self._feedback.margins)
         checked_optimizers(Options.of(options).optimizer)  # A mistake shows before the first step.
-        self._is_exact = Options.of(options).exact
         self.last: Plan | None = None
         self._models, self._monitor = Models(), Monitor()
         self._calls = Calls(self._monitor, self._feedback, self._plans, self.planning)
-        self._shared: dict[Any, Any] = {Monitor: self._monitor}
-        self._warner, self._plannings = Warner(), 0
+        self._shared: dict[Any, Any] = {
+            **(earlier.shared if earlier else {}),
+            Monitor: self._monitor,
+        }
+        self._warner, self._plannings, self._is_compiled = Warner(), 0, False
         self._unplanned: str | None = None
         """Why this call could not be planned."""
 
@@ -93,36 +90,18 @@ class Budgeted:
         write_report(path, entry.plan, own, entry.space, time_limit)
 
     def __call__(self, function: Callable[..., Any], arguments: Arguments, loop: Loop) -> Any:
-        if is_exporting() or torch.jit.is_tracing():
-            return function(*arguments[0], **arguments[1])
-        if not is_under_the_compiler():
-            return self._call(None, function, arguments, loop)
-        if not self._is_exact:
-            return outside_the_graph(self._call, _WHY_THE_GRAPH_BREAKS, function, arguments, loop)
-        self._on_compiled()
-        return function(*arguments[0], **arguments[1])
-
-    @at_compile_time
-    def _on_compiled(self) -> None:
-        self._warner.warn("compiled", LEFT_TO_THE_COMPILER)
-
-    def _call(
-        self, compiled: Any, function: Callable[..., Any], arguments: Arguments, loop: Loop
-    ) -> Any:
-        if IS_COVERED.get() or in_backward():
+        if is_exporting() or torch.jit.is_tracing() or IS_COVERED.get() or in_backward():
             return function(*arguments[0], **arguments[1])
         if torch.is_grad_enabled():
-            output = self._train(compiled, function, arguments, loop)
-        elif (runner := self._for_evaluation()) and not compiled:
+            output = self._train(function, arguments, loop)
+        elif runner := self._for_evaluation():
             output = runner.evaluate(self._models.root, function, *arguments)
         else:
             output = function(*arguments[0], **arguments[1])
         self._monitor.note_output(output, arguments)
         return output
 
-    def _train(
-        self, compiled: Any, function: Callable[..., Any], arguments: Arguments, loop: Loop
-    ) -> Any:
+    def _train(self, function: Callable[..., Any], arguments: Arguments, loop: Loop) -> Any:
         refuse_graph_capture()
         failure, self._unplanned, plannings = None, None, self._plannings
         try:
@@ -139,12 +118,16 @@ class Budgeted:
         running, self.last = entry.for_the_first_step or entry, entry.plan
         runner, record = self._runner_of(running), self._record_of(running, call, loop)
         try:
-            output = runner.run(self._models.root, function, *arguments, compiled, record)
+            output = runner.run(self._models.root, function, *arguments, record)
         except BaseException:
             if self._unplanned:  # The batch is at fault, not its shape.
                 self._plans.discard([entry])
             raise
         is_fresh = plannings != self._plannings
+        if runner.other_graphs and not is_fresh:
+            self._plans.discard([entry])
+        runner.graphs |= runner.other_graphs  # If a new trace does not show them, none will.
+        runner.other_graphs.clear()
         self._feedback.note(Run(entry, call.signature, self._feedback.habits, is_fresh, record))
         if self._unplanned:
             warn(f"This call could not be planned, so it may exceed the budget. {self._unplanned}")
@@ -221,6 +204,13 @@ class Budgeted:
         self._plans.use(entry)
         return entry, call
 
+    def plan_ahead(self, function: Callable[..., Any], arguments: Arguments, loop: Loop) -> None:
+        """For a call that is not about to run."""
+        entry, _ = self.entry_for(function, arguments, loop)
+        if compilations := entry.space.trace.compilations:
+            compilations.undo()
+            self._plans.discard([entry])
+
     def _fits(self, call: Call) -> Fits:
         return lambda entry: entry.fits(call.around, self.planning.budget_bytes)
 
@@ -233,6 +223,8 @@ class Budgeted:
         is_enlarged = planning.has_begun and (
             not (planning.is_relative and is_record) or cache.plannings >= MANY_PLANNINGS
         )
+        # The compiler would remember a made-up shape, and choose other graphs for real ones.
+        is_enlarged = is_enlarged and not self._is_compiled
         for target in cache.targets(signature, fits) if is_enlarged else ():
             try:
                 with enlarged(arguments, target.sizes) as (larger, beside):
@@ -270,11 +262,8 @@ class Budgeted:
         if (with_gradients or signature.gradients) and not options.grad_accumulation:
             options = replace(options, grad_accumulation=True)
             signature = replace(signature, gradients=max(signature.gradients, len(with_gradients)))
-        compiled = [path for path, _, _ in compiled_modules(root)]
         workload = replace(
             workload_of(root, arguments[0], options, arguments[1]),
-            # A model that is compiled as a whole has no parts to checkpoint.
-            uncompiled=frozenset(path for path in compiled if not (options.exact and "." in path)),
             is_apart=True,
             waiting_batches=loop.waiting_batches,
             resident_gradients=with_gradients,
@@ -293,6 +282,9 @@ class Budgeted:
         offloaded = frozenset(offloaded_in(entry.plan))
         stale = list(self._plans) if offloaded != self.planning.offloaded else []
         self.planning.offloaded = offloaded
+        self._is_compiled |= bool(entry.plan.layout.compiled_calls)
+        if entry.space.trace.compilations:  # The new graphs may serve earlier shapes too.
+            stale += [each for each in self._plans if each.plan.layout.compiled_calls]
         self._feedback.accept(entry)
         self._plans.add(cache, entry)
         self._plans.discard(stale)

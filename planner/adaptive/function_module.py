@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from passes.introspect.modules import on_module_calls, refuse_lazy_modules, unwrapped
 from passes.introspect.reachable import Place, reachable
 from passes.step.optimizers import checked_optimizers, instances
-from passes.torch_compat.modules import children_of, parameters_of
+from passes.torch_compat.modules import children_of, is_compiled_in_place, parameters_of
 
 from ..options import Options
 from .signature import Arguments
@@ -203,7 +203,7 @@ def state_of(root: Function) -> tuple[object, list[nn.Module], list[nn.Parameter
         modules += [child for child in children_of(module).values() if child is not None]
     parameters = [p for m in modules for p in parameters_of(m).values() if p is not None]
     state = (
-        tuple([(type(m), m.training) for m in modules]),
+        tuple([(type(m), m.training, is_compiled_in_place(m)) for m in modules]),
         tuple([(p.requires_grad, p.dtype, p.device, p.shape) for p in parameters]),
         tuple(
             torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")

@@ -64,6 +64,12 @@ class CachedPlan:
         reserve = self.plan.budget_bytes << 10
         return replace(self, call=call, reserve=reserve, is_lowest=True, runner=None)
 
+    def covers(self, call: Signature) -> bool:
+        """A graph that was compiled for one shape serves no other."""
+        graphs = self.space.trace.compiled_graphs
+        is_static = graphs and not any(graphs.values())
+        return _covers(self.call, call) and not (is_static and call.sizes != self.call.sizes)
+
     def fits(self, around: Surroundings, budget_bytes: int) -> bool:
         return self.peak_in(around) <= budget_bytes
 
@@ -122,7 +128,7 @@ class PlanCache:
         self._high = _each(max, self._high, entry.call.sizes)
 
     def _covering(self, call: Signature, fits: Fits) -> list[CachedPlan]:
-        return [entry for entry in self.entries if _covers(entry.call, call) and fits(entry)]
+        return [entry for entry in self.entries if entry.covers(call) and fits(entry)]
 
     def fastest(self, call: Signature, fits: Fits) -> CachedPlan | None:
         if covering := self._covering(call, fits):

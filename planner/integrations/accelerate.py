@@ -8,7 +8,6 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from passes.introspect.modules import compiled_modules
 from passes.ir.errors import PlannerError
 from passes.step.workload import on_device
 
@@ -57,8 +56,7 @@ def plan_accelerate(
                 "sample_input, with loss_fn and target if the model computes no loss."
             )
         workload = workload_of(model, on_device(batch, accelerator.device), chosen)
-        guided = (path for path, _, _ in compiled_modules(workload.model) if not chosen.exact)
-        workload = replace(workload, uncompiled=frozenset(guided), waiting_batches=2)
+        workload = replace(workload, waiting_batches=2)
         return Analysis(workload, chosen).plan_alone(wanted)
 
     with accelerator.no_sync(model) if accumulates else nullcontext():

@@ -8,11 +8,20 @@ import types
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
+import torch
 from torch.optim import Optimizer
 
+from passes.compiled.step import entering_compiled_code, leave_the_graph
 from passes.ir import PathLike
 from passes.ir.errors import PlannerError
 from passes.step.optimizers import checked_optimizers, fresh_twin
+from passes.torch_compat.compiler import (
+    Compiled,
+    is_exporting,
+    is_under_the_compiler,
+    outside_the_compiler,
+    passed_over,
+)
 
 from ..adaptive.budgeted import Budgeted, Loop
 from ..options import takes_options
@@ -33,7 +42,7 @@ class Planned(Generic[Given, Returned]):
         functools.update_wrapper(self, function, updated=())
         self._budget, self._options, self._budgeted = budget, options, Budgeted(budget, options)
         first = function.__code__.co_varnames[:1] if inspect.isfunction(function) else ()
-        self._is_a_method = first == ("self",)
+        self._is_a_method, self._identity = first == ("self",), str(id(self))
 
     @property
     def plan(self) -> Plan | None:
@@ -49,11 +58,22 @@ class Planned(Generic[Given, Returned]):
         """Write one offline page that explains one of `plans`, by default the last one used."""
         self._budgeted.report(path, plan)
 
+    @passed_over
     def __call__(self, /, *args: Given.args, **kwargs: Given.kwargs) -> Returned:
+        if torch.compiler.is_compiling():
+            if torch.is_grad_enabled() and not is_exporting():
+                leave_the_graph(self._identity)
+            return self.__wrapped__(*args, **kwargs)
+        if is_under_the_compiler():
+            return outside_the_compiler(self._call, entering_compiled_code, args, kwargs)
+        return self._call(None, args, kwargs)
+
+    def _call(self, compiled: Compiled | None, args: Any, kwargs: dict[str, Any]) -> Any:
         # What an object counts or logs is no part of the batch.
         binds = self._is_a_method and bool(args)
         bound = types.MethodType(self.__wrapped__, args[0]) if binds else self.__wrapped__
-        return self._budgeted(bound, (args[binds:], kwargs), Loop())
+        function = functools.partial(compiled, bound) if compiled else bound
+        return self._budgeted(function, (args[binds:], kwargs), Loop())
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

@@ -7,8 +7,6 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from typing import Any
 
-import torch
-
 from passes.devices import device_of
 from passes.introspect.tensors import find_tensors
 from passes.ir.errors import StepFailed
@@ -45,7 +43,7 @@ class StepPlanner(Budgeted):
         Only a share, or the least, needs that: it says what the budget is a share of.
         """
         wants_one = self._sample_input is not None or self.planning.is_relative
-        if wants_one and not (self.planning.has_begun or torch.compiler.is_compiling()):
+        if wants_one and not self.planning.has_begun:
             with (
                 state_restored(function, private_rng(device_of(find_tensors(batch)))),
                 PrivateRngMode(),
@@ -53,6 +51,6 @@ class StepPlanner(Budgeted):
                 sample = largest(self._sample_input)
             if sample is not None:
                 with suppress(StepFailed) if self._sample_input is None else nullcontext():
-                    self.entry_for(function, ((sample,), {}), loop)
+                    self.plan_ahead(function, ((sample,), {}), loop)
             del sample
         return self(function, ((batch,), {}), loop)

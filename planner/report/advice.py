@@ -27,11 +27,6 @@ def _held_output_advice(solution: Solution) -> list[str]:
 
 def advice(space: SearchSpace, solution: Solution, baseline: Solution) -> list[str]:
     trace, notes = space.trace, _held_output_advice(solution)
-    if trace.compiled:
-        notes.append(
-            f"{trace.compiled[0]} is compiled, so what its kernels save is kept. To recompute "
-            "inside it, with other rounding, plan with exact=False and compile afterwards."
-        )
     if forked := next((op for op in ops_of(trace.graph) if op.side_stream), None):
         notes.append(
             f"{forked.scope or 'The root'} runs on a CUDA stream of its own. What such a stream "

@@ -1,7 +1,10 @@
-"""Compiling a model that has a plan. Parts that were compiled before are among the opaque tests."""
+"""Compiled models, against the same compiled model without a plan."""
 
+import gc
+import re
 import shutil
 import warnings
+import weakref
 from functools import partial
 
 import pytest
@@ -9,17 +12,16 @@ import torch
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
+from torch._inductor.output_code import CompiledFxGraph
 from torch.utils.checkpoint import checkpoint
 
+from passes.compiled import program, step
 from planner import BudgetError, Plan, PlanWarning, measure, within
-from tests import models
-from tests.meter import Job, assert_same, seed, train
+from tests.meter import Job, assert_same, peaks_of_steps, seed, state_of, train
 
 UNFUSED = "aot_eager_decomp_partition"
-INDUCTOR = pytest.param(
-    "inductor", marks=pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-)
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Using `torch.compile")]
+needs_a_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:Using `torch.compile")]
 
 
 @pytest.fixture(autouse=True)
@@ -91,76 +93,124 @@ class Checkpointed(Block):
         return self._gradient_checkpointing_func(super().forward, x)
 
 
-def compiled_step(order, backend, is_planned, block=lambda: Block(0.3), **options):
+def compile_in(order, job, backend, plan, budgeted):
+    """Returns the step's function."""
+
+    def loss_of(batch):
+        return job.loss_fn(job.model(batch))
+
+    if order.startswith("plan"):
+        plan(job)
+    for form in ("whole in place", "whole", "blocks in place", "blocks"):
+        if order.endswith(form) or order.startswith(f"{form},"):
+            compiled(job, form, backend)
+            break
+    if order.endswith("plan"):
+        plan(job)
+    if order == "within a function":
+        return budgeted(torch.compile(loss_of, backend=backend))
+    if order == "a function within":
+        return torch.compile(budgeted(loss_of), backend=backend)
+    return budgeted(loss_of) if order.startswith("within") else loss_of
+
+
+ORDERS = [
+    *("whole, plan", "blocks in place, plan", "plan, whole", "plan, blocks", "within whole"),
+    *("within blocks in place", "within a function", "a function within"),
+]
+
+
+def run(order, backend, budget=None, build=stack, rows=(1024,) * 3, dtype=None, **options):
+    """The peak of each step, the results, and how many graphs were compiled."""
     torch.compiler.reset()
-    seed(0)
-    model = nn.Sequential(*(nn.Sequential(block()) for _ in range(3)))
-    job = Job(model, torch.randn(1024, 16), lambda y: y.square().mean())
-    budgeted = within("min", **options) if is_planned and "within" in order else lambda f: f
-    if is_planned and "within" not in order:
-        job.plan("min", **options).apply(model)
-    compiled(job, "whole" if "model" in order else "blocks" * ("blocks" in order), backend)
-    step = budgeted(lambda batch: job.loss_fn(job.model(batch)))
-    step = torch.compile(step, backend=backend, fullgraph=True) if "step" in order else step
-    for _ in range(3):
-        step(job.batch).backward()
-    return [parameter.grad for parameter in model.parameters()]
+    before, made = graphs(), {}
 
-
-ORDERS = ["model", "blocks", "step", "within a model", "within as a step"]
-
-
-@pytest.mark.parametrize(
-    "order, options",
-    [
-        *((order, {}) for order in ORDERS),
-        ("blocks", {"block": Checkpointed}),
-        ("within a model", {"block": Checkpointed}),
-        ("blocks", {"regions": "modules", "pin": {"*.0.up": "checkpoint"}}),
-    ],
-)
-def test_by_default_a_plan_changes_nothing_that_is_compiled(order, options):
-    planned, plain = Captures(), Captures()
-    with pytest.warns(PlanWarning) as caught:
-        compiled_step(order, planned, True, **options)
-    compiled_step(order, plain, False, **options)
-    assert planned == plain != []
-    said = " ".join(str(warning.message) for warning in caught)
-    assert "saves no memory inside code" in said and "without a call of its forward" not in said
-
-
-@pytest.mark.filterwarnings("ignore::planner.PlanWarning")
-@pytest.mark.parametrize("backend", [INDUCTOR])
-def test_inductor_keeps_its_bits_unless_asked(backend):
-    def gradients(is_planned, **options):
-        with torch.autocast("cpu", torch.bfloat16):
-            return compiled_step("blocks", backend, is_planned, **options)
-
-    plain = gradients(False)
-    assert_same(gradients(True), plain)
-    assert not all(map(torch.equal, gradients(True, exact=False), plain))
-
-
-def test_within_holds_both_promises_for_compiled_blocks():
-    def run(budget):
-        seed(0)
-        model = nn.Sequential(*(Block(0) for _ in range(5)))
-        for block in model:
-            block.norm = nn.LayerNorm(16)
-            block.compile(backend=UNFUSED)
-        job = warm_up(Job(model, torch.randn(1024, 16), lambda y: y.square().mean()))
+    def plan(job):
         if budget:
-            model.forward = within(budget, loss_fn=job.loss_fn)(model.forward)
-        return train(warm_up(job))
+            with torch.autocast("cpu", enabled=bool(dtype)):
+                job.plan(budget, optimizer=made["optimizer"], **options).apply(job.model)
 
-    plain = run(None)
-    planned = run(budget := int(0.7 * plain.peak))
-    assert_same(planned.results, plain.results)
-    assert planned.peak <= budget
+    def loop():
+        made["model"] = (job := build()).model
+        optimizer = made["optimizer"] = torch.optim.AdamW(job.model.parameters())
+        budgeted = within(budget, optimizer=optimizer, **options) if budget else lambda f: f
+        loss_of = compile_in(order, job, backend, plan, budgeted)
+        seed(1)
+        for count in rows:
+            with torch.autocast("cpu", enabled=bool(dtype)):
+                loss = loss_of(job.batch[:count])
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            yield
+
+    return peaks_of_steps(loop()), state_of(made["model"]), graphs() - before
 
 
-def test_planning_does_not_change_which_graphs_later_calls_run():
-    def run(is_planned):
+def assert_holds(order, backend, share=0.65, compiling=1, **settings):
+    """The first steps compile, which allocates too."""
+    own = {key: settings[key] for key in settings.keys() & {"build", "rows", "dtype"}}
+    plain, expected, compilations = run(order, backend, **own)
+    budget = int(share * max(plain[compiling:]))
+    peaks, results, ours = run(order, backend, budget, **settings)
+    assert_same(results, expected)
+    assert max(peaks[compiling:]) <= budget and ours == compilations > 0
+
+
+@needs_a_compiler
+@pytest.mark.parametrize("order", ORDERS)
+def test_each_order_fits_with_the_same_bits_and_graphs(order):
+    assert_holds(order, "inductor")
+
+
+class Broken(Block):
+    def forward(self, x):
+        h = self.up(self.norm(x)).sin()
+        torch._dynamo.graph_break()
+        return x + self.down(self.drop(h).tanh())
+
+
+def of_blocks(block):
+    def build():
+        seed(0)
+        return Job(nn.Sequential(*(block() for _ in range(5))), torch.randn(1024, 16))
+
+    return build
+
+
+@needs_a_compiler
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"rows": (1024, 700, 900, 1024, 800), "compiling": 2},
+        {"dtype": torch.bfloat16, "share": 0.8},
+        {"build": of_blocks(lambda: Broken(0.3))},
+        {"build": of_blocks(Checkpointed), "share": 1.0},
+        {"recompute": False, "offload_dir": True},
+        {"offload_states": True, "offload_dir": True},
+    ],
+    ids=["shapes", "autocast", "graph breaks", "their checkpoints", "offload", "states"],
+)
+def test_what_else_a_compiled_step_may_have(settings, tmp_path):
+    folder = {"offload_dir": tmp_path} if "offload_dir" in settings else {}
+    assert_holds("within whole", "inductor", **settings | folder)
+
+
+@needs_a_compiler
+def test_a_fixed_plan_follows_the_compiler_to_other_shapes():
+    assert_holds("whole, plan", "inductor", rows=(1024, 700, 1024, 900), compiling=2)
+
+
+@pytest.mark.parametrize("order", ["whole, plan", "plan, whole", "plan, whole in place"])
+def test_a_plan_changes_nothing_that_is_captured(order):
+    planned, plain = Captures(), Captures()
+    run(order, planned, "100MB")
+    run(order, plain)
+    assert planned == plain != []
+
+
+def test_a_sample_that_training_does_not_begin_with_leaves_no_graph_behind():
+    def shapes_of(is_planned):
         torch.compiler.reset()
         ran, job = [], stack(0)
 
@@ -169,130 +219,78 @@ def test_planning_does_not_change_which_graphs_later_calls_run():
             return lambda *args: ran.append(is_dynamic) or module(*args)
 
         compiled(job, "blocks in place", backend)
-        with torch._dynamo.config.patch(recompile_limit=4):
-            if is_planned:
-                job.plan("100%").apply(job.model)
-            ran.clear()
-            for rows in (256, 256, 100):
-                job.model(job.batch[:rows]).sum().backward()
-                job.model.zero_grad()
-        return ran
+        if is_planned:
+            job.plan("100%").apply(job.model)
+        last = []
+        for rows in (256, 256, 100, 1024):
+            job.model(job.batch[:rows]).sum().backward()
+            job.model.zero_grad()
+            last.append(ran[-1])
+        return last
 
-    assert run(True) == run(False) == [False] * 10 + [True] * 5
-
-
-def test_a_saved_plan_says_that_it_is_not_exact(tmp_path):
-    stack().plan("45%", exact=False).save(tmp_path / "plan.yaml")
-    plan = Plan.load(tmp_path / "plan.yaml")
-    assert not plan.assumptions.exact and "exact=False" in str(plan)
+    assert shapes_of(True) == shapes_of(False) == [False, False, True, True]
 
 
-@pytest.mark.parametrize("form", ["whole", "whole in place", "blocks", "blocks in place"])
-def test_the_plan_reaches_the_graph_and_changes_no_result(form):
-    plain, job = train(warm_up(compiled(stack(), form, UNFUSED))), stack()
-    plan = job.plan("45%", exact=False)
-    plan.apply(job.model)
-    with pytest.warns(PlanWarning, match="budget is not guaranteed"):
-        warm_up(compiled(job, form, UNFUSED))
-    before, run = graphs(), train(job)
-    assert graphs() == before, "it compiles again in every step"
-    assert_same(run.results, plain.results)
-    assert run.peak <= 0.7 * plain.peak
-    # An unplanned model gets none of the planned graphs.
-    assert train(warm_up(compiled(stack(), form, UNFUSED))).peak == plain.peak
-
-
-@pytest.mark.filterwarnings("ignore::planner.PlanWarning")
-@pytest.mark.parametrize("backend", ["aot_eager", UNFUSED, INDUCTOR])
-@pytest.mark.parametrize("form", ["whole", "blocks"])
-def test_gradients_through_dropout_match_finite_differences(form, backend):
-    job = stack(dtype=torch.float64)
-    job.plan("45%", exact=False).apply(job.model)
-    compiled(job, form, backend)
-    parameters = list(job.model.parameters())
-    direction = [torch.randn_like(parameter) for parameter in parameters]
-
-    def loss_after_moving(distance):
-        with torch.no_grad():
-            for parameter, step in zip(parameters, direction, strict=True):
-                parameter += distance * step
-        seed(5)
-        return job.loss_fn(job.forward())
-
-    # This setting alone makes the compiler draw masks again.
-    with torch._functorch.config.patch(activation_memory_budget=0.3):
-        loss, state = loss_after_moving(0), torch.get_rng_state()
-        gradients = torch.autograd.grad(loss, parameters)
-        assert torch.equal(state, torch.get_rng_state())
-        difference = (loss_after_moving(1e-6) - loss_after_moving(-2e-6)).item() / 2e-6
-    slope = sum((g * step).sum() for g, step in zip(gradients, direction, strict=True))
-    assert slope.item() == pytest.approx(difference, rel=1e-5)
-
-
-@pytest.mark.parametrize("backend", [INDUCTOR])
-def test_measure_gives_the_peak_of_a_model_that_was_passed_compiled(backend):
-    job = compiled(stack(0), "whole", backend)
-    plain, plan = train(warm_up(job)).peak, job.plan("45%", exact=False)
-    plan.apply(job.model)
-    with pytest.warns(PlanWarning, match="planner.measure"):
-        measured = measure(job.model, job.batch, loss_fn=job.loss_fn).peak_bytes
-    assert measured == pytest.approx(train(warm_up(job)).peak, rel=0.01)
-    assert measured < 0.8 * plain
-
-
-def test_a_backend_that_cannot_recompute_is_not_silent():
+def without_batch_norm():
     job = stack()
-    job.plan("45%", exact=False).apply(job.model)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        compiled(job, "whole", "eager").forward()
-    assert any("over its budget" in str(warning.message) for warning in caught)
+    for block in job.model:
+        block.norm = nn.LayerNorm(16)
+    return job
 
 
-def test_what_compiled_code_cannot_do_is_named(tmp_path):
+@pytest.mark.parametrize("backend", ["eager", UNFUSED])
+def test_other_backends(backend):
+    assert_holds("within blocks in place", backend, 0.7, build=without_batch_norm)
+
+
+@needs_a_compiler
+def test_output_that_is_not_understood_is_checkpointed_whole_or_refused(monkeypatch):
+    monkeypatch.setattr(program, "_PLAIN", re.compile("nothing that it calls"))
+    monkeypatch.setattr(step, "_PROGRAMS", weakref.WeakKeyDictionary())
+    assert_holds("blocks in place, plan", "inductor", 0.7, build=without_batch_norm)
+    with pytest.raises(BudgetError) as refusal:
+        run("whole, plan", "inductor", "1MB")
+    peaks, _, _ = run("whole, plan", "inductor", least := refusal.value.min_budget_bytes)
+    assert 0.9 * least <= peaks[-1] <= least
+
+
+@needs_a_compiler
+def test_a_saved_plan_runs_and_other_models_are_left_alone(tmp_path):
+    def build():
+        return warm_up(compiled(stack(), "whole", "inductor"))
+
+    plain, job, stock = train(build()), build(), CompiledFxGraph.__call__
+    job.plan(budget := int(0.6 * plain.peak)).save(tmp_path / "plan.yaml")
+    (plan := Plan.load(tmp_path / "plan.yaml")).apply(job.model)
+    planned = train(job)
+    assert_same(planned.results, plain.results)
+    assert planned.peak <= plan.predicted_peak_bytes <= min(budget, 1.1 * planned.peak)
+    assert measure(job.model, job.batch, loss_fn=job.loss_fn).peak_bytes <= budget
+    assert train(build()).peak == plain.peak
+    plan.remove(job.model)
+    gc.collect()
+    assert train(job).peak == plain.peak and CompiledFxGraph.__call__ is stock
+
+
+@needs_a_compiler
+def test_a_function_that_is_compiled_after_planning_fits_from_its_second_step():
     job = stack()
-    job.plan("60%", recompute=False, offload_dir=tmp_path, exact=False).apply(job.model)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        compiled(job, "blocks", UNFUSED).forward()
-    assert any("cannot follow this plan in offloading" in str(each.message) for each in caught)
+    (plan := job.plan("50%")).apply(job.model)
+    for block in job.model:
+        block.forward = torch.compile(block.forward)
+    with warnings.catch_warnings(action="ignore", category=PlanWarning):
+        warm_up(job)
+    assert train(warm_up(job)).peak <= plan.budget_bytes
 
 
-def test_one_whole_graph_is_refused_for_training_but_not_for_evaluation():
+def test_a_planned_model_inside_a_compiled_function_is_refused_with_a_way_out():
     job = stack()
-    job.plan("45%", exact=False).apply(job.model)
-    model = torch.compile(job.model, backend="eager", fullgraph=True)
+    (plan := job.plan("60%")).apply(job.model)
+    loss_of = torch.compile(lambda batch: job.model(batch).square().mean(), backend=UNFUSED)
+    with pytest.raises(Exception, match=r"Put planner\.within around the compiled function"):
+        loss_of(job.batch)
     with torch.no_grad():
-        assert_same(model.eval()(job.batch), stack().model.eval()(job.batch))
-    with pytest.raises(Exception, match="Use fullgraph=True on its blocks"):
-        model.train()(job.batch)
-
-
-def test_torchs_own_layers_compiled_in_place():
-    """torch 2.14 compiles them. Before, they stay eager, and so keep the budget."""
-    job = models.mlp()
-    plan = job.plan("50%", exact=False)
-    plan.apply(job.model)
-    for block in job.model:
-        block.compile(backend=UNFUSED)
-    before = graphs()
-    with warnings.catch_warnings(record=True, action="always", category=PlanWarning) as caught:
-        peak = train(warm_up(job)).peak
-    is_compiled = graphs() > before
-    assert any("budget is not guaranteed" in str(each.message) for each in caught) == is_compiled
-    assert peak <= (0.7 * plan.baseline_peak_bytes if is_compiled else plan.budget_bytes)
-
-
-def test_a_function_that_is_compiled_after_planning_is_not_silent():
-    job = stack()
-    job.plan("min", exact=False).apply(job.model)
-    job.forward()
-    for block in job.model:
-        block.forward = torch.compile(block.forward, backend=UNFUSED)
-    with pytest.warns(PlanWarning, match="over its budget"):
-        train(job)
-
-
-@pytest.mark.parametrize("backend", [INDUCTOR])
-def test_a_refusal_for_compiled_blocks_names_the_other_order(backend):
-    with pytest.raises(BudgetError, match="exact=False and compile afterwards") as refusal:
-        compiled(stack(0), "blocks", backend).plan("30%")
-    assert "bfloat16" not in str(refusal.value), "kernels for float32 were given narrower tensors"
+        loss_of(job.batch)
+    plan.remove(job.model)
+    within(plan.baseline_peak_bytes)(loss_of)(job.batch).backward()
+    assert all(weight.grad is not None for weight in job.model.parameters())

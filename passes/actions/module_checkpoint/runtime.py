@@ -59,11 +59,9 @@ class ModuleRegion:
         self.name, self.modules, self.draws = path, list(module.modules()), draws
         self._store_on = store_on
 
-    def around(self, slot: Slot, device: Device, is_compiled: bool) -> Callable[..., Any]:
+    def around(self, slot: Slot, device: Device) -> Callable[..., Any]:
         function = slot.holder.get(slot.key) or self.modules[0].forward
-        return (
-            partial(stock_region, function) if is_compiled else partial(self.run, function, device)
-        )
+        return partial(self.run, function, device)
 
     def run(
         self, function: Callable[..., Any], device: Device, /, *args: Any, **kwargs: Any
@@ -77,11 +75,6 @@ class ModuleRegion:
         with save_in(store_on(device), device) if store_on else nullcontext():
             call = _Call(self, function, held, kwargs, device)
             return checkpoint(call, *args, use_reentrant=False, preserve_rng_state=False)
-
-
-def stock_region(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """For the compiler, which refuses side effects itself."""
-    return checkpoint(partial(function, **kwargs), *args, use_reentrant=False)
 
 
 class _Saved(NamedTuple):

@@ -43,7 +43,7 @@ class _Copies(NamedTuple):
 
 class Offload(SavedTensorAction):
     word, reason = "offload", "copying is its cheapest way off the device"
-    feature, how_to_allow = "offloading", "allow it, and give offload_dir on a CPU"
+    how_to_allow = "allow it, and give offload_dir on a CPU"
     uses_host, section_type = True, Schedule
 
     def price(self, saved: SavedStorage) -> PackedCost:

@@ -112,7 +112,7 @@ def _losses_of(sites: Sites, with_heads: bool) -> dict[str, Loss]:
 class RowDeferral(Transform):
     """Its option in a `SearchSpace` is whether tiles are allowed."""
 
-    feature, is_graded, section_type = "a sliced loss", True, Losses
+    is_graded, section_type = True, Losses
     fields: ClassVar = {"slice_rows": (Rows | None, None), "tile_rows": (Rows | None, None)}
 
     def matcher(self, observer: Observer, saves: TracedSaves, variant: Any) -> RowsMatcher:

@@ -11,7 +11,7 @@ from torch import nn
 
 from ...introspect.modules import module_paths, on_module_calls
 from ...introspect.tensors import find_tensors, is_plain
-from ...ir.graph import Storage
+from ...ir.graph import Storage, ops_of
 from ...ir.names import node_name
 from ...ir.transforms import Matcher
 from ...torch_compat.autograd import active_pack_hook, in_a_custom_forward, next_sequence_number
@@ -45,7 +45,7 @@ class Found:
     cross_entropies: dict[int, str] = field(default_factory=dict)
     """By op index, the name of the call that it is a part of."""
     hidden: set[int] = field(default_factory=set)
-    """The ops under a user's mode or saved-tensor hooks, which are never deferred."""
+    """Ops that are never deferred: in compiled code, or under a user's mode or hooks."""
     in_custom_functions: set[int] = field(default_factory=set)
     runs: list[NodeRun] = field(default_factory=list)
     outputs: list[Storage] = field(default_factory=list)
@@ -109,6 +109,9 @@ class RowsMatcher(Matcher):
 
     def finish(self, step: FinishedStep) -> Found:
         self._found.runs = sorted(step.backward.runs, key=lambda run: run.start)
+        self._found.hidden.update(
+            op.op_index for op in ops_of(self._builder.graph) if op.is_compiled
+        )
         self._found.outputs = list(self._storages_of(step.output))
         return self._found
 

@@ -24,7 +24,7 @@ from ...ir.graph import (
     readers_of,
     results_of,
 )
-from ...ir.names import enclosing, module_in, module_of, node_name
+from ...ir.names import enclosing, module_in, node_name
 from .analysis import Outcome, Source, follow, start_of
 from .cost import seconds_of
 from .matcher import Found, RowsCall
@@ -251,10 +251,7 @@ class Sites:
 
     def _tiled(self, call: RowsCall, site: Site) -> Candidate | None:
         ops = self._ops[call.op_indices.start : call.op_indices.stop]
-        paths = {module_of(op.scope) for op in ops}
-        if site.tokens < _LEAST_TOKENS or not paths.isdisjoint(self._trace.compiled):
-            return None
-        if not self._found.hidden.isdisjoint(call.op_indices):
+        if site.tokens < _LEAST_TOKENS or not self._found.hidden.isdisjoint(call.op_indices):
             return None
         outcome, elements = self.follow(tiles=[(call, site)], ops=ops), math.prod(call.shape)
         if len(outcome.computations) != 1 or not outcome.spared:

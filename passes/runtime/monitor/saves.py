@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
+from ...compiled.saves import saved_behind
 from ...introspect.grad_fns import context_of, saved_by
 from ...introspect.tensors import storages_of
 from ..hooks import Dropped
@@ -27,7 +28,8 @@ def storages_held_by(nodes: Iterable[Any]) -> Iterator[UntypedStorage]:
 
 
 def _unwrapped(saved: Any) -> Any:
-    return saved[0] if type(saved) is tuple and saved else saved
+    saved = saved[0] if type(saved) is tuple and saved else saved
+    return _unwrapped(own.packed) if (own := saved_behind(saved)) else saved
 
 
 def _held_for(values: Iterable[Value]) -> Iterator[Any]:

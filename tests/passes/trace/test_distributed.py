@@ -11,7 +11,7 @@ from planner import BudgetError, Plan, PlannerError, PlanWarning, measure
 from tests import models
 from tests.meter import assert_same, local, train
 from tests.passes.actions import test_tiles
-from tests.passes.test_compile import UNFUSED, stack, warm_up
+from tests.passes.test_compile import UNFUSED, warm_up, without_batch_norm
 
 pytestmark = pytest.mark.slow
 
@@ -140,38 +140,39 @@ def test_hybrid_sharding(on_two_ranks, shape):
     assert first == second and first["assumptions"]["fsdp"] == shape[1]
 
 
-def compiled_on_each_rank(rank, wrap):
+def compiled_on_each_rank(rank, wrap, backend, is_planned_first):
     def run(budget):
-        job = stack()
+        torch.compiler.reset()
+        job = without_batch_norm()
         job.batch, blocks = job.batch + rank, list(job.model)
         wrap(job)
-        if budget:
-            job.plan(budget, exact=False).apply(job.model)
+        if budget and is_planned_first:
+            job.plan(budget).apply(job.model)
         for block in blocks:
-            block.compile(backend=UNFUSED)
+            block.compile(backend=backend)
+        if budget and not is_planned_first:
+            job.plan(budget).apply(job.model)
         return train(warm_up(job))
 
-    torch.compiler.reset()
-    with pytest.warns(PlanWarning, match="budget is not guaranteed"):
-        planned = run("45%")
     plain = run(None)
+    planned = run(budget := int(0.7 * plain.peak))
     assert_same(planned.results, plain.results)
-    assert planned.peak <= 0.7 * plain.peak, (planned.peak, plain.peak)
+    assert planned.peak <= budget
 
 
-def compiled_first_on_each_rank(rank, wrap):
+def whole_on_each_rank(rank):
+    """The compiler splits DDP's graph at its buckets."""
+    torch.distributed._DEFAULT_FIRST_BUCKET_BYTES = 1000
+
     def run(budget):
-        job = stack()
+        torch.compiler.reset()
+        job = without_batch_norm()
         job.batch = job.batch + rank
-        for block in job.model:
-            block.norm = nn.LayerNorm(16)
-            block.compile(backend=UNFUSED)
-        wrap(job)
+        job.model = torch.compile(replicate(job, bucket_cap_mb=0.02).model)
         if budget:
             job.plan(budget).apply(job.model)
         return train(warm_up(job))
 
-    torch.compiler.reset()
     plain = run(None)
     planned = run(budget := int(0.7 * plain.peak))
     assert_same(planned.results, plain.results)
@@ -179,13 +180,13 @@ def compiled_first_on_each_rank(rank, wrap):
 
 
 @pytest.mark.parametrize("wrap", [replicate, shard])
-def test_blocks_that_were_compiled_first_keep_both_promises(on_two_ranks, wrap):
-    on_two_ranks(compiled_first_on_each_rank, wrap)
+@pytest.mark.parametrize(("backend", "is_planned_first"), [(UNFUSED, False), ("inductor", True)])
+def test_compiled_blocks_keep_both_promises(on_two_ranks, wrap, backend, is_planned_first):
+    on_two_ranks(compiled_on_each_rank, wrap, backend, is_planned_first)
 
 
-@pytest.mark.parametrize("wrap", [replicate, shard])
-def test_blocks_compiled_under_an_engine_follow_the_plan(on_two_ranks, wrap):
-    on_two_ranks(compiled_on_each_rank, wrap)
+def test_a_replica_that_is_compiled_whole_keeps_both_promises(on_two_ranks):
+    on_two_ranks(whole_on_each_rank)
 
 
 def offloads(rank, folder):

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import warnings
 from contextlib import nullcontext
 from unittest import mock
 
@@ -15,7 +14,6 @@ from torch.utils.data import DataLoader, IterableDataset
 from planner import (
     BudgetError,
     PlannerError,
-    PlanWarning,
     lightning_callback,
     plan_accelerate,
     plan_trainer,
@@ -142,25 +140,19 @@ def test_trainer_evaluates_saves_resumes_and_generates_as_before(tmp_path):
     assert_same(story(tmp_path / "planned", "60%"), story(tmp_path / "plain", None))
 
 
-@pytest.mark.filterwarnings("ignore:Using `torch.compile")
 def test_trainer_that_compiles(tmp_path):
     def run(budget):
-        torch.compiler.reset()
-        settings = {"torch_compile_backend": "aot_eager", "max_steps": 2}
-        trainer = trainer_for(tmp_path, data=examples()[-1:] * 8, **settings)
-        for module in trainer.model.modules():
-            if isinstance(module, nn.Dropout):
-                module.p = 0.0  # This backend cannot take it apart, and so holds its result.
+        trainer = trainer_for(tmp_path, data=examples()[-1:] * 8, torch_compile=True, max_steps=2)
         if budget:
-            plan_trainer(trainer, budget, exact=False)
+            plan_trainer(trainer, budget)
         return run_trainer(trainer)
 
-    with warnings.catch_warnings(record=True, action="always", category=PlanWarning) as caught:
-        planned = run("60%")
-    assert any("budget is not guaranteed" in str(warning.message) for warning in caught)
+    torch.compiler.reset()
+    run(None)  # Compiling allocates too.
     plain = run(None)
+    planned = run(budget := int(0.75 * plain.peak))
     assert_same(planned.results, plain.results)
-    assert planned.peak <= 0.8 * plain.peak, (planned.peak, plain.peak)
+    assert planned.peak <= budget
 
 
 class Stream(IterableDataset):
