@@ -1,9 +1,10 @@
 """The longest sequence on which Llama 8B trains with LoRA, on the stand-in driver. It needs trl.
 
-tests/cuda/python -m benchmarks.long_sequences
+tests/cuda/python -m benchmarks.long_sequences [rtx4090 | h100]
 """
 
 import json
+import mmap
 import os
 import subprocess
 import sys
@@ -22,11 +23,11 @@ from planner.cli.named_model import NamedModel
 from planner.hardware import load_hardware
 from tests.cuda.rig import counter
 
-STEP = 256
+STEP, MAP_NORESERVE = 256, 0x4000
 # The preset, the host's budget, and the lengths to start the four searches from.
 CARDS = {
     "24 GB": ("rtx4090", "32GB", (3328, 9728, 25600, 71168)),
-    "80 GB": ("h100", "64GB", (30720, 98304, 163840, 294912)),
+    "80 GB": ("h100", "64GB", (30720, 98304, 124672, 245760)),
 }
 CONFIG = hf.LlamaConfig(
     num_hidden_layers=32,
@@ -41,6 +42,8 @@ CONFIG = hf.LlamaConfig(
 
 def train(folder, way, length):
     """Two AdamW steps. Returns the allocator's peak, and what the driver has pinned."""
+    # The stand-in never touches what is pinned, so that may be more than this machine has.
+    mmap.mmap = partial(mmap.mmap, flags=mmap.MAP_SHARED | MAP_NORESERVE)
     options = {"batch": 1, "length": length, "quantize": None, "lora": 16, "dtype": "bfloat16"}
     named = NamedModel(Namespace(model=folder, **options))
     model = named.model.to_empty(device="cuda")
@@ -93,11 +96,13 @@ def longest_planned(hardware, folder, host_budget, start, *flags):
     return json.loads(subprocess.check_output(words))["longest"], path
 
 
-def main():
+def main(presets):
     print("| Card | Way | Tokens | Peak | Pinned |", "| --- " * 5 + "|", sep="\n")
     with tempfile.TemporaryDirectory() as folder:
         CONFIG.save_pretrained(folder)
         for card, (preset, host, starts) in CARDS.items():
+            if presets and preset not in presets:
+                continue
             step = load_hardware(preset, device_at("cpu")), folder
             for name, search in {
                 "the flag": partial(longest_by_hand, *step, "flag", starts[0]),
@@ -111,7 +116,7 @@ def main():
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
+    if len(sys.argv) == 4:
         print(json.dumps(train(*sys.argv[1:3], int(sys.argv[3]))))
     else:
-        main()
+        main(sys.argv[1:])

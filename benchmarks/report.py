@@ -62,7 +62,9 @@ def share_of_blocks(results):
 
 
 def compiled_headlines(results):
-    shares = ", ".join(f"{share_of_blocks([own])} on `{name}`" for name, own in results.items())
+    """A share has no meaning where checkpointing is faster than the unplanned step."""
+    slower = {n: r for n, r in results.items() if extra(r["rows"][0]["theirs"]) > 0}
+    shares = ", ".join(f"{share_of_blocks([own])} on `{name}`" for name, own in slower.items())
     plans = [row["ours"] for own in results.values() for row in own["rows"] if row["ours"]]
     errors = [100 * abs(extra(plan) - plan["predicted"]) for plan in plans]
     return (

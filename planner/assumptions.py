@@ -17,6 +17,7 @@ from passes.introspect.modules import describe_precision
 from passes.ir.actions import KEEP, SavedTensorAction
 from passes.ir.errors import PlannerError
 from passes.ir.plan import Assumptions
+from passes.step.distributed import ranks_on_this_host
 from passes.step.optimizers import Optimizers, checked_optimizers, name_of
 from passes.step.workload import Workload, assuming_parallelism, describe_inputs, describe_step
 
@@ -76,7 +77,9 @@ def options_assumed(assumed: Assumptions, own_optimizer: Any) -> dict[str, Any]:
 
 def _host_budget(given: float | str | None, hardware: Hardware) -> int | None:
     if given is None:
-        return hardware.host_memory_bytes and hardware.host_memory_bytes // 2
+        return hardware.host_memory_bytes and hardware.host_memory_bytes // (
+            2 * ranks_on_this_host()
+        )
     if re.fullmatch(r"0+\.?0*\s*[kmgt]?i?b?", str(given).strip().lower()):
         return 0
     budget = parse_budget(given)

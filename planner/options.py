@@ -107,12 +107,13 @@ class Options:
 
     @classmethod
     def of(cls, given: Mapping[str, Any], for_a_trainer: bool = False) -> Options:
-        known = [
-            each.name for each in fields(cls) if each.metadata["trainers"] or not for_a_trainer
-        ]
+        known = TRAINERS_OPTIONS if for_a_trainer else [each.name for each in fields(cls)]
         if unknown := sorted(given.keys() - set(known)):
             raise PlannerError(f"There is no option {unknown[0]}. Choose from {', '.join(known)}.")
         return cls(**given)
+
+
+TRAINERS_OPTIONS = [each.name for each in fields(Options) if each.metadata["trainers"]]
 
 
 def add_flags(parser: argparse.ArgumentParser, *names: str) -> None:

@@ -44,7 +44,7 @@ def suggestions(
             ROWS.variants(search.space, search.baseline)
         ):
             yield Suggestion("exact=False (--inexact)", search.varied(tiling).lowest.peak)
-    may_leave = not (workload.parallelism or why_no_host_memory() or options.regions == "modules")
+    may_leave = not (why_no_host_memory() or options.regions == "modules")
     if may_leave and not options.offload_states:
         folder = " and an offload_dir" if search.space.hardware.kind.is_host else ""
         with suppress(PlannerError):  # Its optimizer cannot be followed that closely.

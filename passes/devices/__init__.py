@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,7 +33,7 @@ def device_at(place: torch.device | str) -> Device:
 
 def device_of(tensors: Iterable[Tensor]) -> Device:
     """The one accelerator that some of these are on, or else the CPU."""
-    found = map(device_at, {tensor.device for tensor in tensors})
+    found = map(device_at, set(map(_place_of, tensors)))
     apart = sorted((device for device in found if not device.kind.is_host), key=str)
     if len(apart) > 1:
         raise PlannerError(
@@ -40,6 +41,13 @@ def device_of(tensors: Iterable[Tensor]) -> Device:
             "model to one, or shard it with fully_shard."
         )
     return apart[0] if apart else device_at("cpu")
+
+
+def _place_of(tensor: Any) -> torch.device:
+    """A shard that FSDP keeps on the host is computed with on its mesh's device."""
+    if type(tensor).__name__ == "DTensor" and tensor.device_mesh.device_type == "cuda":
+        return torch.device("cuda", torch.cuda.current_device())
+    return tensor.device
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..compiled.step import hooks_around_compiled_calls
 from ..introspect.modules import compiled_modules, module_paths, named_modules
 from ..ir.errors import PlannerError
+from ..ir.names import enclosing
 from ..ir.plan import PlanData
 from ..ir.transforms import Installed
 from ..step.checkpointing import their_checkpoints
@@ -52,10 +53,10 @@ class Wrapping:
         )
         self.compiled = {path for path, _, _ in compiled_modules(model)}
         self.compiled_in_place = hooks_around_compiled_calls(model)
-        named = named_modules(model)
-        self.drop_on_return = {
-            path: named[path] for path in plan.layout.drop_on_return if path in named
-        }
+        named, wrapped = named_modules(model), {wrapper.path for wrapper in self.wrappers}
+        # A region holds the modules inside it to how they were in its first run.
+        outside = (p for p in plan.layout.drop_on_return if wrapped.isdisjoint(enclosing(p)))
+        self.drop_on_return = {path: named[path] for path in outside if path in named}
         outermost = next(filter(is_sharded, modules), None)
         self.sharded_root = (lambda: None) if outermost is None else weakref.ref(outermost)
 

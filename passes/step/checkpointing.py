@@ -1,6 +1,7 @@
 """Where libraries keep their own checkpointing, and which inputs `checkpoint` gives back whole."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,7 +11,10 @@ from torch import Tensor, nn
 from ..introspect.tensors import is_plain
 from ..patches import Slot
 
-_THEIR_FUNCTION = "_gradient_checkpointing_func"  # As transformers and diffusers both call it.
+_THEIR_NAMES = (
+    "gradient_checkpointing",
+    "activation_checkpointing",
+)
 
 
 def repeats_a_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -35,13 +39,13 @@ def their_checkpoints(model: nn.Module) -> Iterator[tuple[Slot, Callable[..., An
 
     Reentrant ones stay: they sum gradients in another order than plain code does.
     """
-    for own in map(vars, model.modules()):
-        theirs = own.get(_THEIR_FUNCTION)
+    for own, name in itertools.product(map(vars, model.modules()), _THEIR_NAMES):
+        theirs = own.get(key := f"_{name}_func")
         is_reentrant = isinstance(theirs, functools.partial) and (
             theirs.keywords.get("use_reentrant") is not False
         )
-        if theirs and own.get("gradient_checkpointing") and not is_reentrant:
-            yield Slot(own, _THEIR_FUNCTION, theirs), _plainly
+        if theirs and any(map(own.get, _THEIR_NAMES)) and not is_reentrant:
+            yield Slot(own, key, theirs), _plainly
 
 
 def _plainly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """How DDP or FSDP spreads a step over ranks: read from a wrapped model, or assumed."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -48,11 +49,21 @@ class Parallelism:
         return self._units_by_parameter.get(id(parameter))
 
     def resident(self, parameter: Tensor) -> TensorSpec:
-        """What one rank keeps of a parameter. Shards are padded to one size."""
+        """What one rank keeps of a parameter on its device."""
+        if (unit := self.unit_of(parameter)) and unit.is_on_the_host:
+            return TensorSpec.contiguous([0] * max(1, parameter.dim()), parameter.dtype)
+        return self.shard(parameter)
+
+    def shard(self, parameter: Tensor) -> TensorSpec:
+        """Shards are padded to one size."""
         shape = list(parameter.shape)
         if shape and (unit := self.unit_of(parameter)):
             shape[0] = -(-shape[0] // unit.ranks)
         return TensorSpec.contiguous(shape, parameter.dtype)
+
+    @property
+    def are_gradients_in_buffers(self) -> bool:
+        return bool(self.units) or any(replica.bucket_views for replica in self.replicas)
 
     def ddp_holds(self, grad_accumulation: bool) -> DdpHolds:
         """Gradients that accumulate without syncing are no views of the buckets."""
@@ -82,6 +93,14 @@ def find_parallelism(model: nn.Module) -> Parallelism:
         for ddp in _ddps(model)
     )
     return Parallelism(replicas, _read_units(model))
+
+
+def ranks_on_this_host() -> int:
+    """Launchers say so. Without one, each rank is taken to have a card, or all to share a CPU."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return 1
+    ranks = torch.distributed.get_world_size()
+    return int(os.environ.get("LOCAL_WORLD_SIZE", min(ranks, torch.cuda.device_count() or ranks)))
 
 
 def process_groups(model: object) -> list[Any]:
@@ -153,6 +172,7 @@ def describe_units(parallelism: Parallelism, model: nn.Module) -> dict[str, str]
         counts = {"joins": len(unit.modules) - 1, "prefetches forward": len(unit.forward_prefetch)}
         counts["prefetches backward"] = len(unit.backward_prefetch)
         words = [f"{unit.ranks} ranks", "reshards" if unit.reshards else "stays gathered"]
+        words += ["waits on the host"] * unit.is_on_the_host
         words += [f"{verb} {value}" for verb, value in (dtypes | counts).items() if value]
         return ", ".join(words).replace("torch.", "")
 

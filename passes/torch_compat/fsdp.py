@@ -27,6 +27,8 @@ class Unit:
     output_dtype: torch.dtype | None = None
     casts_inputs: bool = True
     syncs: bool = True
+    is_on_the_host: bool = False
+    """Under `CPUOffloadPolicy` on an accelerator: its shards, their gradients and their state."""
     forward_prefetch: tuple[nn.Module, ...] = ()
     backward_prefetch: tuple[nn.Module, ...] = ()
 
@@ -52,6 +54,18 @@ def shards_in(model: nn.Module) -> Iterator[Any]:
     return (part.sharded_param for group in groups for part in group.fsdp_params)
 
 
+def shards_by_gathered(model: nn.Module) -> dict[int, nn.Parameter]:
+    """By the id of each whole parameter that FSDP has put in its place at some time."""
+    modules = filter(is_sharded, model.modules()) if torch.distributed.is_initialized() else ()
+    parts = (part for m in modules for group in _fsdp_groups(m) for part in group.fsdp_params)
+    return {id(getattr(part, "_unsharded_param", None)): part.sharded_param for part in parts}
+
+
+def local_part(tensor: Any) -> torch.Tensor:
+    """This rank's shard itself, if it is sharded."""
+    return tensor._local_tensor if type(tensor).__name__ == "DTensor" else tensor
+
+
 @needs("FSDP")
 def _fsdp_groups(module: Any) -> list[Any]:
     state = module._get_fsdp_state()
@@ -65,7 +79,6 @@ def read_unit(module: Any, is_root: bool = False) -> Unit:
     parts = [part for group in groups for part in group.fsdp_params]
     unusual = {
         "a mesh for each parameter": len(groups) > 1,
-        "CPUOffloadPolicy": any(part.offload_to_cpu for part in parts),
         "a number for reshard_after_forward": any(g._use_post_forward_mesh for g in groups),
         "set_reshard_after_backward(False)": any(not g.reshard_after_backward for g in groups),
         "several reduce-scatter buffers": any(
@@ -89,6 +102,7 @@ def read_unit(module: Any, is_root: bool = False) -> Unit:
         reduce_dtype=policy.reduce_dtype or policy.param_dtype,
         output_dtype=policy.output_dtype,
         casts_inputs=policy.cast_forward_inputs,
+        is_on_the_host=any(part.offload_to_cpu and part.device.type != "cpu" for part in parts),
         syncs=all(group.reduce_grads for group in groups),
         forward_prefetch=tuple(other._modules[0] for other in state._states_to_forward_prefetch),
         backward_prefetch=tuple(other._modules[0] for other in state._states_to_backward_prefetch),

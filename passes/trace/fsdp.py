@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..devices import device_of
 from ..introspect.tensors import find_tensors
 from ..ir.graph import Storage, ops_of, readers_of, results_of
 from ..patches import replaced
@@ -39,7 +40,7 @@ def gathered(tensor: Tensor, parallelism: Parallelism, with_values: bool) -> Ten
         own = whole.to_local()
         rows = torch.arange(len(whole), device=own.device) % max(1, len(own))
         whole = own[rows] if len(own) else own.new_ones(whole.shape)
-    return nn.Parameter(whole.to(dtype), False)
+    return nn.Parameter(whole.to(device_of([tensor]).place, dtype), False)
 
 
 @dataclass(eq=False)
@@ -76,12 +77,16 @@ class Shards:
         self._gloo_copy: list[Storage] = []
         self._whole_gradients: list[Storage] = []
         self._late_shards: list[int] = []
+        self.records: dict[Tensor, Storage] = {}
+        """Of each stand-in, this rank's shard."""
         for stand_in, original in originals.items():
             if unit := parallelism.unit_of(original):
-                shard = parallelism.resident(original)
+                shard, resident = parallelism.shard(original), parallelism.resident(original)
                 self._states[unit.modules[0]].elements[stand_in] = shard.numel * unit.ranks
                 observer.builder.record_of(stand_in).nbytes = 0
-                observer.builder.hold("parameters", [shard.dense_bytes])
+                (self.records[stand_in],) = observer.builder.hold(
+                    "parameters", [resident.dense_bytes]
+                )
 
     @contextmanager
     def emulated(self) -> Iterator[None]:
@@ -191,10 +196,10 @@ class Shards:
         self._free(passing)
         if not unit.syncs:
             self._whole_gradients += self._observer.builder.hold("gradients", [flat])
-            self._late_shards.append(shard)
-        elif self._accumulates:
+            self._late_shards += [] if unit.is_on_the_host else [shard]
+        elif self._accumulates and not unit.is_on_the_host:
             self._observer.builder.hold("gradients", [shard])
-        if self._accumulates or not unit.syncs:
+        if self._accumulates or unit.is_on_the_host or not unit.syncs:
             self._free(reduced)
 
     # Buffers
@@ -204,6 +209,11 @@ class Shards:
             nbytes = sum(state.sizes)
             state.arriving = self._take("communication", [nbytes])
             cast = nbytes // state.unit.ranks if state.unit.param_dtype else 0
+            if state.unit.is_on_the_host:  # Each shard comes over as it is.
+                cast += (
+                    sum(n * self._itemsizes[p] for p, n in state.elements.items())
+                    // state.unit.ranks
+                )
             self._free(self._take("communication", [cast]))
             self._communicate(nbytes)
             self._free(self._gloo_copy)

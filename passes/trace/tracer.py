@@ -67,6 +67,8 @@ class FinishedStep(NamedTuple):
     output: Any
     gradients: list[Gradient]
     backward: BackwardWatch
+    shards: Mapping[Tensor, Storage]
+    """Under FSDP, by their stand-ins."""
 
 
 class _Step(NamedTuple):
@@ -282,7 +284,9 @@ class Tracer:
             record.born = 0 if workload.grad_accumulation else backward_start
             record.made_by_step = True
             gradients += [Gradient(parameter, record, 0)] if is_plain(parameter) else []
-        finished = FinishedStep(workload.model, stand_ins.of, output, gradients, self._watch)
+        finished = FinishedStep(
+            workload.model, stand_ins.of, output, gradients, self._watch, step.shards.records
+        )
         matches = {transform: each.finish(finished) for transform, each in self._matchers.items()}
         self._coin_flips.keep_what_crosses_a_flip(forward_end)
         trace = Trace(

@@ -57,7 +57,11 @@ class Feedback:
         self._seen: deque[Habits] = deque(maxlen=_MEMORY)
         self._misses: deque[_Miss] = deque(maxlen=8)
         self._growths: deque[int] = deque(maxlen=_STEADY_GROWTH)
-        self._calls = self._reserve = self._budget_bytes = 0
+        self._calls = self._reserve = self._budget_bytes = self._peak_bytes = 0
+
+    @property
+    def peak_bytes(self) -> int:
+        return max([self._peak_bytes, *(run.record.peak_bytes for run in self._runs)])
 
     @property
     def knows_the_loop(self) -> bool:
@@ -71,6 +75,7 @@ class Feedback:
         """Those since the last time. It updates `habits`."""
         runs = [run for run in self._runs if run.record.backward_passes or not graphs_alive]
         waiting = [run for run in self._runs if graphs_alive and not run.record.backward_passes]
+        self._peak_bytes = self.peak_bytes
         self._runs.clear()
         self._runs += waiting
         for record in (run.record for run in runs):

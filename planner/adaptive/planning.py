@@ -27,6 +27,7 @@ Margins = Callable[[Signature, GraphSize], tuple[int, int]]
 class Planning:
     def __init__(self, budget: Budget, margins: Margins) -> None:
         self._budget, self._margins = budget, margins
+        self.first_budget: Callable[[Analysis], Budget] = lambda _: budget
         self.budget_bytes = int(budget.amount) if budget.kind == "bytes" else 0
         self._room: Room | None = None
         """As it was before the first step, which fills and fragments the device."""
@@ -69,7 +70,7 @@ class Planning:
             workload = replace(workload, parallelism=replace(workload.parallelism, units=units))
         analysis = Analysis(workload, options)
         if self._room is None:
-            solution, self.budget_bytes = analysis.solution_for(self._budget)
+            solution, self.budget_bytes = analysis.solution_for(self.first_budget(analysis))
             self._room = analysis.room
             self._others += analysis.search.space.hardware.workspace_bytes
             entry = self._entry(call, analysis, solution, around, 0)

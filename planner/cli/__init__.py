@@ -8,9 +8,7 @@ from collections.abc import Sequence
 from passes.ir.errors import BudgetError, PlannerError
 
 from ..budget import parse_budget
-from ..options import add_flags
-from ..report.terminal import printable
-from .model_file import users_line
+from ..options import TRAINERS_OPTIONS, add_flags
 
 _OVER_BUDGET, _BAD_INPUT = 1, 2
 
@@ -19,10 +17,12 @@ _MODEL_HELP = f"{_FILE_HELP}; or a name on the Hugging Face hub, or a folder wit
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Names need not be in the terminal's encoding.
-        sys.stdout.reconfigure(errors="backslashreplace")
     words = list(sys.argv[1:] if argv is None else argv)
     command = words.pop(0) if words and words[0] in _SUBCOMMANDS else "plan"
+    if command == "run":
+        return _run(words)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Names need not be in the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if "--budget" in words[:-1]:  # So that `-1GB` is refused as a budget, not as an option.
         at = words.index("--budget")
         words[at : at + 2] = ["=".join(words[at : at + 2])]
@@ -40,9 +40,35 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         return 0 if getattr(commands, command)(arguments) else _OVER_BUDGET
     except PlannerError as error:
-        line = users_line(error, arguments.model) if arguments.model else None
-        print(printable(f"error: {error}" + (f"\n  {line}" if line else "")), file=sys.stderr)
-        return _OVER_BUDGET if isinstance(error, BudgetError) else _BAD_INPUT
+        return _failed(error, arguments.model)
+
+
+def _failed(error: PlannerError, model: str | None) -> int:
+    from ..report.terminal import printable
+    from .model_file import users_line
+
+    line = users_line(error, model) if model else None
+    print(printable(f"error: {error}" + (f"\n  {line}" if line else "")), file=sys.stderr)
+    return _OVER_BUDGET if isinstance(error, BudgetError) else _BAD_INPUT
+
+
+def _run(words: list[str]) -> int:
+    from . import run
+
+    parser = _run_parser()
+    arguments = parser.parse_args(words)
+    if not (command := arguments.command[arguments.command[:1] == ["--"] :]):
+        parser.error("name a script, or a module after -m")
+    arguments.script, *rest = command
+    flags = [word for word in words[: -len(command)] if word not in ("-m", "--")]
+    arguments.budget += "B" * arguments.budget.isdecimal()  # Job scripts compute it, in bytes.
+    try:
+        parse_budget(arguments.budget)
+        launch = run.prepare(arguments, flags)
+    except PlannerError as error:
+        return _failed(error, None)
+    run.run(launch, arguments.script, arguments.is_a_module, rest)
+    return 0
 
 
 def _parser(command: str, description: str, epilog: str | None = None) -> argparse.ArgumentParser:
@@ -119,4 +145,19 @@ def _calibrate_parser() -> argparse.ArgumentParser:
     return parser
 
 
-_SUBCOMMANDS = {"check": _check_parser, "calibrate": _calibrate_parser}
+def _run_parser() -> argparse.ArgumentParser:
+    parser = _parser(
+        "run",
+        "Run a script as Python would, with each transformers, TRL or Lightning trainer that it "
+        "starts under the budget.",
+        "The exit status is the script's.",
+    )
+    add = parser.add_argument
+    add("--budget", required=True, help="such as 12GB, 12GiB, 60%%, min or auto")
+    add_flags(parser, *TRAINERS_OPTIONS)
+    add("-m", dest="is_a_module", action="store_true", help="the script is a module's name")
+    add("command", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="with its own arguments")
+    return parser
+
+
+_SUBCOMMANDS = {"run": _run_parser, "check": _check_parser, "calibrate": _calibrate_parser}

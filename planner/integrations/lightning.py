@@ -4,7 +4,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from passes.actions.states.placement import before_step
@@ -12,9 +12,12 @@ from passes.ir.errors import PlannerError
 from passes.patches import Slot, replaced
 
 from ..adaptive.budgeted import Loop
+from ..adaptive.phases import Held, Phase
 from ..plan import Plan
 from .batches import largest_batch
 from .trainers import StepPlanner
+
+_EVALUATION = Phase("evaluation", "the batch size of its loader")
 
 
 def lightning_callback(budget: float | str, **options: Any) -> Any:
@@ -24,7 +27,13 @@ def lightning_callback(budget: float | str, **options: Any) -> Any:
         budget: As for `optimize`.
         options: As for `plan_trainer`.
     """
-    return _callback_class(_package())(StepPlanner(budget, options))
+    return _rebuilt(StepPlanner(budget, options))
+
+
+def attach(trainer: Any, planner: StepPlanner, package: Any) -> None:
+    """It replaces any earlier planner."""
+    others = (each for each in trainer.callbacks if not isinstance(each, _Hooks))
+    trainer.callbacks = [_callback_class(package)(planner), *others]
 
 
 def _package() -> Any:
@@ -49,7 +58,7 @@ class _Hooks:
     """`training_step` is replaced only while a batch trains, so no saved copy holds ours."""
 
     def __init__(self, planner: StepPlanner) -> None:
-        self._planner, self._undo = planner, ExitStack()
+        self._planner, self._undo, self._resuming = planner, ExitStack(), ExitStack()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuilt, (self._planner,)
@@ -100,13 +109,34 @@ class _Hooks:
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
         before_step(optimizer)
 
-    def on_validation_batch_start(self, *args: Any, **kwargs: Any) -> None:
+    def on_validation_batch_start(
+        self, trainer: Any, module: Any, batch: Any, *_: Any, **__: Any
+    ) -> None:
+        held = functools.partial(Held, [module], trainer.optimizers, batch)
         self._undo.enter_context(self._planner.evaluating())
+        self._undo.enter_context(self._planner.phase(_EVALUATION, held, trainer.state.fn == "fit"))
+
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        self._resuming.enter_context(
+            self._planner.resuming() if trainer.ckpt_path else nullcontext()
+        )
+
+    def on_train_start(self, *args: Any) -> None:
+        self._resuming.close()
+
+    def on_fit_end(self, trainer: Any, module: Any) -> None:
+        self._resuming.close()
+        self._planner.finish()
+
+    def on_exception(self, trainer: Any, module: Any, error: BaseException) -> None:
+        self._resuming.close()
+        self._undo.__exit__(type(error), error, error.__traceback__)
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
         self._undo.close()
 
-    on_exception = on_train_epoch_end = on_validation_batch_end = on_train_batch_end
+    on_train_epoch_end = on_validation_batch_end = on_test_batch_end = on_train_batch_end
+    on_test_batch_start = on_validation_batch_start
 
 
 def _no_log(*args: Any, **kwargs: Any) -> None:

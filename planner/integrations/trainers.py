@@ -1,19 +1,24 @@
 """What the trainers share. They plan the function that gives a batch's loss, as `within` does.
 
-So whatever that function does is in the budget, and generation and saving see no plan.
+So whatever that function does is in the budget. Generation and evaluation are measured as they run.
 """
 
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
+from passes.actions.states.waiting import loaded_to_the_host
 from passes.devices import device_of
+from passes.devices.host_memory import why_no_host_memory
 from passes.introspect.tensors import find_tensors
 from passes.ir.errors import StepFailed
 from passes.sandbox import state_restored
 from passes.sandbox.rng import PrivateRngMode, private_rng
 
 from ..adaptive.budgeted import Budgeted, Loop
+from ..adaptive.phases import Held, Phase, Phases
+from ..analysis import Analysis
+from ..budget import Budget, parse_budget
 from ..options import Options
 from ..plan import Plan
 
@@ -24,8 +29,17 @@ class StepPlanner(Budgeted):
     def __init__(self, budget: float | str, options: Mapping[str, Any]) -> None:
         self._given, options = (budget, dict(options)), dict(options)
         self._sample_input = options.pop("sample_input", None)
-        Options.of(options, for_a_trainer=True)
+        self.options = Options.of(options, for_a_trainer=True)
         super().__init__(budget, options)
+        self._phases = phases = Phases(parse_budget(budget), self.options, self._shared)
+
+        def first_budget(analysis: Analysis) -> Budget:
+            search, room = analysis.search, analysis.room.auto_bytes
+            state_bytes, unplanned = search.space.optimizer.state_bytes, search.baseline.peak
+            with analysis.working():
+                return phases.covering(state_bytes, unplanned, lambda: search.lowest.peak, room)
+
+        self.planning.first_budget = first_budget
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._given
@@ -33,7 +47,30 @@ class StepPlanner(Budgeted):
     @property
     def plan(self) -> Plan | None:
         """That of the largest batch so far."""
-        return plans[-1] if (plans := self.plans) else None
+        if not (plans := self.plans) or plans[-1].budget_bytes == self.planning.budget_bytes:
+            return plans[-1] if plans else None
+        return plans[-1].model_copy(update={"budget_bytes": self.planning.budget_bytes})
+
+    @property
+    def peak_bytes(self) -> int:
+        """The highest that the monitor has seen, in any step or phase."""
+        return max(self._feedback.peak_bytes, self._phases.peak_bytes)
+
+    def finish(self) -> None:
+        """Training has ended."""
+
+    def resuming(self) -> AbstractContextManager[None]:
+        """While the trainer loads its optimizer's state."""
+        may_leave = self.options.offload_states and not why_no_host_memory()
+        return loaded_to_the_host() if may_leave else nullcontext()
+
+    @contextmanager
+    def phase(self, phase: Phase, held: Callable[[], Held], is_training: bool) -> Iterator[None]:
+        phases, planning = self._phases, self.planning
+        phases.budget_bytes = planning.budget_bytes
+        with phases.running(phase, held, awaits_a_plan=is_training and not planning.has_begun):
+            yield
+        planning.budget_bytes = phases.budget_bytes
 
     def step(
         self, function: Callable[[Any], Any], batch: Any, loop: Loop, largest: Callable[[Any], Any]

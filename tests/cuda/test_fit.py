@@ -38,6 +38,14 @@ def test_steps_that_drop_from_their_graphs_fit(dtype, adopted):
     assert adopted
 
 
+def test_a_region_whose_inner_modules_could_drop_from_their_graphs():
+    job = decoder(rows=2, length=512, vocabulary=2000)
+    plan = job.plan("min", time_limit=1)
+    assert regions_in(plan)
+    plan.apply(job.model)
+    assert peak_of(job) <= plan.budget_bytes
+
+
 def test_the_readmes_example():
     page = (Path(__file__).parents[2] / "README.md").read_text()
     code, names = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {}

@@ -1,5 +1,6 @@
 """The trainers, the command line and the GPU check, on a card."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -9,8 +10,17 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from planner import lightning_callback, plan_trainer
-from tests.cuda.rig import IS_STAND_IN, decoder, encoder
+from passes.devices import device_at
+from planner import lightning_callback, plan_trainer, to_device
+from tests.cuda.rig import (
+    IS_STAND_IN,
+    counter,
+    decoder,
+    encoder,
+    in_a_fresh_process,
+    peak_of,
+    stand_in_only,
+)
 
 MODEL = """\
 from tests.cuda.rig import encoder
@@ -97,3 +107,66 @@ def test_the_gpu_check_runs_to_its_end(tmp_path):
     assert sum(row.get("fits", False) for row in rows) >= 16
     has_values = any(key in row for row in rows for key in ("exact", "step_seconds", "hidden"))
     assert has_values != IS_STAND_IN
+
+
+def trainer_in(folder, **settings):
+    import transformers
+
+    rows = [{"input_ids": [1] * 128, "labels": [1] * 128}] * 64
+    defaults = {"max_steps": 2, "per_device_train_batch_size": 1, "save_strategy": "no"}
+    arguments = transformers.TrainingArguments(folder, disable_tqdm=True, **defaults | settings)
+    model = decoder("cpu", vocabulary=8000).model
+    return transformers.Trainer(to_device(model, "cuda"), arguments, None, rows, rows)
+
+
+def resumes(folder):
+    trainer_in(folder, max_steps=1, save_strategy="steps").train()
+    gc.collect()
+    planned = plan_trainer(trainer := trainer_in(folder), "min", offload_states=True, time_limit=1)
+    torch.cuda.reset_peak_memory_stats()
+    trainer.train(resume_from_checkpoint=True)
+    weights = sum(parameter.nbytes for parameter in trainer.model.parameters())
+    peak = torch.cuda.max_memory_allocated()
+    state = 2 * weights + device_at("cuda").card()["workspace_bytes"]
+    assert peak <= planned.plan.budget_bytes < state, f"{peak} of\n{planned.plan}"
+
+
+def test_resumed_optimizer_state_does_not_pass_through_the_card(tmp_path):
+    in_a_fresh_process(resumes, tmp_path)
+
+
+def evaluates(folder):
+    settings = {"per_device_eval_batch_size": 64, "prediction_loss_only": True}
+    trainer = trainer_in(folder, eval_strategy="steps", eval_steps=1, **settings)
+    planned = plan_trainer(trainer, "min", time_limit=1)
+    trainer.train()
+    peak, budget = torch.cuda.max_memory_allocated(), planned.plan.budget_bytes
+    assert peak <= budget == planned.plan.predicted_peak_bytes, (peak, budget)
+    assert counter("pinned") >= 2 * sum(p.nbytes for p in trainer.model.parameters() if p.dim() > 1)
+
+
+@stand_in_only
+def test_optimizer_state_waits_on_the_host_during_evaluation(tmp_path):
+    in_a_fresh_process(evaluates, tmp_path)
+
+
+def on_a_rank(has_its_own_offload):
+    from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    job = decoder(rows=2, length=512, vocabulary=2000)
+    for part in (*job.model.model.layers, job.model):
+        fully_shard(part, **{"offload_policy": CPUOffloadPolicy()} if has_its_own_offload else {})
+    optimizer = torch.optim.AdamW(job.model.parameters())
+    plan = job.plan(
+        "min", optimizer=optimizer, offload_states=not has_its_own_offload, time_limit=1
+    )
+    plan.apply(job.model)
+    peak = peak_of(job, optimizer=optimizer)
+    assert 0.7 * plan.budget_bytes <= peak <= plan.budget_bytes, f"{peak} of\n{plan}"
+
+
+@pytest.mark.parametrize("has_its_own_offload", [False, True])
+def test_shards_on_the_host(has_its_own_offload):
+    in_a_fresh_process(on_a_rank, has_its_own_offload)

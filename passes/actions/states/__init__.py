@@ -72,7 +72,7 @@ class StateOffloading(Transform):
         """As nodes, gradients are charged for the whole step. Kept ones come only in backward."""
         update, accumulates = self.options_in(space)
         pinned = {state_kind(node) for node, word in space.pins.items() if word == OFFLOADED}
-        if not update or accumulates or GRADIENTS in pinned:
+        if not update or accumulates or update.are_gradients_in_buffers or GRADIENTS in pinned:
             return [Variant(_Form())]
         return [Variant(_Form()), Variant(_Form(keeps_gradients=True), is_worth_a_quick_look=False)]
 
@@ -106,7 +106,8 @@ class StateOffloading(Transform):
     ) -> list[State]:
         update = self.options_in(space).update
         kinds = {WEIGHTS, GRADIENTS, OPTIMIZER_STATE} if update else set()
-        kinds -= {GRADIENTS} if keeps_gradients else set()
+        if keeps_gradients or (update and update.are_gradients_in_buffers):
+            kinds.discard(GRADIENTS)
         if any(action.uses_host for action in space.allowed) and not why_no_host_memory():
             kinds.add(OUTPUT)
         return state_nodes(space.trace, space.hardware, update, kinds, pins)

@@ -18,6 +18,7 @@ from cost_models.call import TensorSpec
 
 from ...introspect.objects import is_framework
 from ...introspect.tensors import is_bare
+from ...torch_compat.fsdp import local_part
 from ...torch_compat.optimizers import has_own_step
 
 Group = dict[str, Any]
@@ -94,7 +95,7 @@ def updates_are_independent(optimizer: Optimizer) -> bool:
     # One tensor that is unlike the others takes its whole list off the foreach kernels, which
     # round differently.
     parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-    tensors = (t for p in parameters for t in (p, p.grad) if t is not None)
+    tensors = (local_part(t) for p in parameters for t in (p, p.grad) if t is not None)
     return len({p.device for p in parameters}) <= 1 and all(
         is_bare(t) and TensorSpec.of(t).is_dense for t in tensors
     )

@@ -44,6 +44,8 @@ class Update(NamedTuple):
     bucket_bytes: int
     """The most weights in one bucket."""
     bucket_state_bytes: int
+    are_gradients_in_buffers: bool = False
+    """They are views of DDP's buckets, or of what FSDP has reduced, and so cannot leave."""
 
 
 class State(NamedTuple):
@@ -157,8 +159,9 @@ def state_nodes(
     for storage in storages:
         if storage.group and storage.nbytes > PAGE_BYTES and storage.freed == NEVER:
             members[storage.group].append(storage)
+    in_buffers = bool(update and update.are_gradients_in_buffers)
     for block, sizes in update.state.items() if update else ():
-        trained = node_name(block, GRADIENTS) in members
+        trained = in_buffers or node_name(block, GRADIENTS) in members
         own = [hardware.kind.allocated_bytes(n) for n in sizes if n > PAGE_BYTES and trained]
         members[node_name(block, OPTIMIZER_STATE)] = [Storage(n, "temporaries") for n in own]
     least_output = _LEAST_OUTPUT * sum(s.nbytes for s in storages if s.saves or s.group)
@@ -179,7 +182,7 @@ def state_nodes(
         host_bytes, reused = sum(-(-n // PAGE_BYTES) * PAGE_BYTES for n, _ in parts), 0
         if kind == WEIGHTS:
             gradients = members.get(node_name(split_name(name)[0], GRADIENTS), ())
-            reused = min(nbytes, sum(s.nbytes for s in gradients))
+            reused = nbytes if in_buffers else min(nbytes, sum(s.nbytes for s in gradients))
         elif kind == OUTPUT:
             reads = sum(op.op_index >= trace.forward_end for op in readers_of(own_storages[0]))
             host_bytes, reused = 2 * host_bytes, nbytes * max(reads, bool(own_storages[0].saves))

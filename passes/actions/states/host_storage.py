@@ -27,6 +27,14 @@ from .nodes import PAGE_BYTES
 
 # CPU kernels may sum in an order that depends on the address, modulo this.
 _ALIGNMENT = 64
+WAITING: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+"""These are on the host for a while, wherever a plan would put them."""
+
+
+def can_move(tensor: object, device: Device) -> bool:
+    if not (isinstance(tensor, Tensor) and is_bare(tensor) and device.holds(tensor)):
+        return False
+    return tensor.untyped_storage().nbytes() > PAGE_BYTES
 
 
 class Move:
@@ -65,9 +73,7 @@ class HostPool:
         self.process = os.getpid()
 
     def can_move(self, tensor: object) -> bool:
-        if not (isinstance(tensor, Tensor) and is_bare(tensor) and self.device.holds(tensor)):
-            return False
-        return tensor.untyped_storage().nbytes() > PAGE_BYTES
+        return can_move(tensor, self.device)
 
     def send(self, storage: UntypedStorage, is_ours: bool = True) -> None:
         """Unless it `is_ours`, its block may be another stream's, which would reuse it at once."""

@@ -56,7 +56,7 @@ class StateMatcher(Matcher):
             if leaf in blocks:
                 record.group, record.settled = node_name(blocks[leaf], GRADIENTS), settled
         for parameter in filter(is_plain, blocks):
-            record = self._builder.record_of(parameter)
+            record = step.shards.get(parameter) or self._builder.record_of(parameter)
             if not record.made_by_step:
                 record.group = record.group or node_name(blocks[parameter], WEIGHTS)
         for count, tensor in enumerate(find_tensors(step.output), 1):

@@ -22,7 +22,6 @@ from . import STATES, StateOptions
 from .buckets import InBuckets, into_buckets, updates_are_independent
 from .cost import Update
 from .host_storage import on_several_streams, refuse_shared_memory
-from .runtime import refuse_parallelism
 
 
 def offloading_states(
@@ -39,7 +38,6 @@ def offloading_states(
 def check_states_can_leave(
     workload: Workload, hardware: Hardware, offload_dir: PathLike | None
 ) -> None:
-    refuse_parallelism(workload.parallelism)
     for name, parameter in workload.model.named_parameters():
         refuse_shared_memory(name, parameter)
     if hardware.kind.is_host and offload_dir is None:
@@ -63,6 +61,7 @@ def _describe_update(
         in_buckets=in_turn(split) if len(split) == len(updates) else None,
         bucket_bytes=max(update.bucket_bytes for update in updates),
         bucket_state_bytes=max(update.bucket_state_bytes for update in updates),
+        are_gradients_in_buffers=workload.parallelism.are_gradients_in_buffers,
     )
 
 
@@ -76,14 +75,16 @@ def _update_of_one(
     """`trained` are the parameters that a name stands for."""
     kind, blocks = hardware.kind, blocks_of(workload.model)
     count = sum(parameter.requires_grad for parameter in workload.model.parameters())
+
+    def nbytes(parameter: Tensor) -> int:
+        return workload.parallelism.resident(parameter).dense_bytes
+
     if optimizer == "adafactor" and trained:
         optimizer = Adafactor(trained)
     if isinstance(optimizer, str):
         buckets, can_split = into_buckets([trained])[0], True
-        sizes = {p: [p.nbytes] * STATE_TENSORS.get(optimizer, 0) for p in trained}
-        steps = (
-            optimizer_memory(optimizer, [p.nbytes for p in bucket], kind) for bucket in buckets
-        )
+        sizes = {p: [nbytes(p)] * STATE_TENSORS.get(optimizer, 0) for p in trained}
+        steps = (optimizer_memory(optimizer, [*map(nbytes, bucket)], kind) for bucket in buckets)
         split = whole._replace(temporary_bytes=max(step.temporary_bytes for step in steps))
     else:
         buckets = [
@@ -102,7 +103,7 @@ def _update_of_one(
     return Update(
         state={b: [n for p in members for n in sizes.get(p, ())] for b, members in blocks.items()},
         in_buckets=with_clipping(split, count, kind) if can_split else None,
-        bucket_bytes=largest(lambda p: [p.nbytes]),
+        bucket_bytes=largest(lambda p: [nbytes(p)]),
         bucket_state_bytes=largest(lambda p: sizes.get(p, ())),
     )
 

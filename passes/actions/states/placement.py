@@ -22,7 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...devices.base import Device
 from ...devices.cuda import refuse_graph_capture
 from ...introspect.modules import blocks_of
-from ...introspect.tensors import HOST_STORAGE, find_tensors, is_offloaded, is_plain, viewing
+from ...introspect.tensors import HOST_STORAGE, find_tensors, is_offloaded
 from ...introspect.user_code import Warner
 from ...ir import PathLike
 from ...ir.errors import PlannerError
@@ -30,21 +30,22 @@ from ...ir.names import node_name
 from ...ir.plan import PlanData
 from ...patches import Patch, remove_hooks
 from ...torch_compat.autograd import after_backward, in_backward
+from ...torch_compat.fsdp import local_part, shards_by_gathered
 from ...torch_compat.optimizers import takes_hooks
 from ...torch_compat.tensors import map_tensors
 from .block_order import BlockOrder
 from .buckets import Bucket, InBuckets, updates_are_independent
-from .host_storage import HostPool, may_be_numpys, refuse_shared_memory
+from .host_storage import WAITING, HostPool, may_be_numpys, refuse_shared_memory
 from .nodes import (
     GRADIENTS,
     OPTIMIZER_STATE,
-    PAGE_BYTES,
     WEIGHTS,
     Optimizing,
     offloaded_in,
     state_kind,
 )
 from .prefetcher import WeightPrefetcher, WorkingSet
+from .waiting import adopted
 
 _ACTIVE: weakref.WeakSet[States] = weakref.WeakSet()
 
@@ -102,7 +103,8 @@ class States:
         found = [(WEIGHTS, parameter), (GRADIENTS, parameter.grad)]
         for optimizer in optimizers:
             found += [(OPTIMIZER_STATE, t) for t in find_tensors(optimizer.state.get(parameter))]
-        return [(kind, t) for kind, t in found if t is not None and self.host_pool.can_move(t)]
+        own = ((kind, local_part(tensor)) for kind, tensor in found if tensor is not None)
+        return [(kind, tensor) for kind, tensor in own if self.host_pool.can_move(tensor)]
 
     def place(self, model: nn.Module, optimizers: Iterable[Optimizer] = ()) -> None:
         if self._offloaded and self.host_pool.process != os.getpid():
@@ -110,7 +112,8 @@ class States:
                 "This process was forked from one whose states are offloaded, and would write to "
                 "that one's weights. Apply the plan after forking, or start workers with spawn."
             )
-        blocks = blocks_of(model)
+        shards = shards_by_gathered(model)  # FSDP's root is gathered before its forward.
+        blocks = {b: [shards.get(id(p), p) for p in own] for b, own in blocks_of(model).items()}
         self._blocks.update((p, block) for block, members in blocks.items() for p in members)
         parameters = [p for members in blocks.values() for p in members]
         handed_over = [other.give_up(parameters) for other in _active() if other is not self]
@@ -143,12 +146,17 @@ class States:
             else:
                 self.host_pool.send(storage, is_ours=False)
         for storage in (s for s, is_out in goes_out.items() if not is_out and s in HOST_STORAGE):
-            self.host_pool.bring_back(storage)
+            if storage not in WAITING:
+                self.host_pool.bring_back(storage)
 
     def restore(self, model: nn.Module) -> None:
         """Bring everything back, if it fits."""
         self._prefetcher.recover()
-        tensors = (t for p in model.parameters() for _, t in self._tensors(p, self.optimizers))
+        tensors = (
+            t
+            for p in dict.fromkeys([*model.parameters(), *self._blocks])
+            for _, t in self._tensors(p, self.optimizers)
+        )
         offloaded = dict.fromkeys(
             filter(is_offloaded, (tensor.untyped_storage() for tensor in tensors))
         )
@@ -261,13 +269,8 @@ class States:
         state = saved["state"] = dict(saved["state"])
         for key, parameter in zip(keys, _parameters(optimizer), strict=False):
             if key in state and not parameter.is_cpu and self._is_out(parameter, OPTIMIZER_STATE):
-                state[key] = map_tensors(functools.partial(self._adopted, parameter), state[key])
-
-    def _adopted(self, parameter: Tensor, tensor: Tensor) -> Tensor:
-        if not (tensor.is_cpu and is_plain(tensor) and tensor.nbytes > PAGE_BYTES):
-            return tensor
-        tensor = tensor.to(parameter.dtype) if parameter.is_floating_point() else tensor
-        return viewing(self.host_pool.adopted(tensor.untyped_storage()), tensor)
+                own = functools.partial(adopted, self.host_pool, parameter)
+                state[key] = map_tensors(own, state[key])
 
 
 def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:

@@ -17,11 +17,11 @@ from ...ir.actions import Resources
 from ...ir.errors import PlannerError
 from ...ir.plan import PlanData
 from ...ir.transforms import Installed
-from ...step.distributed import Parallelism, find_parallelism
+from ...step.distributed import find_parallelism
 from ...torch_compat.modes import Unobserved
 from ..host import host_budget_of
 from .host_storage import HostPool
-from .nodes import offloaded_in
+from .nodes import GRADIENTS, offloaded_in, state_kind
 from .outputs import Outputs
 from .placement import States
 
@@ -35,8 +35,12 @@ class InstalledStates(Installed):
         self.states: States | None = None
 
     def check(self, model: nn.Module) -> None:
-        if self._is_on:
-            refuse_parallelism(find_parallelism(model))
+        moves_gradients = GRADIENTS in map(state_kind, offloaded_in(self._plan))
+        if moves_gradients and find_parallelism(model).are_gradients_in_buffers:
+            raise PlannerError(
+                "The plan offloads gradients, but here they are views of buffers that the ranks "
+                "reduce. Plan again on the wrapped model."
+            )
 
     def move_to(self, device: Device) -> None:
         if device is self._device:
@@ -94,16 +98,3 @@ class InstalledStates(Installed):
         if self._outputs:
             self._outputs.send(output, inputs)
         return output
-
-
-def refuse_parallelism(parallelism: Parallelism) -> None:
-    if parallelism.units:
-        raise PlannerError(
-            "offload_states does not work under FSDP. Use FSDP's own offload: "
-            "fully_shard(..., offload_policy=CPUOffloadPolicy())."
-        )
-    if parallelism.replicas:
-        raise PlannerError(
-            "offload_states does not work under DDP, whose buckets keep a copy of every "
-            "gradient on the device. Train on one device, or shard with fully_shard."
-        )

@@ -382,13 +382,9 @@ def test_a_refusal_names_the_budget_that_states_reach(tmp_path):
         plan_for(tmp_path, "40%", host_budget="100kB")
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [({"ddp": True}, "under DDP"), ({"fsdp": 2}, "CPUOffloadPolicy"), ({}, "needs offload_dir")],
-)
-def test_what_is_refused(options, message):
-    with pytest.raises(PlannerError, match=message):
-        plan_for(None, **options)
+def test_the_cpu_needs_a_folder():
+    with pytest.raises(PlannerError, match="needs offload_dir"):
+        plan_for(None)
 
 
 def test_pins_the_summary_and_the_report_cover_states(tmp_path):

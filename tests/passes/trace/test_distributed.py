@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from planner import BudgetError, Plan, PlannerError, PlanWarning, measure
 from tests import models
-from tests.meter import assert_same, local, train
+from tests.meter import Job, assert_same, local, peaks_of_steps, seed, state_of, train
 from tests.passes.actions import test_tiles
 from tests.passes.test_compile import UNFUSED, warm_up, without_batch_norm
 
@@ -247,6 +247,73 @@ def test_one_process_plans_for_two(on_two_ranks, tmp_path, options, wrap, settin
     on_two_ranks(applied_and_then_wrapped, tmp_path / "plan.yaml", wrap, settings)
 
 
+def states_hold(rank, wrap, settings, micro_batches, folder):
+    def build():
+        seed(0)
+        job = Job(
+            nn.Sequential(*(nn.Linear(256, 256) for _ in range(12))), torch.ones(8, 256) + rank
+        )
+        return wrap(job, **settings)
+
+    def run(budget):
+        """The model is built under the meter, which would not see older weights leave."""
+        made = {}
+
+        def loop():
+            made["model"] = (job := build()).model
+            optimizer = torch.optim.AdamW(job.model.parameters())
+            if budget:
+                options = {"optimizer": optimizer, "grad_accumulation": micro_batches > 1}
+                job.plan(budget, offload_states=True, offload_dir=folder, **options).apply(
+                    job.model
+                )
+            yield
+            for _ in range(3):
+                for _ in range(micro_batches):
+                    job.loss_fn(job.forward()).backward()
+                nn.utils.clip_grad_norm_(job.model.parameters(), 0.01)
+                optimizer.step()
+                optimizer.zero_grad()
+                yield
+
+        return max(peaks_of_steps(loop())[1:]), state_of(made["model"])
+
+    plain, expected = run(None)
+    with pytest.raises(BudgetError, match=r"With offload_states=True .* which is enough"):
+        build().plan(budget := int(0.65 * plain), grad_accumulation=micro_batches > 1)
+    peak, results = run(budget)
+    assert_same(results, expected)
+    assert peak <= budget, (peak, budget)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "settings", "micro_batches"),
+    [(replicate, {}, 2), (replicate, {"gradient_as_bucket_view": True}, 1), (shard, {}, 1)],
+)
+def test_offloaded_states(on_two_ranks, tmp_path, wrap, settings, micro_batches):
+    on_two_ranks(states_hold, wrap, settings, micro_batches, tmp_path)
+
+
+def under_fsdps_own_offload(rank):
+    policy = CPUOffloadPolicy(pin_memory=False)
+    assert_holds(lambda: shard(job_of(rank, "llama"), offload_policy=policy), "min", 1.1)
+
+
+def test_a_model_under_fsdps_own_offload_is_planned_as_it_is(on_two_ranks):
+    on_two_ranks(under_fsdps_own_offload)
+
+
+def host_budget_of_a_rank(rank):
+    return (
+        replicate(job_of(rank, "mlp")).plan("100%", hardware="h100").assumptions.host_budget_bytes
+    )
+
+
+def test_ranks_share_their_hosts_memory(on_two_ranks):
+    alone = job_of(0, "mlp").plan("100%", hardware="h100").assumptions.host_budget_bytes
+    assert list(on_two_ranks(host_budget_of_a_rank)) == [alone // 2] * 2
+
+
 def wrong_orders(rank):
     plan = job_of(rank, "mlp").plan("60%")
     for wrap, right_order in (replicate, "Wrap the model first"), (shard, "fully_shard first"):
@@ -263,8 +330,6 @@ def wrong_orders(rank):
     job.model = nn.Sequential(*(shard(job_of(rank, "mlp")).model for _ in range(2)))
     with pytest.raises(PlannerError, match="then on the whole model"):
         job.plan("60%")
-    with pytest.raises(PlannerError, match="CPUOffloadPolicy"):
-        shard(job_of(rank, "mlp"), offload_policy=CPUOffloadPolicy(False)).plan("60%")
     with pytest.raises(PlannerError, match="in your own loop"):
         measure(replicate(job_of(rank, "mlp")).model, job.batch)
 

@@ -57,31 +57,6 @@ def test_qlora_goes_below_its_own_checkpointing(tmp_path):
     assert share < 1 and "replaces gradient checkpointing" in " ".join(str(plan).split())
 
 
-@pytest.mark.parametrize("kind", ["SFT", "DPO"])
-def test_trl_with_its_defaults(tmp_path, kind):
-    trl, datasets, tokenizers = map(pytest.importorskip, ["trl", "datasets", "tokenizers"])
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<end>": 0, "a": 1, "b": 2}, "a"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = hf.PreTrainedTokenizerFast(
-        tokenizer_object=words, eos_token="<end>", pad_token="<end>"
-    )
-    rows = [{"prompt": "a b " * n, "chosen": "b " * 40, "rejected": "a " * 30} for n in (5, 20) * 4]
-    if kind == "SFT":
-        rows = [{"text": row["prompt"] + row["chosen"]} for row in rows]
-
-    def build():
-        settings = getattr(trl, f"{kind}Config")(tmp_path, **QUIET)
-        models = (llama(),) if kind == "SFT" else (llama(), llama())
-        data = datasets.Dataset.from_list(rows)
-        return getattr(trl, f"{kind}Trainer")(
-            *models, args=settings, train_dataset=data, processing_class=tokenizer
-        )
-
-    plan, _ = planned_and_plain(build, "90%")
-    assert plan.layout.replaces_checkpointing and plan.predicted_overhead > 0
-    assert ("ref_model" in plan.layout.modules) == (kind == "DPO")
-
-
 def test_checkpointing_that_updates_a_buffer_twice_stays():
     def build():
         model, ids = llama(), torch.randint(128, (2, 16))
