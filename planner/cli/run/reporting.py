@@ -27,8 +27,11 @@ class ReportingPlanner(StepPlanner):
                 "no step of this trainer was planned, since none called its function for the loss."
             )
             return
-        # A step that stays under an earlier peak of a card's allocator is not measured.
-        peak = self.peak_bytes or device_at(plan.assumptions.device).allocated().peak
+        if (device := device_at(plan.assumptions.device)).kind.is_host:
+            # The monitor cannot see the buffers of DDP and FSDP there.
+            peak = self.peak_bytes + (plan.peak_breakdown or {}).get("communication", 0)
+        else:  # A step that stays under an earlier peak of the allocator's is not measured.
+            peak = self.peak_bytes or device.allocated().peak
         _say(
             f"the peak was {format_bytes(peak)}, of a budget of {format_bytes(plan.budget_bytes)}."
         )
