@@ -213,9 +213,14 @@ def _is_the_root(frame: Any) -> bool:
     names: list[str] = []
     while frame and frame.f_code.co_name in ("_call_impl", "_wrapped_call_impl", "inner"):
         names, frame = [*names, frame.f_code.co_name], frame.f_back
-    return (
-        names != ["_call_impl"] and frame is not None and frame.f_code.co_name == "compile_wrapper"
-    )
+    may_start = names != ["_call_impl"] or starts_in_torchs_own_layers()
+    return may_start and frame is not None and frame.f_code.co_name == "compile_wrapper"
+
+
+@needs(_FEATURE)
+def starts_in_torchs_own_layers() -> bool:
+    """For a module that is compiled in place. It does from torch 2.14 on."""
+    return hasattr(torch._dynamo.eval_frame.OptimizedModule, "_should_wrap_module_call_impl")
 
 
 @passed_over

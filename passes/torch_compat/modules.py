@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..patches import Slot, attribute_set
 from . import PLANNING, Private, needs
-from .compiler import check_compiler_is_supported
+from .compiler import check_compiler_is_supported, starts_in_torchs_own_layers
 
 _HOOKS: Any = torch.nn.modules.module
 
@@ -144,10 +144,8 @@ def compiled_slot(module: nn.Module) -> tuple[Slot, Callable[..., Any]] | None:
     return Slot(vars(module), "_compiled_call_impl", call), module._call_impl
 
 
-@needs("torch.compile")
 def _stays_eager(module: nn.Module) -> bool:
-    """Before 2.14, compiling in place finds no frame to start from in torch's own layers."""
-    if hasattr(torch._dynamo.eval_frame.OptimizedModule, "_should_wrap_module_call_impl"):
+    if starts_in_torchs_own_layers():
         return False
     return all(type(m).__module__.startswith("torch.nn.") for m in module.modules())
 
