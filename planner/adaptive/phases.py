@@ -52,8 +52,6 @@ class _Need:
     """What of all that is resident cannot wait on the host."""
     state: int = 0
     taken: int = 0
-    bound: int = 0
-    """Of `taken`, for as long as that is not known."""
 
 
 class Phases:
@@ -117,7 +115,7 @@ class Phases:
         def begin(module: nn.Module, args: Any) -> None:
             if not meters:
                 meters.append(self._begin(phase, held(), stack))
-                stack.enter_context(meters[0][0].measuring(module))
+                stack.enter_context(meters[0][0].measuring(module, is_new))
 
         self._is_running = True
         try:
@@ -130,13 +128,12 @@ class Phases:
             if is_new:  # What it has left behind is there the next time.
                 left = bytes_of(find_tensors(held().batches), meter.device)
                 need.resident, need.staying = need.resident + left, need.staying + left
-            if meter.is_a_bound:
-                need.bound = meter.taken_bytes
-                continue
             need.taken, peak = max(need.taken, meter.taken_bytes), level + meter.taken_bytes
             self.peak_bytes = max(self.peak_bytes, peak)
             if self.budget_bytes and not awaits_a_plan:
                 self._judge(phase, peak, is_new)
+            if max(map(self._unplanned, self._needs)) <= self.budget_bytes:
+                self._pool = None  # Nothing will have to wait.
 
     def _begin(self, phase: Phase, held: Held, stack: ExitStack) -> tuple[PhaseMeter, int]:
         """Send to the host what has to wait there. Also returns what then is on the device."""
@@ -158,7 +155,7 @@ class Phases:
         need.resident, need.state = max(need.resident, level - own), max(need.state, own)
         need.staying = max(need.staying, level - sum(each.nbytes() for each in storages))
         # What a phase takes is not known before its first time.
-        excess = own if is_new else level + (need.taken or need.bound) - self.budget_bytes
+        excess = own if is_new else level + need.taken - self.budget_bytes
         if storages and excess > 0 and (host := self._shared.get(HostBudget)):
             self._pool = self._pool or HostPool(device, options.offload_dir, host)
             stack.enter_context(on_the_host(storages, excess, self._pool))

@@ -58,7 +58,7 @@ class _Hooks:
     """`training_step` is replaced only while a batch trains, so no saved copy holds ours."""
 
     def __init__(self, planner: StepPlanner) -> None:
-        self._planner, self._undo, self._resuming = planner, ExitStack(), ExitStack()
+        self._planner, self._undo, self._phase = planner, ExitStack(), ExitStack()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuilt, (self._planner,)
@@ -109,34 +109,34 @@ class _Hooks:
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
         before_step(optimizer)
 
-    def on_validation_batch_start(
-        self, trainer: Any, module: Any, batch: Any, *_: Any, **__: Any
-    ) -> None:
-        held = functools.partial(Held, [module], trainer.optimizers, batch)
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        self._phase.close()  # Its check before training comes after resuming.
+        held = functools.partial(Held, [module], trainer.optimizers)
+        self._phase.enter_context(self._planner.phase(_EVALUATION, held, trainer.state.fn == "fit"))
+
+    def on_validation_batch_start(self, *args: Any, **kwargs: Any) -> None:
         self._undo.enter_context(self._planner.evaluating())
-        self._undo.enter_context(self._planner.phase(_EVALUATION, held, trainer.state.fn == "fit"))
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
-        self._resuming.enter_context(
-            self._planner.resuming() if trainer.ckpt_path else nullcontext()
-        )
+        self._phase.enter_context(self._planner.resuming() if trainer.ckpt_path else nullcontext())
 
     def on_train_start(self, *args: Any) -> None:
-        self._resuming.close()
+        self._phase.close()
 
     def on_fit_end(self, trainer: Any, module: Any) -> None:
-        self._resuming.close()
+        self._phase.close()
         self._planner.finish()
 
     def on_exception(self, trainer: Any, module: Any, error: BaseException) -> None:
-        self._resuming.close()
-        self._undo.__exit__(type(error), error, error.__traceback__)
+        self._undo.close()
+        self._phase.__exit__(type(error), error, error.__traceback__)
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
         self._undo.close()
 
     on_train_epoch_end = on_validation_batch_end = on_test_batch_end = on_train_batch_end
-    on_test_batch_start = on_validation_batch_start
+    on_test_start, on_test_batch_start = on_validation_start, on_validation_batch_start
+    on_validation_end = on_test_end = on_train_start
 
 
 def _no_log(*args: Any, **kwargs: Any) -> None:

@@ -170,3 +170,17 @@ def on_a_rank(has_its_own_offload):
 @pytest.mark.parametrize("has_its_own_offload", [False, True])
 def test_shards_on_the_host(has_its_own_offload):
     in_a_fresh_process(on_a_rank, has_its_own_offload)
+
+
+def evaluates_with_room_to_spare(folder):
+    trainer = trainer_in(folder, eval_strategy="steps", eval_steps=1, prediction_loss_only=True)
+    plan_trainer(trainer, "100%")
+    trainer.train()
+    sent = counter("out_beside")
+    trainer.evaluate()
+    assert counter("out_beside") == sent > 0
+
+
+@stand_in_only
+def test_a_small_evaluation_moves_nothing_once_it_is_known(tmp_path):
+    in_a_fresh_process(evaluates_with_room_to_spare, tmp_path)

@@ -368,3 +368,31 @@ def test_lightning_with_manual_optimization(on_two_ranks):
 def test_lightning_refuses_a_step_that_loads_its_own_batches():
     with pytest.raises(PlannerError, match="loads batches itself"):
         lightning_callback("60%").on_train_batch_start(None, lightning_module(), iter([]), 0)
+
+
+def test_lightnings_validation_is_in_the_budget():
+    lightning = pytest.importorskip("lightning")
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Linear(8, 256), nn.Tanh(), nn.Linear(256, 8))
+
+        def training_step(self, batch, index):
+            return self.net(batch).square().mean()
+
+        validation_step = training_step
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    def fit(budget):
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = lightning.Trainer(max_epochs=1, callbacks=[lightning_callback(budget)], **quiet)
+        loaders = (DataLoader([torch.ones(rows, 8)], None) for rows in (8, 4096))
+        return allocator_peak(lambda: trainer.fit(Module(), *loaders))
+
+    with pytest.raises(BudgetError, match=r"evaluation .* batch size of its loader") as refusal:
+        fit("2MB")
+    least = refusal.value.min_budget_bytes
+    assert 0.9 * least < fit(least) <= least
