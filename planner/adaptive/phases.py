@@ -114,7 +114,7 @@ class Phases:
 
         def begin(module: nn.Module, args: Any) -> None:
             if not meters:
-                meters.append(self._begin(phase, held(), stack))
+                meters.append(self._begin(phase, held(), args, stack))
                 stack.enter_context(meters[0][0].measuring(module, is_new))
 
         self._is_running = True
@@ -135,7 +135,9 @@ class Phases:
             if max(map(self._unplanned, self._needs)) <= self.budget_bytes:
                 self._pool = None  # Nothing will have to wait.
 
-    def _begin(self, phase: Phase, held: Held, stack: ExitStack) -> tuple[PhaseMeter, int]:
+    def _begin(
+        self, phase: Phase, held: Held, args: Any, stack: ExitStack
+    ) -> tuple[PhaseMeter, int]:
         """Send to the host what has to wait there. Also returns what then is on the device."""
         options, is_new = self._options, phase not in self._needs
         tables = Tables([module for model in held.models for module in model.modules()])
@@ -143,7 +145,9 @@ class Phases:
         with Unobserved():
             weights, device = tables.parameters(), device_of(tables.parameters())
             state = list(find_tensors([optimizer.state for optimizer in optimizers]))
-            meter = PhaseMeter(device, [*tables.tensors(optimizers), *find_tensors(held.batches)])
+            meter = PhaseMeter(
+                device, [*tables.tensors(optimizers), *find_tensors([held.batches, args])]
+            )
             level = self._level(meter, device)
             has_a_host = not (device.kind.is_host and options.offload_dir is None)
             self._may_wait = options.offload and has_a_host and not why_no_host_memory()
