@@ -3,13 +3,17 @@ BIN := .venv/bin
 READY := .venv/.installed
 CUDA_READY := .venv-cuda/.installed
 
-.PHONY: demo test test-fast test-cuda lint benchmark lock
+.PHONY: demo test test-all test-fast test-cuda lint benchmark lock
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2
+
+test-all: $(READY) $(CUDA_READY)
+	$(BIN)/pytest -q -n 2 tests --exhaustive
+	tests/cuda/python -m pytest -q -n 2 tests/cuda --exhaustive
 
 test-fast: $(READY)
 	$(BIN)/pytest -q -n 2 -m "not slow"

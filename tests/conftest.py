@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 
+from tests.exhaustive import EXHAUSTIVE
 from tests.ranks import Ranks
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
@@ -74,9 +75,17 @@ def fresh_accelerate():
     state.GradientState._reset_state()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run tests/exhaustive.py's")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Starting the two ranks takes long, so one worker runs all tests that need them."""
+    if not config.getoption("exhaustive"):
+        left_out = [item for item in items if any(name in item.nodeid for name in EXHAUSTIVE)]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if item not in left_out]
     for item in (item for item in items if "on_two_ranks" in item.fixturenames):
         item.add_marker(pytest.mark.xdist_group("ranks"))
 

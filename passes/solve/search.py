@@ -13,7 +13,7 @@ from ..simulate import Solution, evaluate
 from .candidates import ParetoCache
 from .solver import ABOUT_AS_FAST, Solver
 
-_LONG_STEP = 5000
+_LONG_STEP, _NEARLY = 5000, 1.1
 # The solver's sums are close, but only the simulator can confirm them.
 _HOST_MARGINS = (1.002, 1.05, 1.25)
 
@@ -58,9 +58,11 @@ class Search:
             if not found or (self._fronts.picking.remaining > 0 and not is_settled):
                 found += filter(None, [self._fastest_with(way, budget)])
         if not found:
-            if self._fronts.is_spent and "lowest" not in vars(self):
+            is_starved = self._fronts.is_spent and "lowest" not in vars(self)
+            if is_starved and budget < self.lowest.peak < _NEARLY * budget:
                 # Or the least peak would depend on what the attempts above have left of the time.
-                self.lowest = Search(self.space, self._fronts.time_limit, self._progress).lowest
+                fresh = Search(self.space, self._fronts.time_limit, self._progress)
+                self.lowest = min(self.lowest, fresh.lowest, key=lambda each: each.peak)
             return self.lowest
         most = max(1, *(each.host_bytes for each in found))
         price = ABOUT_AS_FAST * self.baseline.lowered.step_seconds / most

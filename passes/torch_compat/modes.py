@@ -35,6 +35,17 @@ def dispatch_keys(names: tuple[str, ...]) -> Any:
     return functools.reduce(operator.or_, (C.DispatchKeySet(dispatch_key(n)) for n in names))
 
 
+@functools.cache
+def composite_kernel(op: Any) -> Callable[..., Any] | None:
+    """Of an op that is only made of others. Autograd runs it first, except in inference mode."""
+    if getattr(op, "namespace", "") != "aten" or not C._dispatch_has_kernel(op.name()):
+        return None
+    key = dispatch_key("CompositeImplicitAutograd")
+    has = functools.partial(C._dispatch_has_kernel_for_dispatch_key, op.name())
+    is_composite = has(key) and not any(has(dispatch_key(name)) for name in ("CPU", "CUDA"))
+    return functools.partial(op._op_dk, key) if is_composite else None
+
+
 class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
     """A mode that sits under all others, where it sees the ops that really run."""
 

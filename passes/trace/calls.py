@@ -37,7 +37,7 @@ class CallWatcher(TorchFunctionMode):
         elif name == "__set__" and func == DATA.__set__ and observer.builder.phase == "forward":
             observer.legality.rebound(args[0])
         elif name == _ASKED_BY_MODULE_TO:
-            observer.on_conversion()
+            observer.on_conversion(args[1])
         elif name == "tolist":
             observer.on_read(args[0], name)
         elif observer.builder.phase == "forward" and changes_under_a_mode(func, args, kwargs):

@@ -209,9 +209,9 @@ class Observer(DispatchMode):
         self.value_readers[self.scopes.current] = None
         self._has_diverged |= self._may_vary
 
-    def on_conversion(self) -> None:
+    def on_conversion(self, converted: Tensor) -> None:
         """`Module.to` would put a new parameter in the place of a fake one."""
-        if not self.executor.has_real_weights:
+        if not self.executor.has_real_weights or isinstance(converted, FakeTensor):
             raise NeedsRealData("the step converts a module's weights")
 
     def on_exposed(self, tensor: Tensor, how: str) -> None:

@@ -110,9 +110,7 @@ class Tracer:
         self._saves, self._watch = TracedSaves(observer), BackwardWatch(observer)
         self._matchers = {t: t.matcher(observer, self._saves, v) for t, v in transforms.items()}
         has_data = not isinstance(executor, FakeExecutor)
-        self._compiled = observer.compiled = CompiledStep(
-            (_held, self._saves.unpack), True, has_data
-        )
+        self._compiled = CompiledStep((_held, self._saves.unpack), True, has_data)
         observer.may_skip_kernels = workload.is_on_meta
         self._coin_flips = CoinFlips(observer, outcome)
         self._casts, self._has_read_entropy = CachedCasts(), False
@@ -162,7 +160,11 @@ class Tracer:
         ):
             self._observer.before_op = box.journal.check_before
             box.journal.is_secret = isinstance(executor, FakeExecutor) and not users.is_on_meta
-            yield box
+            self._observer.compiled = self._compiled
+            try:
+                yield box
+            finally:  # It leads back to the observer, and that cycle would keep the model alive.
+                self._observer.compiled = None
         self._has_read_entropy = box.journal.has_read_entropy
 
     @unwatched()

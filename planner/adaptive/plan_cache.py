@@ -47,6 +47,8 @@ class CachedPlan:
     for_the_first_step: "CachedPlan | None" = None
     """It runs instead until a backward has shown what the loop does."""
     runner: Runner | None = None
+    is_static: bool = False
+    """Its graphs were compiled for one shape, and serve no other."""
 
     def peak_in(self, around: Surroundings) -> int:
         now, then = self.needs.in_all(around), self.needs.in_all(self.around)
@@ -65,10 +67,7 @@ class CachedPlan:
         return replace(self, call=call, reserve=reserve, is_lowest=True, runner=None)
 
     def covers(self, call: Signature) -> bool:
-        """A graph that was compiled for one shape serves no other."""
-        graphs = self.space.trace.compiled_graphs
-        is_static = graphs and not any(graphs.values())
-        return _covers(self.call, call) and not (is_static and call.sizes != self.call.sizes)
+        return _covers(self.call, call) and not (self.is_static and call.sizes != self.call.sizes)
 
     def fits(self, around: Surroundings, budget_bytes: int) -> bool:
         return self.peak_in(around) <= budget_bytes

@@ -134,7 +134,7 @@ class Planning:
         around: Surroundings,
         reserve: int,
     ) -> CachedPlan:
-        space = analysis.search.space
+        space, graphs = analysis.search.space, solution.lowered.trace.compiled_graphs
         needs = needs_of(solution, space, around.buffer_bytes)
         solution = in_surroundings(solution, needs, around)
         plan = analysis.plan_of(solution, self.budget_bytes)
@@ -148,6 +148,7 @@ class Planning:
             reserve=max(0, min(reserve, self.budget_bytes - solution.peak)),
             own_space=analysis.search.space_for(plan),
             levels=levels_at_blocks(solution, plan),
+            is_static=bool(graphs) and not any(graphs.values()),
         )
 
 

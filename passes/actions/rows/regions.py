@@ -28,6 +28,7 @@ from ...torch_compat.autograd import (
 )
 from ...torch_compat.modes import (
     DispatchMode,
+    composite_kernel,
     has_dispatch_mode,
     without_function_modes,
     without_subclass_functions,
@@ -145,6 +146,9 @@ class Region:
 
     @staticmethod
     def dispatch(op: Any, args: Any, kwargs: dict[str, Any], may_start: bool = False) -> Any:
+        if torch.is_inference_mode_enabled() and (kernel := composite_kernel(op)):
+            with without_function_modes(), _Mode().pushed() if may_start else nullcontext():
+                return kernel(*args, **kwargs)
         info = OPS[op]
         if info.is_view and not (args and isinstance(args[0], Deferred)):
             return op(*args, **kwargs)
@@ -255,7 +259,7 @@ class _Call:
         site, value, recorder = content.site, content.value, content.forward.recorder
         is_expected = site.tokens or self.info.label in site.whole
         if recorder and isinstance(value, Result) and not is_expected:
-            why = f"the loss is not sliced, since {self.info.label} needs all of its rows"
+            why = f"The loss is not sliced, since {self.info.label} needs all of its rows"
             recorder.tape.departures[why] = value.spec.dense_bytes
 
 

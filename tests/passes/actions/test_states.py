@@ -378,7 +378,7 @@ def test_a_refusal_names_the_budget_that_states_reach(tmp_path):
         plan_for(None, "40%", offload_states=False)
     named = str(refusal.value).partition("(--offload-states), ")[2].partition(" works")[0]
     assert plan_for(tmp_path, named).budget_bytes < 0.2 * refusal.value.min_budget_bytes
-    with pytest.raises(BudgetError, match="host_budget allows only"):
+    with pytest.raises(BudgetError, match="host is what does not suffice"):
         plan_for(tmp_path, "40%", host_budget="100kB")
 
 
@@ -437,7 +437,7 @@ def test_a_spared_copy_is_made_if_another_path_reads_it():
     job, plain = logits_job(), logits_job()
     job.plan("min").apply(job.model)
     job.model.reads_the_copy = plain.model.reads_the_copy = True
-    with pytest.warns(PlanWarning, match="read by more than the loss"):
+    with pytest.warns(PlanWarning, match="The loss is not sliced, since max"):
         assert_same(train(job).results, train(plain).results)
 
 

@@ -282,6 +282,13 @@ def a_graph_that_outlives_another_backward(within):
     return both, lambda number: train_step(rows(800))
 
 
+@pytest.mark.slow
+def test_weights_that_are_upcast_are_planned_alike_a_second_time():
+    """The first trace in a process takes another executor."""
+    for _ in range(2):
+        test_only_a_step_that_has_changed_is_over("weights_that_are_upcast_for_each_call")
+
+
 class Narrow(nn.Linear):
     def forward(self, x):
         self.float()
