@@ -161,6 +161,17 @@ def test_a_loss_that_leaves_the_planned_form_warns():
         job.loss_fn(job.model(**job.batch, weight=torch.ones(30001, device="cuda"))).backward()
 
 
+def rows_launched(op, work):
+    """Not those of a first trial, of a call that goes to Python, or of a checksum's integers."""
+    work()
+    host = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=host, record_shapes=True) as run:
+        work()
+    calls = (e for e in run.events() if e.name == op and e.input_dtypes[0] != "long int")
+    own = (e for e in calls if not any(c.name.startswith("Python") for c in e.cpu_children))
+    return [event.input_shapes[0][0] for event in own]
+
+
 def test_slices_of_an_odd_vocabulary_start_at_aligned_addresses():
     job = head()
     plan = job.plan("min")
@@ -169,11 +180,7 @@ def test_slices_of_an_odd_vocabulary_start_at_aligned_addresses():
         for d in plan.decisions
     ]
     plan.model_copy(update={"decisions": tuple(decisions)}).apply(job.model)
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
-    ) as run:
-        job.forward()
-    rows = [e.input_shapes[0][0] for e in run.events() if e.name == "aten::_log_softmax"]
+    rows = rows_launched("aten::_log_softmax", job.forward)
     assert sum(rows) == 4100 and len(rows) > 100 and not any(n % 8 for n in rows[:-1])
 
 
@@ -280,10 +287,8 @@ def test_a_plan_is_exact(options, deterministic):
 
 def test_sums_over_classes_are_sliced_only_as_far_as_the_card_stays_full():
     logits = torch.randn(4100, 1001, device="cuda", requires_grad=True)
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
-    ) as run:
-        sliced_loss(lambda x: (x.softmax(1) * x).sum(1))(logits)
-    rows = [e.input_shapes[0][0] for e in run.events() if e.name == "aten::sum"]
+    rows = rows_launched(
+        "aten::sum", lambda: sliced_loss(lambda x: (x.softmax(1) * x).sum(1))(logits)
+    )
     least = 4 * torch.cuda.get_device_properties(0).multi_processor_count
     assert len([n for n in rows if n < 4100]) > 4 and min(rows) > least
