@@ -47,11 +47,12 @@ def against(jobs):
 
 
 def one_layer():
-    mlp = nn.Sequential(hf.models.llama.modeling_llama.LlamaMLP(LLAMA))
+    """Its input is a result, as in a model. A leaf's gradient would be computed by itself."""
+    mlp = nn.Sequential(nn.Tanh(), hf.models.llama.modeling_llama.LlamaMLP(LLAMA))
     batch = torch.randn(8192, LLAMA.hidden_size, requires_grad=True)
     plain, again, tiled = (Job(copy.deepcopy(mlp), batch) for _ in range(3))
-    again.model[0].forward = partial(checkpoint, again.model[0].forward, use_reentrant=False)
-    tiled.plan("100%", exact=False, pin={"0:tiles": "checkpoint"}).apply(tiled.model)
+    again.model[1].forward = partial(checkpoint, again.model[1].forward, use_reentrant=False)
+    tiled.plan("100%", exact=False, pin={"1:tiles": "checkpoint"}).apply(tiled.model)
     print("A tiled MLP against one that keeps all it saves:", *against([plain, tiled]))
     print("A tiled MLP against a checkpointed one:", *against([again, tiled]))
 
