@@ -1,7 +1,6 @@
 """From options to the step that is planned, and between that and a plan's assumptions."""
 
 import math
-import os
 import re
 from dataclasses import replace
 from typing import Any
@@ -23,7 +22,7 @@ from passes.step.workload import Workload, assuming_parallelism, describe_inputs
 
 from .budget import parse_budget
 from .hardware import presets
-from .options import Options
+from .options import Options, check_offload_dir
 
 
 def workload_of(
@@ -44,8 +43,7 @@ def permissions(
 ) -> tuple[frozenset[SavedTensorAction], int | None]:
     """The actions that a plan may take, and the most that it may offload."""
     host_budget, folder = _host_budget(options.host_budget, hardware), options.offload_dir
-    if folder is not None and not os.path.isdir(folder):
-        raise PlannerError(f"offload_dir {folder} is not a directory. Create it first.")
+    check_offload_dir(folder)
     if hardware.kind.is_host and not device.kind.is_host:
         raise PlannerError(f"The model is on a GPU, and the hardware {hardware.name} is a CPU.")
     has_room = host_budget != 0 and not (hardware.kind.is_host and folder is None)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import inspect
+import os
 import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
@@ -114,6 +115,11 @@ class Options:
 
 
 TRAINERS_OPTIONS = [each.name for each in fields(Options) if each.metadata["trainers"]]
+
+
+def check_offload_dir(folder: PathLike | None) -> None:
+    if folder is not None and not os.path.isdir(folder):
+        raise PlannerError(f"offload_dir {folder} is not a directory. Create it first.")
 
 
 def add_flags(parser: argparse.ArgumentParser, *names: str) -> None:

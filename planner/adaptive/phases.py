@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -81,7 +82,7 @@ class Phases:
             nbytes = int(amount) or room
         if self._least(phase) > nbytes:
             raise self._refusal(phase, nbytes, least())
-        return Budget("bytes", type(amount)(nbytes))
+        return Budget("bytes", Fraction(nbytes))
 
     def _unplanned(self, phase: Phase) -> int:
         need = self._needs[phase]

@@ -32,7 +32,6 @@ from ...patches import Patch, remove_hooks
 from ...torch_compat.autograd import after_backward, in_backward
 from ...torch_compat.fsdp import local_part, shards_by_gathered
 from ...torch_compat.optimizers import takes_hooks
-from ...torch_compat.tensors import map_tensors
 from .block_order import BlockOrder
 from .buckets import Bucket, InBuckets, updates_are_independent
 from .host_storage import WAITING, HostPool, may_be_numpys, refuse_shared_memory
@@ -45,7 +44,7 @@ from .nodes import (
     state_kind,
 )
 from .prefetcher import WeightPrefetcher, WorkingSet
-from .waiting import adopted
+from .waiting import adopt_state
 
 _ACTIVE: weakref.WeakSet[States] = weakref.WeakSet()
 
@@ -264,13 +263,10 @@ class States:
         self._settle(p for p in _parameters(optimizer) if p in self._blocks)
 
     def _before_loading(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
-        """torch would put all of a checkpoint's state on the device at once."""
-        keys = (key for group in saved["param_groups"] for key in group["params"])
-        state = saved["state"] = dict(saved["state"])
-        for key, parameter in zip(keys, _parameters(optimizer), strict=False):
-            if key in state and not parameter.is_cpu and self._is_out(parameter, OPTIMIZER_STATE):
-                own = functools.partial(adopted, self.host_pool, parameter)
-                state[key] = map_tensors(own, state[key])
+        def leaves(parameter: Tensor) -> bool:
+            return not parameter.is_cpu and self._is_out(parameter, OPTIMIZER_STATE)
+
+        adopt_state(saved, _parameters(optimizer), self.host_pool, leaves)
 
 
 def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:

@@ -1,6 +1,6 @@
 """States that wait on the host for a while: during generation, or until a trainer has a plan."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial, wraps
 from typing import Any
@@ -46,7 +46,21 @@ def on_the_host(storages: Iterable[UntypedStorage], nbytes: int, pool: HostPool)
             pool.bring_back(storage)
 
 
-def adopted(pool: HostPool, parameter: Tensor, tensor: Tensor) -> Tensor:
+def adopt_state(
+    saved: dict[str, Any],
+    parameters: Iterable[Tensor],
+    pool: HostPool,
+    leaves: Callable[[Tensor], bool],
+) -> None:
+    """In a state dict that is about to be loaded. torch would put it all on the device at once."""
+    keys = (key for group in saved["param_groups"] for key in group["params"])
+    state = saved["state"] = dict(saved["state"])
+    for key, parameter in zip(keys, parameters, strict=False):
+        if key in state and leaves(parameter):
+            state[key] = map_tensors(partial(_adopted, pool, parameter), state[key])
+
+
+def _adopted(pool: HostPool, parameter: Tensor, tensor: Tensor) -> Tensor:
     """A checkpoint's tensor, as state of this parameter that has never been on its device."""
     if not (tensor.is_cpu and is_plain(tensor) and tensor.nbytes > PAGE_BYTES):
         return tensor
@@ -62,12 +76,8 @@ def loaded_to_the_host() -> Iterator[None]:
     def before(optimizer: Optimizer, saved: dict[str, Any]) -> None:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         if not (device := device_of(parameters)).kind.is_host:
-            keys = (key for group in saved["param_groups"] for key in group["params"])
-            pool, state = HostPool(device, None), dict(saved["state"])
-            for key, parameter in zip(keys, parameters, strict=False):
-                if key in state and is_plain(parameter) and device.holds(parameter):
-                    state[key] = map_tensors(partial(adopted, pool, parameter), state[key])
-            saved["state"] = state
+            pool = HostPool(device, None)
+            adopt_state(saved, parameters, pool, lambda p: is_plain(p) and device.holds(p))
 
     @wraps(load_state_dict)
     def loading(optimizer: Optimizer, saved: dict[str, Any]) -> None:

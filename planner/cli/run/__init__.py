@@ -12,7 +12,7 @@ from importlib.machinery import SourceFileLoader
 
 from passes.ir.errors import PlannerError
 
-from ...options import Options, flags_given
+from ...options import Options, check_offload_dir, flags_given
 from .launch import Launch
 
 
@@ -22,8 +22,7 @@ def prepare(arguments: Namespace, flags: list[str]) -> Launch:
     if not (arguments.is_a_module or os.path.exists(arguments.script)):
         raise PlannerError(f"There is no script {arguments.script}. For a module, use -m.")
     if folder := options.get("offload_dir"):
-        if not os.path.isdir(folder):
-            raise PlannerError(f"offload_dir {folder} is not a directory. Create it first.")
+        check_offload_dir(folder)
         options["offload_dir"] = os.path.abspath(folder)  # The script may change directory.
         flags = [*flags, "--offload-dir", options["offload_dir"]]
     return Launch(arguments.budget, options, flags)
