@@ -25,6 +25,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from passes.devices.host_memory import why_no_host_memory
 from planner import BudgetError, PlannerError, measure, optimize
 
 PART_SECONDS = 150
@@ -212,7 +213,9 @@ def cudnn_algorithms(bench):
     """Its choices are cached for each thread, and transposed convolutions vary by default."""
     yield bench.planned("transposed", *bench.convnet(nn.ConvTranspose2d), "min", offload=False)
     torch.backends.cudnn.benchmark = torch.backends.cudnn.deterministic = True
-    yield bench.planned("cudnn.benchmark", *bench.convnet(), "min", offload=False)
+    model, batch = bench.convnet()
+    measure(model, batch)  # No budget counts cuDNN's trials.
+    yield bench.planned("cudnn.benchmark", model, batch, "min", offload=False)
 
 
 def device_asserts(bench):
@@ -234,6 +237,9 @@ def tf32(bench):
 
 def full_fine_tune(bench):
     """Weights, gradients and AdamW's state leave the device, with clipping and accumulation."""
+    if why := why_no_host_memory():
+        yield {"remark": f"skipped: {why}"}
+        return
     deterministically()
 
     def trained(budget):
@@ -287,6 +293,13 @@ class Forked(nn.Linear):
         return (own * other).mean()
 
 
+def second_stream(bench):
+    deterministically()
+    model, batch = Forked(2048, 2048, device="cuda"), torch.randn(8192, 2048, device="cuda")
+    model.side = torch.cuda.Stream()
+    yield bench.planned("a second stream", model, batch, "min", offload=False)
+
+
 def left_open(bench):
     """What torch's and CUDA's source leaves open, and no stand-in can show."""
     deterministically()
@@ -311,10 +324,9 @@ def left_open(bench):
     if bench.computes:
         yield {"setting": "cuDNN's dropout", "exact": trained({"*": "checkpoint"}) == trained(None)}
 
-    model, batch = Forked(2048, 2048, device="cuda"), torch.randn(8192, 2048, device="cuda")
-    model.side = torch.cuda.Stream()
-    yield bench.planned("a second stream", model, batch, "min", offload=False)
-
+    if why := why_no_host_memory():
+        yield {"setting": "mapped memory", "remark": f"skipped: {why}"}
+        return
     model, batch = bench.decoder(layers=2, rows=1)
     weights = [parameter.detach().cpu() for parameter in model.parameters()]
     pin = {"*": "checkpoint", "*:weights": "offload"}
@@ -385,11 +397,12 @@ PARTS = {
     "asserts": device_asserts,
     "tf32": tf32,
     "full-fine-tune": full_fine_tune,
+    "streams": second_stream,
     "left-open": left_open,
     "compiled": compiled,
     "auto": auto,
 }
-GPU_ONLY = {"left-open", "compiled", "auto"}
+GPU_ONLY = {"streams", "left-open", "compiled", "auto"}
 
 
 def run_part(name, device, pipe):

@@ -38,7 +38,9 @@ def scratch_margin(call: Call) -> int:
     if kind == "roll":  # It goes one dimension at a time.
         return min(2, max(0, len(call.args[1]) - 1)) * inputs[0].dense_bytes
     if call.name in NEED_CONTIGUOUS:
-        return sum(spec.dense_bytes for spec in inputs if not spec.is_contiguous)
+        copies = sum(spec.dense_bytes for spec in inputs if not spec.is_contiguous)
+        # The safe kernel marks the masked elements, and then the rows that have no other.
+        return copies + (kind == "safe_softmax") * inputs[0].numel * 17 // 16
     if "norm" in kind:
         return sum(spec.dense_bytes for spec in inputs if not spec.is_dense)
     if call.name in ARITHMETIC and call.outputs:

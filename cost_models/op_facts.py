@@ -8,11 +8,11 @@ class Ops:
     """Shell patterns. Each matches an op's name, or that without underscores and `native_`."""
 
     def __init__(self, *patterns: str) -> None:
-        self._patterns = " ".join(patterns).split()
+        self.patterns = " ".join(patterns).split()
         self._matches = functools.cache(self._match)
 
     def _match(self, name: str) -> bool:
-        return any(fnmatchcase(each, p) for each in (name, stem(name)) for p in self._patterns)
+        return any(fnmatchcase(each, p) for each in (name, stem(name)) for p in self.patterns)
 
     def __contains__(self, name: str) -> bool:
         return self._matches(name)
@@ -60,6 +60,8 @@ ATOMIC_ON_CUDA = Ops(
 ELEMENTWISE_LOSSES = Ops("mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy")
 """They reduce into the tensor of per-element losses, whose storage stays as large."""
 NEED_CONTIGUOUS = Ops("*softmax* *layer_norm* *rms_norm*")
+CUDNN_RNNS = Ops("_cudnn_rnn _cudnn_rnn_backward")
+"""They cannot be made up again, so their workspaces are measured as the traced step runs."""
 _WELL_KNOWN = (
     "*softmax* *_norm* *_pool* *upsample* *dropout* *mse_loss* *nll_loss* *foreach* cat to_copy "
     "copy constant_pad_nd cumsum max min embedding index index_select gather"
@@ -69,6 +71,7 @@ LEAN_ON_CUDA = Ops(
     "stack fill zero roll flip scatter tril triu argmax any all repeat local_scalar_dense",
     "bernoulli uniform normal slice_backward select_backward masked_fill unsafe_index",
     "*pad* *_like new_* *fused* *lu_backward *softplus*",
+    *CUDNN_RNNS.patterns,
 )
 """Like pointwise ops, they take none beyond what a formula gives them."""
 SAFE_TO_PROBE_ON_CUDA = Ops(

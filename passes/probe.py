@@ -14,6 +14,7 @@ from cost_models.call import Call, TensorSpec
 from cost_models.flops import family, flops
 from cost_models.hardware import Hardware
 from cost_models.memory import Footprint
+from cost_models.op_facts import REDUCTIONS
 from cost_models.roofline import Roofline
 
 from .devices.base import Device
@@ -34,7 +35,9 @@ Smaller = Mapping[Call, Callable[[int], Call]]
 
 
 def can_probe(call: Call, device: Device) -> bool:
-    return _is_within(call, 1) and device.can_probe(call)
+    # No formula knows cuDNN's workspaces, which reach several times the operands.
+    is_needed = not device.kind.is_host and family(call).startswith("convolution")
+    return (is_needed or _is_within(call, 1)) and device.can_probe(call)
 
 
 def can_time(call: Call, device: Device) -> bool:
@@ -79,7 +82,9 @@ class Probed:
                 least, more = (self._measured[part].scratch_bytes for part in pair)
                 few, twice = map(_nbytes, pair)
                 rest = max(0, more - least) * (_nbytes(call) - twice) // max(1, twice - few)
-                self._measured[call] = Footprint(max(least, more) + rest, ())
+                # Only a long reduction is done in stages, so a part does not show their buffer.
+                staged = self._estimate(call).scratch_bytes * (family(call) in REDUCTIONS)
+                self._measured[call] = Footprint(max(max(least, more) + rest, staged), ())
         self._ratios: dict[Any, tuple[int, float]] = {}
         """No formula knows a custom op. One too large to run is taken to be like its largest."""
         for call, footprint in self._measured.items():
@@ -146,14 +151,13 @@ def probe(
     return footprints
 
 
-def run_and_measure(op: Any, args: Any, kwargs: dict[str, Any], device: Device) -> tuple[Any, int]:
+def run_and_measure(call: Callable[[], Any], device: Device) -> tuple[Any, int]:
     """For a call that cannot be made up again: its result, and its peak with that result."""
     outcome = []
 
     def measured() -> int:
         return device.taken_bytes(lambda: outcome.append(run_as_inside_a_mode(call)))
 
-    call = partial(op, *args, **kwargs)
     taken = on_a_new_thread(measured) if device.kind.is_host else measured()
     return outcome.pop(), taken
 
@@ -178,6 +182,8 @@ def _footprint(call: Call, device: Device, readable: UntypedStorage | None) -> F
     except torch.OutOfMemoryError:
         return None
     outcome: list[list[torch.Tensor] | None] = []
+    if device.tries_kernels() and family(call).startswith("convolution"):
+        _attempt(call, args, kwargs)
     taken = device.taken_bytes(lambda: outcome.append(_attempt(call, args, kwargs)))
     if outcome[0] is None:
         return None

@@ -15,6 +15,7 @@ from passes.ir import PathLike
 from passes.ir.errors import BudgetError, PlannerError
 from passes.ir.units import format_bytes
 from passes.lower import SearchSpace
+from passes.lower.pins import Inherited
 from passes.rewrite import check_match
 from passes.simulate import Solution
 from passes.solve.search import Search
@@ -182,7 +183,8 @@ class Analysis:
             options.loss_fn,
             options.target,
             tuple(each if isinstance(each, str) else Remembered(each) for each in given),
-            {name: getattr(options, name) for name in names},
+            {name: getattr(options, name) for name in names}
+            | {"pin": Inherited(options.pin or {})},
             self.search.space.trace.compilations,
         )
 

@@ -100,6 +100,10 @@ class Device(ABC):
         """The global switches, now on, that change what its kernels take or what is replayed."""
         return ()
 
+    def tries_kernels(self) -> bool:
+        """Whether a first call times several kernels, in all the free memory that they want."""
+        return False
+
     # Its generator and its queue
 
     @abstractmethod

@@ -80,6 +80,9 @@ class Cuda(Device):
         }
         return tuple(name for name, is_on in switches.items() if is_on)
 
+    def tries_kernels(self) -> bool:
+        return torch.backends.cudnn.benchmark
+
     def generator(self) -> torch.Generator:
         index = self.place.index
         return torch.cuda.default_generators[

@@ -6,6 +6,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
+from ..introspect.user_code import warn
 from ..ir.actions import KEEP
 from ..ir.errors import PlannerError
 from ..ir.graph import storages_in
@@ -15,6 +16,10 @@ from .problem import Lowered
 
 if TYPE_CHECKING:
     from . import SearchSpace
+
+
+class Inherited(dict[str, str]):
+    """The pins of an earlier plan. What they name may have gone into a compiled graph since."""
 
 
 def resolve_pins(pins: Mapping[str, str], space: "SearchSpace") -> dict[str, str]:
@@ -43,7 +48,9 @@ def resolve_pins(pins: Mapping[str, str], space: "SearchSpace") -> dict[str, str
             for node, module in zip(nodes, modules, strict=True)
             if fnmatchcase(node.name, pattern) or fnmatchcase(f"{module}.", f"{pattern}.*")
         ]
-        if not matching:
+        if not matching and isinstance(pins, Inherited):
+            warn(f"The pin {pattern!r} no longer holds, since what it names is now compiled code.")
+        elif not matching:
             nearest = difflib.get_close_matches(pattern, sorted(set(modules)), n=1)
             guess = f" Did you mean {nearest[0]!r}?" if nearest else ""
             raise PlannerError(f"The pin {pattern!r} matches nothing that the step runs.{guess}")

@@ -93,7 +93,7 @@ def attention_kernel(
         and major in (9, 10)
         and (width <= 128 or width == 256)
         and width % 8 == 0
-        and dropout_p * 16 % 1 == 0
+        and (dropout_p * 16 % 1 == 0 or torch.__version__ < "2.12")
         and not (mask is not None and mask.requires_grad)
         and not torch.are_deterministic_algorithms_enabled()
     ):

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cost_models.call import Call, TensorSpec
-from cost_models.op_facts import SPARSE_COPIES
+from cost_models.op_facts import CUDNN_RNNS, SPARSE_COPIES
 
 from ..compiled.step import CompiledStep
 from ..devices.base import Device
@@ -117,13 +118,20 @@ class Observer(DispatchMode):
         sources = () if builder.phase == "backward" else tuple(self._sources(args))
         arguments = described(args), described(tuple(kwargs.items()))
         is_dense = all(tensor.layout is torch.strided and not tensor.is_nested for tensor in given)
+        if is_dense and all(map(is_bare, given)):  # Now, since `set_` gives one another storage.
+            positions = [reads.index(builder.record_of(tensor)) for tensor in given]
+            offsets = (int(tensor.storage_offset()) for tensor in given)
+            record.operands = tuple(zip(positions, offsets, strict=True))
         taken = 0
         try:
             self.has_only_dense_tensors &= is_dense
-            if is_dense or info.is_random or not self._are_real(given):
-                result = self.executor.run(op, info, args, kwargs)
+            run = partial(self.executor.run, op, info, args, kwargs)
+            if info.name in CUDNN_RNNS and self._are_real(given):
+                result, taken = run_and_measure(run, self.executor.device)
+            elif is_dense or info.is_random or not self._are_real(given):
+                result = run()
             else:
-                result, taken = run_and_measure(op, args, kwargs, self.executor.device)
+                result, taken = run_and_measure(partial(op, *args, **kwargs), self.executor.device)
         except RuntimeError as error:
             if info.reads_values and isinstance(self.executor, FakeExecutor):
                 raise NeedsRealData(f"{info.name} depends on the data") from error
@@ -132,10 +140,6 @@ class Observer(DispatchMode):
         if is_dense:
             outputs = tuple(filter(None, map(described, results)))
             record.call = Call(op, info.name, *arguments, outputs)
-            if all(map(is_bare, given)):
-                positions = [reads.index(builder.record_of(tensor)) for tensor in given]
-                offsets = (int(tensor.storage_offset()) for tensor in given)
-                record.operands = tuple(zip(positions, offsets, strict=True))
         record.makes = tuple(self._new_storages(info, results))
         record.scratch_bytes = max(0, taken - sum(storage.nbytes for storage in record.makes))
         if not is_dense:  # Writing to a sparse tensor gives it new storages.

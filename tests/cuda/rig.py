@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from passes.devices import device_at
+from passes.torch_compat.tensors import CAN_SWAP_MEMORY
 from planner import PlanWarning
 from planner.hardware import load_hardware, presets
 from tests.meter import Job
@@ -19,6 +20,7 @@ from tests.meter import Job
 IS_STAND_IN = "stand-in" in os.environ.get("LD_PRELOAD", "")
 stand_in_only = pytest.mark.skipif(not IS_STAND_IN, reason="uses the stand-in's counters or cards")
 gpu_only = pytest.mark.skipif(IS_STAND_IN, reason="the stand-in computes no values")
+needs_states = pytest.mark.skipif(not CAN_SWAP_MEMORY, reason="this torch cannot move a storage")
 
 _FRESH = multiprocessing.get_context("forkserver")
 _FRESH.set_forkserver_preload(["planner.api", "torch._dynamo", "tests.cuda.rig"])

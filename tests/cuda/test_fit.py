@@ -162,12 +162,12 @@ def test_a_loss_that_leaves_the_planned_form_warns():
 
 
 def rows_launched(op, work):
-    """Not those of a first trial, of a call that goes to Python, or of a checksum's integers."""
+    """Not those of a first trial, of a call that goes to Python, or of a checksum."""
     work()
     host = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=host, record_shapes=True) as run:
         work()
-    calls = (e for e in run.events() if e.name == op and e.input_dtypes[0] != "long int")
+    calls = (e for e in run.events() if e.name == op and len(e.input_shapes[0]) == 2)
     own = (e for e in calls if not any(c.name.startswith("Python") for c in e.cpu_children))
     return [event.input_shapes[0][0] for event in own]
 
@@ -292,3 +292,42 @@ def test_sums_over_classes_are_sliced_only_as_far_as_the_card_stays_full():
     )
     least = 4 * torch.cuda.get_device_properties(0).multi_processor_count
     assert len([n for n in rows if n < 4100]) > 4 and min(rows) > least
+
+
+@gpu_only
+@pytest.mark.parametrize("is_benchmarking", [False, True])
+def test_the_workspaces_of_large_convolutions_are_counted(is_benchmarking, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", is_benchmarking)
+    with torch.device("cuda"):
+        layers = (part for _ in range(4) for part in (nn.Conv2d(128, 128, 3, 1, 1), nn.GELU()))
+        job = Job(nn.Sequential(*layers), torch.randn(64, 128, 56, 56))
+    plan = job.plan("min", offload=False)
+    plan.apply(job.model)
+    peak_of(job)  # With the trials of `benchmark`.
+    assert 0.8 * plan.budget_bytes < peak_of(job) <= plan.budget_bytes
+
+
+@gpu_only
+def test_an_rnn_of_cudnn_fits():
+    job = Job(nn.LSTM(256, 256, 2).cuda(), torch.randn(128, 256, 256, device="cuda"))
+    job.loss_fn = lambda output: output[0].sin().sin().mean()
+    plan = job.plan("min")
+    plan.apply(job.model)
+    assert 0.8 * plan.budget_bytes < peak_of(job) <= plan.budget_bytes
+
+
+class Decaying(nn.Module):
+    """As in a state-space layer. The rates' gradient is a long sum in the midst of slices."""
+
+    def __init__(self):
+        super().__init__()
+        self.step, self.rates = nn.Linear(4, 32), nn.Parameter(torch.ones(128, 1, 8))
+
+    def forward(self, x):
+        return (self.rates * self.step(x)[..., None]).exp().sum(-1)
+
+
+def test_a_sum_that_cannot_be_sliced_has_room_for_its_stages():
+    job = Job(Decaying().cuda(), torch.randn(192, 128, 4, device="cuda"))
+    assert_fits(job.plan("min"), job)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cost_models.call import Call, TensorSpec
@@ -50,9 +51,19 @@ def windows():
     return Job(Windows().cuda(), torch.randn(16, 96, 56, 56, device="cuda", requires_grad=True))
 
 
+class Unfused(nn.Linear):
+    def forward(self, x):
+        with sdpa_kernel(SDPBackend.MATH):
+            return F.scaled_dot_product_attention(*[super().forward(x)] * 3, is_causal=True)
+
+
+def unfused():
+    return Job(Unfused(64, 64).cuda(), torch.randn(4, 8, 1000, 64, device="cuda"))
+
+
 @pytest.mark.parametrize("is_deterministic", [False, True])
 @pytest.mark.parametrize("dtype", [None, torch.float16])
-@pytest.mark.parametrize("build", [encoder, decoder, windows])
+@pytest.mark.parametrize("build", [encoder, decoder, windows, unfused])
 def test_no_kernel_takes_more_than_its_formula(build, dtype, is_deterministic, request):
     if is_deterministic:
         request.getfixturevalue("deterministic")

@@ -179,6 +179,7 @@ cases = itertools.product(
     (False, True), (torch.float32, torch.float16, torch.bfloat16), (20, 64, 128, 160, 256, 320),
     (False, True), (2, 8), (0.0, 0.1), (False, True), (100, 128),
 )
+wrong = []
 for case in cases:
     deterministic, dtype, width, is_masked, groups, dropout, is_causal, keys = case
     torch.use_deterministic_algorithms(deterministic)
@@ -189,7 +190,8 @@ for case in cases:
     call = query, key, key, mask, dropout, is_causal
     theirs = torch._fused_sdp_choice(*call, enable_gqa=groups < 8)
     ours = attention_kernel(*call, torch.cuda.get_device_capability())
-    assert ours == ["math", "flash", "efficient", "cudnn"][theirs], (case, theirs)
+    wrong += [(case, theirs)] * (ours != ["math", "flash", "efficient", "cudnn"][theirs])
+assert not wrong, wrong
 """
 
 

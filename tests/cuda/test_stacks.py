@@ -18,6 +18,7 @@ from tests.cuda.rig import (
     decoder,
     encoder,
     in_a_fresh_process,
+    needs_states,
     peak_of,
     stand_in_only,
 )
@@ -131,6 +132,7 @@ def resumes(folder):
     assert peak <= planned.plan.budget_bytes < state, f"{peak} of\n{planned.plan}"
 
 
+@needs_states
 def test_resumed_optimizer_state_does_not_pass_through_the_card(tmp_path):
     in_a_fresh_process(resumes, tmp_path)
 
@@ -167,7 +169,7 @@ def on_a_rank(has_its_own_offload):
     assert 0.7 * plan.budget_bytes <= peak <= plan.budget_bytes, f"{peak} of\n{plan}"
 
 
-@pytest.mark.parametrize("has_its_own_offload", [False, True])
+@pytest.mark.parametrize("has_its_own_offload", [pytest.param(False, marks=needs_states), True])
 def test_shards_on_the_host(has_its_own_offload):
     in_a_fresh_process(on_a_rank, has_its_own_offload)
 

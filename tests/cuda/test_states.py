@@ -7,12 +7,11 @@ import pytest
 import torch
 
 from passes.introspect.tensors import is_offloaded
-from passes.torch_compat.tensors import CAN_SWAP_MEMORY
 from planner import PlannerError, to_device
-from tests.cuda.rig import counter, decoder, gpu_only, peak_of, stand_in_only
+from tests.cuda.rig import counter, decoder, gpu_only, needs_states, peak_of, stand_in_only
 from tests.meter import assert_same, seed
 
-pytestmark = pytest.mark.skipif(not CAN_SWAP_MEMORY, reason="this torch cannot move a storage")
+pytestmark = needs_states
 
 
 def planned(job, budget):

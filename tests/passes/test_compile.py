@@ -294,3 +294,14 @@ def test_a_planned_model_inside_a_compiled_function_is_refused_with_a_way_out():
     plan.remove(job.model)
     within(plan.baseline_peak_bytes)(loss_of)(job.batch).backward()
     assert all(weight.grad is not None for weight in job.model.parameters())
+
+
+def test_a_plan_that_is_made_again_for_compiled_code_keeps_its_pins():
+    def peak_with(pin):
+        torch.compiler.reset()
+        job = stack(0)
+        job.plan("100MB", pin=pin).apply(job.model)
+        return train(warm_up(compiled(job, "blocks in place", UNFUSED))).peak
+
+    with pytest.warns(PlanWarning, match="'0.up' no longer holds"):
+        assert peak_with({"*": "checkpoint", "0.up": "keep"}) < 0.8 * peak_with(None)

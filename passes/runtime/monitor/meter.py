@@ -70,6 +70,11 @@ class Meter(LiveStorages):
         """What the allocator has handed out that is no part of the step."""
         self._unexplained: int | None = None
 
+    @property
+    def reads_its_peak(self) -> bool:
+        """Trials of kernels would be in it. They make do with what is free, so none counts."""
+        return self.reads_the_allocator and not self.device.tries_kernels()
+
     def level(self) -> int:
         if self.reads_the_allocator:
             return self.device.allocated().now - self.other_bytes

@@ -207,13 +207,13 @@ class Step:
             self._on_change(self.record)
 
     def _allocators_peak(self) -> int:
-        return self._meter.device.allocated().peak if self._meter.reads_the_allocator else 0
+        return self._meter.device.allocated().peak if self._meter.reads_its_peak else 0
 
     # Measuring
 
     def _needs_measuring(self, graph: Graph) -> bool:
         meter = self._meter
-        if meter.reads_the_allocator and (
+        if meter.reads_its_peak and (
             self._earlier_peak - meter.other_bytes <= self.record.budget_bytes
         ):
             return False  # If the step goes over, the allocator's peak will show it.

@@ -137,3 +137,18 @@ def test_edges_lead_from_the_last_write_to_each_read():
     assert add.node.args == (mul.node, relu.node)
     assert add.reads == (*mul.makes, *addmm.makes)
     assert readers_of(addmm.makes[0])[:3] == [mul, relu, add]
+
+
+class Aliasing(nn.Linear):
+    """cuDNN's RNNs view their flat weights in this way."""
+
+    def forward(self, x):
+        h = super().forward(x).sin()
+        return h.sin() * torch.empty(0).set_(torch.ones(8).untyped_storage(), 0, (8,))
+
+
+def test_a_step_may_give_a_tensor_another_storage():
+    model, x = Aliasing(8, 8), torch.randn(64, 8)
+    expected = torch.autograd.grad(model(x).sum(), model.weight)[0]
+    optimize(model, x, "100%", pin={"*": "checkpoint"}).apply(model)
+    assert torch.equal(torch.autograd.grad(model(x).sum(), model.weight)[0], expected)
