@@ -106,8 +106,14 @@ def adopted(monkeypatch):
 
     def noting(tape, *args):
         is_done = adopt(tape, *args)
-        nodes.extend([args[-2]] * is_done)
+        nodes.extend([args[4]] * is_done)
         return is_done
 
     monkeypatch.setattr(Tape, "adopt", noting)
     return nodes
+
+
+@pytest.fixture
+def quick_to_plan(monkeypatch):
+    """One call that wastes any time then pays for a closer plan, where a real run takes dozens."""
+    monkeypatch.setattr("planner.adaptive.costs._PER_PLANNED_OP", 1e-6)

@@ -25,6 +25,7 @@ _WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 _COLUMNS = (977, 983, 991, 997, 1009, 1013, 1019, 1021)
 # CUDA sums a longer column in stages, through a buffer of some megabytes.
 _MOST_ROWS = 2048
+_MOST_LOOSE = 8
 
 
 def checksum(storage: UntypedStorage, nbytes: int | None = None) -> Checksum:
@@ -32,6 +33,10 @@ def checksum(storage: UntypedStorage, nbytes: int | None = None) -> Checksum:
     if storage.device == _CPU:
         return xxh3_64_intdigest(memory_of(storage)[:nbytes])
     return device_checksum(storage, storage.nbytes() if nbytes is None else nbytes)
+
+
+def host_checksum(storage: UntypedStorage) -> int:
+    return xxh3_64_intdigest(memory_of(storage))
 
 
 def checksum_of_elements(tensor: Tensor) -> Checksum:
@@ -74,19 +79,24 @@ class Comparisons:
     def __init__(self, waits: bool = False) -> None:
         """If it `waits`, it finds that out only in `conclude`."""
         self._waits = waits
-        self._failed: Tensor | int = 0
         self._errors: list[Callable[[], PlannerError]] = []
+        self._differ: list[Tensor] = []
+        """A flag for each. They are stacked now and then, since each takes a whole block."""
+        self._stacked: list[Tensor] = []
+        self._failed: Callable[[], PlannerError] | None = None
 
     def compare(self, first: Checksum, second: Checksum, error: Callable[[], PlannerError]) -> None:
         """`error` is kept until the end, so it must hold no tensor."""
-        if type(first) is int and first == second:
-            return
-        self._errors.append(error)
         if isinstance(first, Tensor):
+            self._errors.append(error)
             with Unobserved():
-                self._failed = torch.where(first == second, self._failed, len(self._errors))
+                self._differ.append(first != second)
+            if len(self._differ) == _MOST_LOOSE:
+                self._stack()
+        elif first != second:
+            self._failed = self._failed or error
         else:
-            self._failed = len(self._errors)
+            return
         if self._waits:
             return
         if not (isinstance(first, Tensor) and in_backward()):
@@ -94,8 +104,18 @@ class Comparisons:
         elif len(self._errors) == 1:
             after_backward(self.conclude)
 
+    def _stack(self) -> None:
+        if self._differ:
+            with Unobserved():
+                self._stacked = [torch.cat([*self._stacked, torch.stack(self._differ)])]
+            self._differ = []
+
     def conclude(self) -> None:
-        failed, errors, self._failed, self._errors = self._failed, self._errors, 0, []
+        self._stack()
+        failed, stacked, errors = self._failed, self._stacked, self._errors
+        self._failed, self._stacked, self._errors = None, [], []
         with Unobserved():
-            if position := int(failed):
-                raise errors[position - 1]()
+            if stacked and (count := int(stacked[0].sum())):
+                failed = errors[int(stacked[0].nonzero()[count - 1])]
+        if failed:
+            raise failed()

@@ -84,19 +84,19 @@ def with_recipes(nodes: Iterable[Any]) -> dict[str, Any]:
 
 
 def call_of(
-    node: Any, is_usable: Callable[[Any], bool]
+    node: Any, operand_in: Callable[[Any], Any]
 ) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
-    """The op that made it, with its arguments. None unless each operand's save is usable."""
+    """The op that made it, with its arguments. None unless `operand_in` finds each in its save."""
     recipe, args = RECIPES[type(node).__name__], []
     for name in recipe.tensors:
         if name is _BIAS:  # It is not saved, but a weight's own node holds it.
             operand = getattr(node.next_functions[0][0], "variable", None)
         else:
-            save = save_named(node, name)
-            operand = save.data if is_usable(save) else None
+            operand = operand_in(save_named(node, name))
         if operand is None:
             return None
         args.append(operand)
-    args += [saved_scalar(node, name) for name in recipe.scalars]
-    kwargs = {name: saved_scalar(node, name) for name in recipe.keywords}
+    if recipe.scalars:
+        args += [saved_scalar(node, name) for name in recipe.scalars]
+    kwargs = {name: saved_scalar(node, name) for name in recipe.keywords} if recipe.keywords else {}
     return recipe.op, tuple(args), kwargs

@@ -19,9 +19,9 @@ VIEW_NODES = (
 _SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 
 
-@functools.cache
-def _is_counted(name: str) -> bool:
-    return not name.startswith(_OPTIONAL + VIEW_NODES)
+@functools.lru_cache(maxsize=1024)
+def _is_counted(kind: type) -> bool:
+    return not kind.__name__.startswith(_OPTIONAL + VIEW_NODES)
 
 
 def node_sizes(
@@ -33,9 +33,10 @@ def node_sizes(
     """
     sizes, unfolded = [], 0
     for node in nodes:
-        if _is_counted(name := type(node).__name__):
-            sizes.append(sum(map(_nbytes, results_metadata(node))))
-            if on_host and name == "ConvolutionBackward0":
+        if _is_counted(kind := type(node)):
+            made = results_metadata(node)
+            sizes.append(_nbytes(made[0]) if len(made) == 1 else sum(map(_nbytes, made)))
+            if on_host and kind.__name__ == "ConvolutionBackward0":
                 unfolded = max(unfolded, _unfolded_by(node, shape_of))
     return sizes, unfolded
 

@@ -27,6 +27,7 @@ def node_name(scope: str, op: str, result: int = 0) -> str:
     return f"{scope}:{op}.{result}" if result else f"{scope}:{op}"
 
 
+@functools.lru_cache(maxsize=1 << 16)
 def split_name(name: str) -> tuple[str, str, int]:
     """The scope, op and result that `node_name` joined."""
     scope, _, rest = name.rpartition(":")

@@ -5,21 +5,41 @@ and no hook runs meanwhile. Until it returns, the module holds all that it saves
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from ..introspect.grad_fns import call_of, maker_of, with_recipes
+from ..introspect.ops import OPS, OpInfo
+from ..introspect.routes import Hop, Walk, followed
 from ..introspect.tensors import find_tensors
+from ..ir.actions import Choice
 from ..patches import Slot
-from ..torch_compat.autograd import autograd_nodes, next_sequence_number, saves_of
+from ..torch_compat.autograd import SaveName, next_sequence_number, save_at, save_names
 from ..torch_compat.modes import Unobserved
 from ..torch_compat.modules import call_slot
 from ..torch_compat.tensors import address_of, has_storage, version_of
 from .hooks import unpack
 from .policy import Drops, Policy
 from .recorder import Recorder
+from .tape import Tape
+
+_MOST_ROUTES = 4
+
+
+@dataclass
+class _Route:
+    """What a walk over a call's graph has found. Nodes go by their place in `hops`."""
+
+    hops: list[Hop]
+    saves: list[tuple[int, SaveName]]
+    """Those of dropped tensors."""
+    drops: list[tuple[int, int, str, Choice, OpInfo]]
+    """Each node, and where its result is among the outputs and then those saves."""
+    tracked: int | None = None
+    """How many dropped tensors were alive afterwards."""
 
 
 def around_modules(
@@ -44,33 +64,84 @@ def _call(
     if (drops := policy.from_graph.get(scope := recorder.scopes.next_call(path))) is None:
         return function(*args, **kwargs)
     first = next_sequence_number()
-    with recorder.stepping_aside(path):
+    recorder.step_aside(path)
+    try:
         output = function(*args, **kwargs)
         if drops or recorder.tape.tracked:
+            routes = policy.routes.setdefault(scope, {})
             with Unobserved():
-                if not _drop(drops, list(find_tensors(output)), first, recorder):
+                if not _drop(drops, routes, list(find_tensors(output)), first, recorder):
                     del policy.from_graph[scope]  # It takes another path, which the tape follows.
+    finally:
+        recorder.step_back()
     return output
 
 
-def _drop(drops: Drops, outputs: list[Tensor], first: int, recorder: Recorder) -> bool:
+def _drop(
+    drops: Drops, routes: dict[Any, _Route], outputs: list[Tensor], first: int, recorder: Recorder
+) -> bool:
     """False if the graph lacks one of them."""
-    nodes, tape = autograd_nodes(outputs, first), recorder.tape
-    saves = [(save, save.data) for save in saves_of(nodes) if _holds_a_tensor(save)]
-    # Hooks end autograd's check of the version, and a result that was overwritten has no recipe.
-    saves = [pair for pair in saves if has_storage(pair[1]) and not version_of(pair[1])]
-    results = {maker_of(tensor): tensor for _, tensor in saves}
-    results.update((maker_of(t), t) for t in outputs if t.requires_grad and not version_of(t))
-    missing = len(drops)
-    for name, node in with_recipes(nodes).items():
-        if name in drops and node in results and (call := call_of(node, _holds_a_tensor)):
-            missing -= tape.adopt(*call, results[node], *drops[name])
-    for save, tensor in saves:
-        if address_of(tensor.untyped_storage()) in tape.tracked:
+    tape = recorder.tape
+    kind = next_sequence_number() - first, len(outputs), len(tape.tracked)
+    route = routes.pop(kind, None)
+    if route is None or (nodes := followed(route.hops, outputs, first)) is None:
+        route = _route(drops, outputs, first, tape)
+        nodes = followed(route.hops, outputs, first) or []
+    dropped = _follow(route, nodes, outputs, recorder)
+    # If more of them live on than before, something off the route has saved one.
+    if route.tracked in (None, len(tape.tracked)) and len(routes) < _MOST_ROUTES:
+        route.tracked, routes[kind] = len(tape.tracked), route
+    return dropped == len(drops)
+
+
+def _route(drops: Drops, outputs: list[Tensor], first: int, tape: Tape) -> _Route:
+    walk = Walk(outputs, first)
+    named = ((node, name) for node in walk.nodes for name in save_names(node))
+    saves = {own: t for own in named if (t := _unwritten(_tensor_in(save_at(*own)))) is not None}
+    given = (t for t in outputs if t.requires_grad and _unwritten(t) is not None)
+    results = {maker_of(tensor): tensor for tensor in (*saves.values(), *given)}
+    calls = {
+        node: (results[node], *drops[name], OPS[call[0]])
+        for name, node in with_recipes(walk.nodes).items()
+        if name in drops and node in results and (call := call_of(node, _tensor_in))
+    }
+    addresses = {*tape.tracked, *(_address(result) for result, *_ in calls.values())}
+    own = {key: tensor for key, tensor in saves.items() if _address(tensor) in addresses}
+    places = {id(tensor): at for at, tensor in enumerate((*outputs, *own.values()))}
+    return _Route(
+        walk.hops,
+        [(walk.place_of(node), name) for node, name in own],
+        [(walk.place_of(node), places[id(call[0])], *call[1:]) for node, call in calls.items()],
+    )
+
+
+def _follow(route: _Route, nodes: list[Any], outputs: list[Tensor], recorder: Recorder) -> int:
+    """Returns how many results it has dropped."""
+    tape, dropped = recorder.tape, 0
+    saves = [save_at(nodes[place], name) for place, name in route.saves]
+    tensors = [_unwritten(_tensor_in(save)) for save in saves]
+    results = [*map(_unwritten, outputs), *tensors]
+    for place, at, name, choice, info in route.drops:
+        node, result = nodes[place], results[at]
+        if result is not None and maker_of(result) is node and (call := call_of(node, _tensor_in)):
+            dropped += tape.adopt(*call, result, name, choice, info)
+    for save, tensor in zip(saves, tensors, strict=True):
+        if tensor is not None and _address(tensor) in tape.tracked:
             save.register_hooks(recorder.hooks.pack, unpack)
-    return not missing
+    return dropped
 
 
-def _holds_a_tensor(save: Any) -> bool:
+def _tensor_in(save: Any) -> Tensor | None:
     """And not what a hook of the user's made of one."""
-    return save.unpack_hook is None and save.data is not None
+    return save.data if save is not None and save.unpack_hook is None else None
+
+
+def _unwritten(tensor: Tensor | None) -> Tensor | None:
+    """Hooks end autograd's check of the version, and an overwritten result has no recipe."""
+    if tensor is None or not has_storage(tensor) or tensor.is_inference() or version_of(tensor):
+        return None
+    return tensor
+
+
+def _address(tensor: Tensor) -> int:
+    return address_of(tensor.untyped_storage())

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from ..devices import device_at
-from ..introspect.checksums import Checksum, checksum
+from ..introspect.checksums import Checksum, checksum, host_checksum
 from ..introspect.grad_fns import is_saved_by_its_maker
 from ..introspect.tensors import DATA, as_bytes
 from ..ir.errors import PlannerError
@@ -17,21 +17,20 @@ from ..torch_compat.tensors import has_storage
 
 
 class Original:
-    __slots__ = ("__weakref__", "_storage", "inputs", "is_rebound", "last_checksum", "stream")
+    last_checksum: Checksum | None = None
+    is_rebound = False
+    """Autograd holds an op's input itself, so it would have followed `tensor.data = other`."""
 
-    def __init__(self, storage: UntypedStorage) -> None:
+    def __init__(self, storage: UntypedStorage, is_cpu: bool) -> None:
         self._storage = weakref.ref(storage)
-        self.last_checksum: Checksum | None = None
-        self.stream = device_at(storage.device).stream()
+        self.is_cpu, self.stream = is_cpu, None if is_cpu else device_at(storage.device).stream()
         self.inputs: list[weakref.ref[Tensor]] = []
-        self.is_rebound = False
-        """Autograd holds an op's input itself, so it would have followed `tensor.data = other`."""
 
     @staticmethod
     def of(tensor: Tensor) -> "Original":
         """In a pack hook."""
         if not (original := _original_of(storage := tensor.untyped_storage())):
-            vars(storage)["original"] = weakref.ref(original := Original(storage))
+            vars(storage)["original"] = weakref.ref(original := Original(storage, tensor.is_cpu))
             storage.__class__ = _Watched
         if not is_saved_by_its_maker(tensor):
             original.inputs.append(weakref.ref(tensor))
@@ -70,8 +69,8 @@ class _Watched(UntypedStorage):
     @never_a_compiled_frame
     def __del__(self) -> None:
         if original := _original_of(self):
-            if self.device.type == "cpu":
-                original.last_checksum = checksum(self)
+            if original.is_cpu:
+                original.last_checksum = host_checksum(self)
                 return
             with device_at(self.device).on_stream(original.stream):
                 original.last_checksum = checksum(self)

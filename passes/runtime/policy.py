@@ -1,6 +1,7 @@
 """A plan, arranged for the recorder to look up."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from ..ir.actions import KEEP, Choice
 from ..ir.names import enclosing, module_of, split_name
@@ -52,6 +53,8 @@ class Policy:
         """Blocks that are idle throughout, whose modules need not be followed."""
         self.from_graph = _from_graph(layout, dropped)
         """By module call, the results to drop once it has returned, by their `grad_fn`."""
+        self.routes: dict[str, dict[Any, Any]] = {}
+        """By module call, where those were in its earlier graphs."""
         self.unhooked, self.writers = set(layout.unhooked), set(layout.writers)
 
 

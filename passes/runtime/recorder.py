@@ -130,17 +130,19 @@ class Recorder(DispatchMode):
             return False
         return is_here and not (self._is_paused or self.strayed or path in self.scopes.skipped)
 
-    @contextmanager
-    def stepping_aside(self, path: str) -> Iterator[None]:
-        """For one call of a module, with no mode and no hook."""
+    def step_aside(self, path: str) -> None:
+        """For one call of a module, with no mode and no hook. `step_back` ends it."""
         self.scopes.count_call(path)
-        with self.paused():
-            self.hooks.set(False)
-            self.module_hooks.lift()
-            try:
-                yield
-            finally:
-                self.module_hooks.restore()
+        self._is_paused = True
+        self._switch(False)
+        self._interceptor.set(False)
+        self.hooks.set(False)
+        self.module_hooks.lift()
+
+    def step_back(self) -> None:
+        self.module_hooks.restore()
+        self._is_paused = False
+        self._follow()
 
     def _follow(self) -> None:
         if self._is_paused or self._is_resting:
@@ -149,7 +151,8 @@ class Recorder(DispatchMode):
         if scope in policy.watched:
             for packer in self.tape.packers.values():
                 packer.on_scope(scope)
-        is_quiet = module_of(scope) in policy.quiet and not self.strayed
+        path = module_of(scope)
+        is_quiet = path in policy.quiet and not self.strayed
         self.scopes.skipped = policy.quiet if is_quiet else ()
         idle = is_quiet or (scope in policy.idle and not self.strayed)
         self._here = None if idle else policy.choices.get(scope, {})
@@ -158,12 +161,12 @@ class Recorder(DispatchMode):
         if idle is self._on:
             self._switch(not idle)
         hooked = not idle or bool(self.tape.tracked)
-        if policy.unhooked and module_of(scope) in policy.unhooked:
+        if path in policy.unhooked:
             hooked = False
         if hooked is not self.hooks.is_on:
             self.hooks.set(hooked)
         if policy.intercepted:
-            self._interceptor.set(module_of(scope) in policy.intercepted)
+            self._interceptor.set(path in policy.intercepted)
 
     def _switch(self, on: bool) -> None:
         if on and not self._on:

@@ -20,7 +20,7 @@ from ..introspect.user_code import Warner
 from ..ir.actions import KEEP, Packer, Resources, SavedTensorAction
 from ..ir.plan import PlanData
 from ..ir.registry import Registry
-from ..patches import Slot
+from ..patches import Slot, collector_paused
 from ..torch_compat.autograd import active_pack_hook, in_functorch_transform
 from ..torch_compat.fsdp import fsdp_syncs
 from ..torch_compat.modes import Unobserved
@@ -155,7 +155,7 @@ class Runner:
         if not self._is_idle:
             refuse_graph_capture()
         self.coverage.on_forward()
-        with ExitStack() as lasting:
+        with collector_paused, ExitStack() as lasting:
             with self._around_forward(model), covered():
                 if self._running or self._is_bypassed():
                     return forward(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -13,7 +14,7 @@ from torch import Tensor, UntypedStorage, nn
 from ..devices import cpu_shortcuts
 from ..devices.base import Device
 from ..introspect.checksums import Comparisons, checksum, checksum_of_elements
-from ..introspect.ops import OPS, OpInfo, refusal_for
+from ..introspect.ops import OPS, OpInfo
 from ..introspect.tensors import all_storages, covers, is_copied, is_plain, storages_of, tensors_in
 from ..ir.actions import Choice, Packer, SavedTensorAction
 from ..ir.errors import PlannerError
@@ -51,6 +52,7 @@ class Tape:
         temporary that this took, which its autograd graph will not show."""
         self._run, self._run_bytes = 0, 0
         self.device, self._stream = device, device.stream()
+        self._is_on_device = operator.attrgetter(f"is_{device.kind.name}")
         self._held: dict[int, list[weakref.ref[Value]]] = {}
         self.packers = packers
         self._earlier = [weakref.ref(tape) for tape in earlier]
@@ -121,7 +123,7 @@ class Tape:
                     storage = tensor.untyped_storage()
                     address = address_of(storage)
                     is_new = address not in given and address not in self.tracked
-                    if is_new and storage.nbytes() and self.device.holds(tensor):
+                    if is_new and storage.nbytes() and self._is_on_device(tensor):
                         view = view_of(tensor) if entry and entry.op is op else None
                         value = Value(self, scope, key, position, choice.stage, view)
                         node = self._track_result(storage, tensor, value, choice, entry, info)
@@ -146,7 +148,7 @@ class Tape:
 
         With `like`, `op` may be any function.
         """
-        if not (is_plain(result) and self.device.holds(result)):
+        if not (is_plain(result) and self._is_on_device(result)):
             return False
         info, (scope, key, _) = like or OPS[op], split_name(name)
         replays = choice.action.replays
@@ -178,7 +180,7 @@ class Tape:
         places: dict[int, int],
     ) -> Entry | None:
         """Fills `places` with that of each storage, by its address, among the entry's reads."""
-        if refusal_for(info, tensors_in((*args, *kwargs.values()) if kwargs else args)):
+        if info.refusal or not _are_plain((*args, *kwargs.values()) if kwargs else args):
             return None
         if refusal := self.device.why_not_replayed(info, args):
             kept = f"{scope or 'The root'} keeps what was to be recomputed, since {refusal}"
@@ -234,12 +236,14 @@ class Tape:
 
     def tracked_of(self, tensor: Tensor, storage: UntypedStorage) -> Tracked | None:
         node = self.tracked.get(address_of(storage))
-        if node and version_of(tensor) > node.version and not node.is_a_weight:
+        if node is None or (version_of(tensor) <= node.version and storage.resizable()):
+            return node
+        if version_of(tensor) > node.version and not node.is_a_weight:
             # Once it is a weight's `data`, as after `Module.to`, it has that weight's counter.
             node.is_a_weight = isinstance(base_of(tensor), nn.Parameter)
             node.version = version_of(tensor) if node.is_a_weight else node.version
         # It was written to while the recorder was off, or has been given to NumPy.
-        if node and (version_of(tensor) > node.version or not storage.resizable()):
+        if version_of(tensor) > node.version or not storage.resizable():
             node.value = node.value.successor()
             self._hold_instead(node, storage)
             return None
@@ -321,8 +325,9 @@ class Tape:
             entry.results += (weakref.ref(value),)
             if info.only_allocates:
                 entry.args = [storage.nbytes(), storage.device]
-        node = self.tracked[address_of(storage)] = Tracked(storage, self._on_freed)
+        node = Tracked(storage, self._on_freed)
         node.address, node.choice, node.value = address_of(storage), choice, value
+        self.tracked[node.address] = node
         node.nbytes, node.version = storage.nbytes(), version_of(tensor)
         if self.unplanned and choice is self.unplanned[0]:
             node.run = self._run_of(node.nbytes, self.unplanned[1])
@@ -334,6 +339,16 @@ class Tape:
         if self._run_bytes > max(most_bytes, _SHORTEST_RUN * nbytes):
             self._run, self._run_bytes = run + 1, 0
         return run
+
+
+def _are_plain(args: Iterable[Any]) -> bool:
+    for item in args:
+        if isinstance(item, Tensor):
+            if not is_plain(item):
+                return False
+        elif isinstance(item, (list, tuple)) and not _are_plain(item):
+            return False
+    return True
 
 
 def _addresses(args: tuple[Any, ...]) -> set[int]:

@@ -28,14 +28,13 @@ def autograd_nodes(outputs: Iterable[Tensor], since: int = 0) -> list[Any]:
 
 def nodes_from(waiting: list[Any], since: int = 0) -> list[Any]:
     """These, and those that they lead to. A node made before the number `since` ends a path."""
-    found: dict[Any, None] = {}
+    found: dict[Any, None] = {None: None}
     while waiting:
-        node = waiting.pop()
-        if node is not None and node not in found and node._sequence_nr() >= since:
+        if (node := waiting.pop()) not in found and node._sequence_nr() >= since:
             found[node] = None
             for parent, _ in node.next_functions:
                 waiting.append(parent)
-    return list(found)
+    return list(found)[1:]
 
 
 push_saved_tensor_hooks = AUTOGRAD._push_saved_tensors_default_hooks
@@ -107,18 +106,27 @@ def _saved_slots(kind: type) -> list[str]:
 
 def saves_of(nodes: Iterable[Any]) -> list[Any]:
     """Each takes hooks of its own. Its `data` is a tensor, or what a pack hook returned."""
-    saves: list[Any] = []
-    for node in nodes:
-        for name in _saved_slots(type(node)):  # type: ignore[arg-type]
-            try:
-                slot = getattr(node, name)
-            except RuntimeError:  # A backward pass has already released it.
-                continue
-            if type(slot) is tuple:
-                saves += filter(None, slot)
-            elif slot is not None:
-                saves.append(slot)
-    return saves
+    saves = (save_at(node, name) for node in nodes for name in save_names(node))
+    return [save for save in saves if save is not None]
+
+
+SaveName = tuple[str, int | None]
+"""A node's attribute, and the position in it if that is a list."""
+
+
+def save_names(node: Any) -> Iterator[SaveName]:
+    for name in _saved_slots(type(node)):  # type: ignore[arg-type]
+        slot = save_at(node, (name, None))
+        yield from ((name, at) for at in (range(len(slot)) if type(slot) is tuple else [None]))
+
+
+def save_at(node: Any, name: SaveName) -> Any:
+    """One of `saves_of([node])`, or None."""
+    try:
+        slot = getattr(node, name[0])
+        return slot if name[1] is None else slot[name[1]]
+    except (RuntimeError, IndexError):  # A backward pass has released it, or the list is shorter.
+        return None
 
 
 def save_named(node: Any, name: str) -> Any:

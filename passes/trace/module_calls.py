@@ -61,11 +61,11 @@ def module_calls(model: nn.Module, observer: Observer) -> Iterator[list[ModuleCa
 def _grad_fns(output: Any, first_node: int, saves: int) -> dict[int, str] | None:
     with without_function_modes():
         nodes = autograd_nodes(find_tensors(output), first_node)
-    if sum(map(_is_traced, saves_of(nodes))) != saves:
+    if sum(_traced(save) is not None for save in saves_of(nodes)) != saves:
         return None
     named = with_recipes(nodes).items()
-    return {sequence_number(node): name for name, node in named if call_of(node, _is_traced)}
+    return {sequence_number(node): name for name, node in named if call_of(node, _traced)}
 
 
-def _is_traced(save: Any) -> bool:
-    return isinstance(save.data, Packed)
+def _traced(save: Any) -> Packed | None:
+    return save.data if isinstance(save.data, Packed) else None

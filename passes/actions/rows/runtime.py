@@ -120,8 +120,13 @@ class InstalledRows(Installed):
         with without_function_modes():
             tensors = [t for t in tensors_in((*args, *kwargs.values())) if not t.is_nested]
             sizes = {size for tensor in tensors for size in tensor.shape}
+            elements = max((tensor.numel() for tensor in tensors), default=0)
         for site, starts in self._losses[module]:
-            if site.width in sizes and (forward := self._forward()):
+            # What fills no more than one slice takes no more memory as it is.
+            is_small = (
+                site.is_exact and elements <= site.rows * site.width and is_cross_entropy(func)
+            )
+            if site.width in sizes and not is_small and (forward := self._forward()):
 
                 def may_start(info: Any, tensors: Any, starts: frozenset[str] = starts) -> bool:
                     return node_name(module, info.label) in starts

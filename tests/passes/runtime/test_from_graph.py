@@ -1,5 +1,7 @@
 """Modules that run unrecorded, and drop their saves from the autograd graph."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -115,3 +117,44 @@ def test_a_module_with_another_graph_goes_back_to_the_tape(twist, adopted):
 def test_a_graph_that_is_never_used_is_freed_without_the_collector(adopted):
     model, batch = dropping(network(gated), "silu"), data()
     assert allocator_levels(lambda: model(batch).shape)[-1] == 0 and adopted
+
+
+def test_later_calls_find_their_nodes_without_a_walk(adopted, monkeypatch):
+    model = dropping(network(gated), "silu")
+    one_step(model, 0)
+    monkeypatch.setattr("passes.runtime.from_graph.Walk", None)
+    mean_square(model(data(rows=ROWS // 2))).backward()
+    assert adopted == 2 * [f"{layer}:silu" for layer in range(4)]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda h: (h * F.silu(h)).cos(),
+        lambda h: F.silu(h.cos()) * h,
+        lambda h: (F.gelu(h) * h).cos(),
+    ],
+    ids=["swapped", "reordered", "another op"],
+)
+def test_another_graph_with_as_many_nodes_stays_exact(other):
+    def twist(layer, h):
+        return other(h) if getattr(layer, "is_odd", False) else gated(layer, h)
+
+    def step(model, number):
+        for layer in model:
+            layer.is_odd = number % 2
+        return one_step(model, number)
+
+    assert_same(run(dropping(network(twist), "silu"), step, 4), run(network(twist), step, 4))
+
+
+def test_the_collector_rests_only_during_the_forward():
+    seen = []
+    model = dropping(
+        network(lambda layer, h: seen.append(gc.isenabled()) or gated(layer, h)), "silu"
+    )
+    seen.clear()
+    with pytest.raises(RuntimeError):
+        model(data()[:, :3])
+    one_step(model, 0)
+    assert gc.isenabled() and seen == [False] * LAYERS
