@@ -86,14 +86,15 @@ def attention_kernel(
     backends, (major, minor), width = torch.backends.cuda, capability, query.shape[-1]
     if query.dim() != 4 or any(t.stride(-1) != 1 for t in (query, key, value)):
         return "math"
+    is_older = torch.__version__ < "2.12"
     is_narrow = major >= 8 and query.dtype.itemsize == 2 and width <= 256
     if (
         backends.cudnn_sdp_enabled()
         and is_narrow
         and major in (9, 10)
-        and (width <= 128 or width == 256)
+        and (width <= 128 or width == 256 or (is_older and major == 9))
         and width % 8 == 0
-        and (dropout_p * 16 % 1 == 0 or torch.__version__ < "2.12")
+        and (dropout_p * 16 % 1 == 0 or is_older)
         and not (mask is not None and mask.requires_grad)
         and not torch.are_deterministic_algorithms_enabled()
     ):
