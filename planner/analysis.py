@@ -1,6 +1,5 @@
 """One traced step, and the questions that can be asked of it."""
 
-import gc
 import math
 import os
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from passes.ir.errors import BudgetError, PlannerError
 from passes.ir.units import format_bytes
 from passes.lower import SearchSpace
 from passes.lower.pins import Inherited
+from passes.patches import collector_paused
 from passes.rewrite import check_match
 from passes.simulate import Solution
 from passes.solve.search import Search
@@ -46,10 +46,12 @@ _EXPANDS = (
 class Analysis:
     """What `analyze` returns. Later questions reuse the work of earlier ones."""
 
-    def __init__(self, workload: Workload, options: Options) -> None:
+    def __init__(
+        self, workload: Workload, options: Options, like: SearchSpace | None = None
+    ) -> None:
         self.workload, self._options, self._progress = workload, options, ProgressLine()
         with self.working():
-            self.search = search_for(workload, options, self._progress)
+            self.search = search_for(workload, options, self._progress, like)
         space = self.search.space
         optimizers, hardware = checked_optimizers(options.optimizer), space.hardware
         self.room = room_for(workload, optimizers, hardware)
@@ -64,15 +66,8 @@ class Analysis:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """The collector would go over a long step's many small objects again and again."""
-        was_on = gc.isenabled()
-        gc.disable()
-        try:
-            with self._progress:
-                yield
-        finally:
-            if was_on:
-                gc.enable()
+        with collector_paused, self._progress:
+            yield
 
     @property
     def graph(self) -> fx.Graph:

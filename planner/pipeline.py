@@ -42,8 +42,13 @@ from .refusal import Suggestion, refusal
 from .report.advice import advice, breakdown
 
 
-def capture(workload: Workload, options: Options, progress: Progress) -> SearchSpace:
-    """Trace the step into a graph, and annotate that with costs."""
+def capture(
+    workload: Workload, options: Options, progress: Progress, like: SearchSpace | None = None
+) -> SearchSpace:
+    """Trace the step into a graph, and annotate that with costs.
+
+    `like` is the same step on a larger batch, whose plan still holds.
+    """
     device, optimizers = workload.device, checked_optimizers(options.optimizer)
     hardware = load_hardware(options.hardware, device)
     allowed, host_budget = permissions(options, hardware, device)
@@ -51,7 +56,11 @@ def capture(workload: Workload, options: Options, progress: Progress) -> SearchS
         check_states_can_leave(workload, hardware, options.offload_dir)
     trace = annotated_trace(workload, hardware, progress, {}, not options.exact)
     check_is_plausible(hardware, trace)
-    update = memory_of_update(optimizers, trace, workload, hardware)
+    is_apart = options.offload_states or trace.sparse_rows or trace.updates
+    if like and like.trace.trained == trace.trained and not is_apart:
+        update = like.optimizer
+    else:
+        update = memory_of_update(optimizers, trace, workload, hardware)
     space = SearchSpace(trace, hardware, update, REGISTRY, allowed, host_budget)
     space = replace(space, options={ROWS: not options.exact})
     if options.offload_states:
@@ -82,9 +91,11 @@ def annotated_trace(
     return trace
 
 
-def search_for(workload: Workload, options: Options, progress: Progress) -> ModuleSearch:
+def search_for(
+    workload: Workload, options: Options, progress: Progress, like: SearchSpace | None = None
+) -> ModuleSearch:
     """It traces again if it needs module regions, in the modes that hold now."""
-    space, as_before = capture(workload, options, progress), present_modes(workload.model)
+    space, as_before = capture(workload, options, progress, like), present_modes(workload.model)
     workload = replace(
         workload, replaces_checkpointing=space.trace.replaces_checkpointing, is_apart=True
     )

@@ -6,10 +6,15 @@ ILP picks spans that cover the forward, and a candidate for each (`selection`). 
 result with the simulator, and `search` does all that for each variant of the step.
 """
 
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 from ortools.sat.python import cp_model
 
+from ..ir import Result
 from ..ir.actions import Choices
 from ..ir.problem import Problem
 from ..simulate.references import Outcome, simulate
@@ -18,6 +23,9 @@ from ..simulate.references import Outcome, simulate
 _SECONDS_PER_UNIT = 3.0
 _SETUP_SECONDS = 0.005
 _SECONDS_PER_VALUE = 5e-6
+_TOGETHER = 8
+
+Item = TypeVar("Item")
 
 
 @dataclass
@@ -29,6 +37,18 @@ class Work:
     def simulate(self, problem: Problem, choices: Choices) -> Outcome:
         self.remaining -= _SECONDS_PER_VALUE * len(problem.values)
         return simulate(problem, choices)
+
+    def side_by_side(
+        self, solve: Callable[[Item, "Work"], Result], items: Sequence[Item]
+    ) -> Iterator[Result]:
+        """CP-SAT lets go of the interpreter. The results do not depend on the number of cores."""
+        for start in range(0, len(items), _TOGETHER):
+            batch, before = items[start : start + _TOGETHER], self.remaining
+            shares = [Work(before) for _ in batch]
+            with ThreadPoolExecutor(min(len(batch), os.cpu_count() or 1)) as pool:
+                results = list(pool.map(solve, batch, shares))
+            self.remaining -= sum(before - share.remaining for share in shares)
+            yield from results
 
     def solve(
         self, model: cp_model.CpModel, most: float, gap: float, presolve: bool = True
@@ -42,6 +62,7 @@ class Work:
         solver.parameters.max_deterministic_time = min(most, self.remaining) / _SECONDS_PER_UNIT
         solver.parameters.relative_gap_limit = gap
         solver.parameters.cp_model_presolve = presolve
+        solver.parameters.max_presolve_iterations = 1
         solver.parameters.cp_model_probing_level = 0
         solver.parameters.symmetry_level = 0
         solver.parameters.catch_sigint_signal = False  # Ctrl-C belongs to the user's program.

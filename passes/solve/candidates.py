@@ -3,8 +3,8 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterable
-from functools import cached_property
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from .nesting import nested_choices
 from .pareto import pareto_front
 from .segments import Place, Segments, Span
 from .selection import Candidate, unbeaten
-from .similar_spans import exemplars
+from .similar_spans import SolvedSpans, exemplars
 
 # Points on the front of a span of one, two, ... segments. Longer ones serve only near the floor.
 _FRONT_POINTS = (16, 6, 4, 3)
@@ -36,8 +36,8 @@ _FRONT_SHARE, _TRIAL_SHARE, _PICKING_SHARE = 0.5, 0.25, 0.25
 
 Kind = tuple[Span, list[Place]]
 """A span, and all the places that have it."""
-Priced = list[tuple[Choices, Profile, float, int]]
-"""Each choice for a span, with its memory, its seconds and its bytes on the host."""
+Priced = list[tuple[Choices, Profile, float, int, int]]
+"""Each choice for a span, with its memory, seconds, bytes on the host and recorded ops."""
 
 
 class ParetoCache:
@@ -48,6 +48,8 @@ class ParetoCache:
         self.trials = Work(_TRIAL_SHARE * time_limit)
         self.start_picking()
         self.priced: dict[Hashable, Priced] = {}
+        self.solved, self.earlier = SolvedSpans(), SolvedSpans()
+        """Those that it has solved, and those of the same step at other sizes."""
 
     @property
     def is_spent(self) -> bool:
@@ -95,22 +97,36 @@ class Candidates:
         singles = sum(len(span.segments) == 1 for span, _ in self._short_kinds)
         trials = int(min(self._fronts.time_limit, 30) * _NODE_TRIALS_PER_SECOND / max(8, singles))
 
-        def choices_for(span: Span) -> list[Choices]:
+        fronts, task = self._fronts, self._prices_the_host
+
+        def by_ilp(span: Span, work: Work) -> list[Choices]:
             problem, length = span.problem, len(span.segments)
-            found = [problem.keep_unless_pinned()] if length == 1 else []
-            found += [drop_everything(problem, replays) for replays in (True, False)]
-            if self._is_quick:
-                return found
             if len(problem.nodes) > _MOST_NODES_IN_AN_ILP:
-                return found + (greedy_front(problem) if length == 1 else [])
-            found += pareto_front(span, _FRONT_POINTS[length - 1], self._fronts.work)
+                return greedy_front(problem) if length == 1 else []
+            found = pareto_front(span, _FRONT_POINTS[length - 1], work)
             if self._prices_the_host:
-                found += pareto_front(span, _FRONT_POINTS[-1], self._fronts.work, _HOST_PRICE)
-            if length == 1 or length == self.segments.count:
-                found += local_search(
-                    span, found, trials // max(8, len(problem.nodes)), self._fronts.trials
-                )
+                found += pareto_front(span, _FRONT_POINTS[-1], work, _HOST_PRICE)
             return found
+
+        def simple(span: Span) -> list[Choices]:
+            found = [span.problem.keep_unless_pinned()] if len(span.segments) == 1 else []
+            return found + [drop_everything(span.problem, replays) for replays in (True, False)]
+
+        def choices_for(spans: list[Span]) -> Iterator[list[Choices]]:
+            if self._is_quick:
+                yield from map(simple, spans)
+                return
+            known = [fronts.earlier.nearest(task, span) for span in spans]
+            new = [span for span, own in zip(spans, known, strict=True) if own is None]
+            solutions = fronts.work.side_by_side(by_ilp, new)
+            for span, found in zip(spans, known, strict=True):
+                if found is None:
+                    found, nodes = simple(span) + next(solutions), len(span.problem.nodes)
+                    is_searched = len(span.segments) in (1, self.segments.count)
+                    if is_searched and nodes <= _MOST_NODES_IN_AN_ILP:
+                        found += local_search(span, found, trials // max(8, nodes), fronts.trials)
+                    fronts.solved.add(task, span, found)
+                yield found
 
         found = self._candidates("Solving blocks", self._short_kinds, choices_for)
         return found + self._mixes
@@ -127,7 +143,7 @@ class Candidates:
             return starts + [with_the_rest_on_the_host(span.problem, each) for each in starts]
 
         kinds = self._short_kinds + (self._block_kinds if self._prices_the_host else [])
-        return self._candidates("Sharing out the host", kinds, choices_for)
+        return self._candidates("Sharing out the host", kinds, partial(map, choices_for))
 
     @cached_property
     def _block_kinds(self) -> list[Kind]:
@@ -151,37 +167,53 @@ class Candidates:
         def choices_for(span: Span) -> list[Choices]:
             return nested_choices(span, self._fronts.trials, self._prices_the_host)
 
-        return self._candidates("Lowering the peak", kinds, choices_for)
+        return self._candidates("Lowering the peak", kinds, partial(map, choices_for))
 
     def _candidates(
-        self, task: str, kinds: list[Kind], choices_for: Callable[[Span], list[Choices]]
+        self,
+        task: str,
+        kinds: list[Kind],
+        choices_for: Callable[[list[Span]], Iterator[list[Choices]]],
     ) -> list[Candidate]:
-        def price(span: Span, exemplar: Span) -> Priced:
+        known, spans = self._fronts.priced, [span for span, _ in kinds]
+
+        def key_of(span: Span, exemplar: Span) -> Hashable:
             forms = ((each.problem, each.segments, each.owners) for each in (span, exemplar))
-            key = task, self._prices_the_host, *forms
-            if (priced := self._fronts.priced.get(key)) is None:
+            return task, self._prices_the_host, *forms
+
+        pairs = list(zip(spans, exemplars(spans), strict=True))
+        new = {key_of(own, own): own for own, exemplar in pairs if own is exemplar}
+        solutions = choices_for([span for key, span in new.items() if key not in known])
+
+        def price(span: Span, exemplar: Span) -> Priced:
+            if (priced := known.get(key := key_of(span, exemplar))) is None:
                 if exemplar is span:
-                    found = choices_for(span)
+                    found = next(solutions)
                 else:
                     found = [choices for choices, *_ in price(exemplar, exemplar)]
                 outcomes = {c: simulate(span.problem, c) for c in dict.fromkeys(found)}
-                priced = [(c, o.profile(), o.seconds, o.host_bytes) for c, o in outcomes.items()]
-                self._fronts.priced[key] = priced
+                priced = [
+                    (c, o.profile(), o.seconds, o.host_bytes, len(o.taped))
+                    for c, o in outcomes.items()
+                ]
+                known[key] = priced
             return priced
 
-        candidates, alike = [], exemplars(span for span, _ in kinds)
+        candidates = []
         for done, (span, places) in enumerate(kinds):
             self._progress(task, done, len(kinds))
-            priced = price(span, next(alike))
-            profiles = np.stack([profile for _, profile, _, _ in priced])
+            priced = price(*pairs[done])
+            profiles = np.stack([profile for _, profile, *_ in priced])
             holds = (self.segments.graphs * profiles[:, span.turn]).tolist()
             for first, end, own, fixed, _ in places:
                 nodes = [self._nodes[number] for number in own]
                 peaks = (profiles + fixed).max(1).tolist()
                 candidates += undominated(
                     [
-                        Candidate(1 + first, 1 + end, held, peak, seconds, nodes, choices, host)
-                        for (choices, _, seconds, host), held, peak in zip(
+                        Candidate(
+                            1 + first, 1 + end, held, peak, seconds, nodes, choices, host, (), ops
+                        )
+                        for (choices, _, seconds, host, ops), held, peak in zip(
                             priced, holds, peaks, strict=True
                         )
                     ]

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 
@@ -11,6 +13,7 @@ from ..lower import SearchSpace
 from ..lower.problem import Lowered
 from ..simulate import Solution, evaluate
 from .candidates import ParetoCache
+from .similar_spans import SolvedSpans
 from .solver import ABOUT_AS_FAST, Solver
 
 _LONG_STEP, _NEARLY = 5000, 1.1
@@ -30,6 +33,13 @@ class Search:
         search = Search(space, 0, self._progress)
         search._fronts = self._fronts
         return search
+
+    @contextmanager
+    def sharing(self, solved: SolvedSpans) -> Iterator[None]:
+        """Start from what was solved for the same step at other sizes, and add to it."""
+        self._fronts.earlier = solved
+        yield
+        solved.update(self._fronts.solved)
 
     @cached_property
     def baseline(self) -> Solution:

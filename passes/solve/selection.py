@@ -31,6 +31,8 @@ class Candidate(NamedTuple):
     choices: Choices = ()
     host_bytes: int = 0
     moved: tuple[int, ...] = ()
+    records: int = 0
+    """How many ops it puts on the tape."""
 
 
 class Selection(NamedTuple):
@@ -97,6 +99,9 @@ def select(
     bound = _priced_bound(candidates, turn_bytes, budget, host_budget)
     if len(room) <= _SHALLOW:
         bound = max(bound, _sweep(candidates, times, room, budget, optimistic=True)[1])
+    hinted, best = sum(times[n] for n in hint), [candidates[n] for n in sorted(hint)]
+    if hinted - bound <= _GOOD_ENOUGH * hinted:
+        return Selection(best, min(bound, hinted) / 1e9)
     segments = len(room) - 1
 
     model = cp_model.CpModel()
@@ -114,14 +119,14 @@ def select(
     ones = [1] * len(candidates)
     holds, peaks = [o.held for o in candidates], [o.peak for o in candidates]
     held: LinearExpr | int = 0
-    hinted = 0
+    level = 0
     for segment in range(segments + 1):
         flow = total(starting[segment], ones) - total(ending[segment], ones)
         model.add(flow == (segment == 0) - (segment == segments))
         before, held = held, model.new_int_var(0, budget, "")
         model.add(held == before + total(ending[segment], holds))
-        hinted += sum(holds[number] for number in ending[segment] if number in hint)
-        model.add_hint(held, hinted)
+        level += sum(holds[number] for number in ending[segment] if number in hint)
+        model.add_hint(held, level)
         model.add(
             held + (total(starting[segment], peaks) if segment < segments else turn_bytes) <= budget
         )
@@ -129,14 +134,11 @@ def select(
         model.add(
             total(list(range(len(candidates))), [o.host_bytes for o in candidates]) <= host_budget
         )
-    hinted = sum(times[number] for number in hint)
-    bound = min(bound, hinted)
     time = model.new_int_var(bound, hinted, "")
     model.add(time == total(list(range(len(candidates))), times))
     model.add_hint(time, hinted)
     model.minimize(time)
 
-    best = [candidates[number] for number in sorted(hint)]
     solver = work.solve(model, most_work, _GOOD_ENOUGH, presolve=False)
     if solver is None:
         return Selection(best, bound / 1e9)

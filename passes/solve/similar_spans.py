@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from ..ir.actions import Choices
 from .segments import Span
 
 _MOST_RATIO = 1.15
@@ -23,6 +24,33 @@ def exemplars(spans: Iterable[Span]) -> Iterator[Span]:
         else:
             family.append((span, own))
             yield span
+
+
+class SolvedSpans:
+    """The good choices for spans of a step. They serve the same step at other sizes too."""
+
+    def __init__(self) -> None:
+        self._families: dict[Hashable, list[tuple[NDArray[np.float64], list[Choices]]]] = {}
+
+    def add(self, task: Hashable, span: Span, choices: list[Choices]) -> None:
+        key, shares = _proportions(span)
+        self._families.setdefault((task, key), []).append((shares, choices))
+
+    def update(self, other: "SolvedSpans") -> None:
+        self._families |= other._families  # noqa: SLF001
+
+    def nearest(self, task: Hashable, span: Span) -> list[Choices] | None:
+        key, shares = _proportions(span)
+        family = self._families.get((task, key), ())
+        return min(family, key=lambda own: np.abs(own[0] - shares).sum(), default=(0, None))[1]
+
+
+def _proportions(span: Span) -> tuple[Hashable, NDArray[np.float64]]:
+    """What sets it apart at any size, and the logarithms of its amounts against their mean."""
+    amounts = _amounts(span)
+    logarithms = np.log(amounts[amounts > 0])
+    mean = logarithms.sum() / max(1, len(logarithms))
+    return (_outline(span), (amounts > 0).tobytes()), logarithms - mean
 
 
 def _outline(span: Span) -> Hashable:

@@ -23,6 +23,23 @@ _ATTEMPTS = 5
 ABOUT_AS_FAST = 0.01
 """A plan may take this share of the step's time longer, if it then needs none of the host."""
 
+# So it may if it then records this share fewer ops, and that adds at most this share to its cost.
+_FEWER, _MOST_FOR_FEWER, _MANY_RECORDS = 1 / 3, 0.2, 32
+
+
+class Price(NamedTuple):
+    """In seconds, for what a step does not wait for."""
+
+    byte: float = 0.0
+    """Of the host's memory."""
+    record: float = 0.0
+
+    def of(self, candidate: Candidate) -> float:
+        return self.byte * candidate.host_bytes + self.record * candidate.records
+
+
+_FREE = Price()
+
 
 class _Chain(NamedTuple):
     """The candidates for one forward."""
@@ -69,18 +86,18 @@ class Solver:
         nests = budget < floor + _NEAR_THE_FLOOR * (self.baseline.peak - floor)
         floor = self._floor(nests)
         # The chain's sums are close but not exact, so steer by the simulator's error.
-        fitting: list[Solution] = []
+        fitting: list[tuple[Solution, int]] = []
         tried: set[int] = set()
-        target, price = max(budget, floor), 0.0
+        target, price = max(budget, floor), Price()
         while target not in tried and len(tried) < _ATTEMPTS:
             tried.add(target)
             solution, modelled = self._pick(nests, target, price)
-            if solution.host_bytes and not price:
-                price = ABOUT_AS_FAST * self._lowered.step_seconds / solution.host_bytes
+            if solution.host_bytes and not price.byte:
+                price = Price(ABOUT_AS_FAST * self._lowered.step_seconds / solution.host_bytes)
                 solution, modelled = self._pick(nests, target, price)
             error = solution.peak - modelled
             if solution.peak <= budget:
-                fitting.append(solution)
+                fitting.append((solution, target))
                 if error > -budget // 500 or self._fronts.picking.remaining <= 0:
                     break
                 target = max(floor, budget - error)
@@ -88,7 +105,24 @@ class Solver:
                 break
             else:
                 target = max(floor, min(budget - error, modelled - 1))
-        return min(fitting, key=lambda found: found.seconds) if fitting else self.lowest
+        if not fitting:
+            return self.lowest
+        best, target = min(fitting, key=lambda found: found[0].seconds)
+        return self._with_fewer_records(best, budget, nests, target, price)
+
+    def _with_fewer_records(
+        self, best: Solution, budget: int, nests: bool, target: int, price: Price
+    ) -> Solution:
+        """A plan also serves smaller batches, on which the host's time is all that it costs."""
+        records = len(best.outcome.taped)
+        spare = min(ABOUT_AS_FAST * self._lowered.step_seconds, _MOST_FOR_FEWER * best.seconds)
+        if records < _MANY_RECORDS or self._fronts.picking.remaining <= 0:
+            return best
+        each = ABOUT_AS_FAST * self._lowered.step_seconds / (_FEWER * records)
+        other, _ = self._pick(nests, target, price._replace(record=each))
+        is_lighter = len(other.outcome.taped) <= (1 - _FEWER) * records
+        is_as_good = other.peak <= budget and other.seconds <= best.seconds + spare
+        return other if is_lighter and is_as_good and other.host_bytes <= best.host_bytes else best
 
     @cached_property
     def lowest(self) -> Solution:
@@ -123,8 +157,8 @@ class Solver:
     def _floor(self, nests: bool) -> int:
         return self._chains(nests)[0].floor
 
-    def _pick(self, nests: bool, target: int, price: float = 0.0) -> tuple[Solution, int]:
-        """Also returns its peak by the chains' sums. `price` is for a byte of the host."""
+    def _pick(self, nests: bool, target: int, price: Price = _FREE) -> tuple[Solution, int]:
+        """Also returns its peak by the chains' sums."""
         limit, host_budget = self._most_on_the_host, self._host_budget
         least = min(candidate.host_bytes for candidate in self._lasting)
         for attempt in range(_ATTEMPTS + 1):
@@ -137,7 +171,7 @@ class Solver:
         return solution, modelled
 
     def _pick_within(
-        self, nests: bool, target: int, price: float, host_budget: int | None
+        self, nests: bool, target: int, price: Price, host_budget: int | None
     ) -> tuple[Solution, int, int]:
         """Last comes what it takes of the host, by the chains' sums."""
         self._progress("Choosing", 0, 1)
@@ -178,10 +212,10 @@ class Solver:
         return solution, modelled, counted
 
 
-def _priced(candidates: list[Candidate], price: float) -> list[Candidate]:
-    if not price:
+def _priced(candidates: list[Candidate], price: Price) -> list[Candidate]:
+    if price == _FREE:
         return candidates
-    return [each._replace(seconds=each.seconds + price * each.host_bytes) for each in candidates]
+    return [each._replace(seconds=each.seconds + price.of(each)) for each in candidates]
 
 
 def _lasting_candidates(lowered: Lowered) -> list[Candidate]:

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from passes.ir import PathLike
 from passes.ir.actions import Resources
 from passes.ir.errors import PlannerError, StateLeak, StepFailed
 from passes.ir.units import format_bytes, format_rounded_up
+from passes.patches import collector_paused
 from passes.rewrite import new_runner
 from passes.runtime.coverage import IS_COVERED
 from passes.runtime.monitor import Monitor
@@ -40,7 +42,7 @@ from .function_module import Models, Unlisted, watching_for_others
 from .plan_cache import MANY_PLANNINGS, CachedPlan, Fits, PlanCache
 from .planning import Planning
 from .plans import MOST_PLANS, Plans
-from .signature import Arguments, describe, enlarged
+from .signature import Arguments, Signature, describe, enlarged
 from .surroundings import Surroundings
 
 _NO_WAY_OUT = "It runs with the least peak already. Use a smaller batch, or raise the budget."
@@ -190,17 +192,21 @@ class Budgeted:
             self._warner.warn("over", over_budget(record, _NO_WAY_OUT))
         cache, fits = self._plans.cache_for(call.signature), self._fits(call)
         entry = cache.fastest(call.signature, fits)
-        if entry is None or cache.deserves_a_closer_plan(call.signature, fits):
+        # The compiler would remember a made-up shape, and choose other graphs for real ones.
+        closer = entry and cache.closer_target(call.signature, entry, fits, not self._is_compiled)
+        if entry is None or closer:
             root = self._models.root
-            with loop.while_planning(), watching_for_others(root, self._models.passing):
-                planned = failing_together(
-                    None if self.planning.has_begun else root,
-                    lambda: self._plan(cache, call, arguments, loop),
-                )
-            gc.collect()  # Cycles in the trace hold the batch that it ran on.
-            self._keep(cache, planned)
+            plan = partial(self._plan, cache, call, arguments, loop)
+            if entry and closer:
+                plan = partial(self._plan_closer, cache, call, arguments, loop, closer, entry)
+            with collector_paused:
+                with loop.while_planning(), watching_for_others(root, self._models.passing):
+                    planned = failing_together(None if self.planning.has_begun else root, plan)
+                gc.collect(0)  # Cycles in the trace hold the batch that it ran on.
+            if planned is not entry:
+                self._keep(cache, planned)
             entry = cache.fastest(call.signature, fits) or planned
-        cache.note(call.signature)
+        cache.note(call.signature, entry)
         self._plans.use(entry)
         return entry, call
 
@@ -220,23 +226,12 @@ class Budgeted:
     def _plan(self, cache: PlanCache, call: Call, arguments: Arguments, loop: Loop) -> CachedPlan:
         signature, fits, planning = call.signature, self._fits(call), self.planning
         is_record = cache.is_record(signature)
-        is_enlarged = planning.has_begun and (
+        is_enlarged = (planning.has_begun and not self._is_compiled) and (
             not (planning.is_relative and is_record) or cache.plannings >= MANY_PLANNINGS
         )
-        # The compiler would remember a made-up shape, and choose other graphs for real ones.
-        is_enlarged = is_enlarged and not self._is_compiled
-        for target in cache.targets(signature, fits) if is_enlarged else ():
-            try:
-                with enlarged(arguments, target.sizes) as (larger, beside):
-                    made_up = call._replace(signature=target)
-                    entry = self._plan_one(made_up, larger, loop, is_record, beside)
-                if fits(entry):
-                    return entry
-            except StateLeak:
-                raise
-            except (PlannerError, torch.OutOfMemoryError):  # Such as a length past the model's.
-                pass
-            cache.failed.append(target.sizes)
+        for target in cache.targets(signature, planning.budget_bytes) if is_enlarged else ():
+            if entry := self._plan_for(target, cache, call, arguments, loop, is_record):
+                return entry
         try:
             entry = self._plan_one(call, arguments, loop, True, None)
         except PlannerError as error:
@@ -248,6 +243,42 @@ class Budgeted:
             warn(_why_nothing_fits(entry.plan, call.around))
         return entry
 
+    def _plan_closer(
+        self,
+        cache: PlanCache,
+        call: Call,
+        arguments: Arguments,
+        loop: Loop,
+        target: Signature,
+        covering: CachedPlan,
+    ) -> CachedPlan:
+        return self._plan_for(target, cache, call, arguments, loop, False, covering) or covering
+
+    def _plan_for(
+        self,
+        target: Signature,
+        cache: PlanCache,
+        call: Call,
+        arguments: Arguments,
+        loop: Loop,
+        sets_the_budget: bool,
+        covering: CachedPlan | None = None,
+    ) -> CachedPlan | None:
+        """With the call enlarged to the target. None if that fails, or does not fit."""
+        try:
+            with enlarged(arguments, target.sizes) as (larger, beside):
+                made_up = None if target == call.signature else beside
+                own = call._replace(signature=target)
+                entry = self._plan_one(own, larger, loop, sets_the_budget, made_up, covering)
+            if self._fits(call)(entry):
+                return entry
+        except StateLeak:
+            raise
+        except (PlannerError, torch.OutOfMemoryError):  # Such as a length past the model's.
+            pass
+        cache.failed.append(target.sizes)
+        return None
+
     def _plan_one(
         self,
         call: Call,
@@ -255,6 +286,7 @@ class Budgeted:
         loop: Loop,
         sets_the_budget: bool,
         beside_bytes: int | None,
+        covering: CachedPlan | None = None,
     ) -> CachedPlan:
         """`beside_bytes` is None for a real call."""
         root, options, signature = self._models.root, self._options_in(loop), call.signature
@@ -275,7 +307,7 @@ class Budgeted:
             retains_graph=signature.retains_graph,
         )
         return self.planning.entry(
-            signature, workload, options, call.around, sets_the_budget, bool(loop.models)
+            signature, workload, options, call.around, sets_the_budget, bool(loop.models), covering
         )
 
     def _keep(self, cache: PlanCache, entry: CachedPlan) -> None:

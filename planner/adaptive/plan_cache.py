@@ -4,7 +4,7 @@ A plan covers the calls that are no larger in any dimension than the one it was 
 """
 
 import operator
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -13,15 +13,20 @@ from passes.lower import SearchSpace
 from passes.runtime.runner import Runner
 
 from ..plan import Plan
+from .costs import Cost
 from .signature import Signature, Sizes, volume
 from .surroundings import Needs, Surroundings
 
-# After each such number of plannings, a plan may be twice as much too large for its batch.
-_PLANNINGS_PER_DOUBLING, _MOST_REFINEMENTS = 12, 36
+_MOST_REFINEMENTS = 36
 # From here on, a batch that no plan covers is planned together with all before it.
 MANY_PLANNINGS = 16
 # A shape that makes up this much of the latest calls gets a plan of its own.
 _FREQUENT, _RECENT = 24, 64
+# A call that no plan covers is planned with room to grow, unless that would leave more than this
+# part of its activations to save.
+_MOST_TO_SAVE = 0.8
+# A closer plan waits for a call from which it would gain this part of what the best one would.
+_NEARLY_BEST = 0.8
 
 
 @dataclass(eq=False)
@@ -33,6 +38,7 @@ class CachedPlan:
     needs: Needs
     around: Surroundings
     """Those that it was made for."""
+    cost: Cost
     size: GraphSize
     """Of the largest step that it is known to serve."""
     reserve: int = 0
@@ -71,6 +77,14 @@ class CachedPlan:
 
     def fits(self, around: Surroundings, budget_bytes: int) -> bool:
         return self.peak_in(around) <= budget_bytes
+
+    def share_of(self, sizes: Sizes) -> float:
+        return volume(sizes) / max(1, volume(self.call.sizes))
+
+    def wastes(self, call: Sizes, closer: Sizes) -> float:
+        """The seconds that a plan for the `closer` sizes would spare this call."""
+        gain = self.cost.gain(self.share_of(closer), self.plan.budget_bytes)
+        return gain * self.cost.added_seconds(self.share_of(call))
 
     @property
     def is_free(self) -> bool:
@@ -115,11 +129,14 @@ class PlanCache:
         self.failed: deque[Sizes] = deque(maxlen=_RECENT)
         """Enlarged calls that could not be traced, or did not fit."""
         self._high = first.sizes
-        self._recent: deque[Sizes] = deque(maxlen=_RECENT)
+        self._recent: deque[Signature] = deque(maxlen=_RECENT)
+        self.wasted_seconds = 0.0
+        """By plans that were made for larger calls, less what closer plans have cost."""
 
-    def note(self, call: Signature) -> None:
+    def note(self, call: Signature, entry: CachedPlan) -> None:
         self._high = _each(max, self._high, call.sizes)
-        self._recent.append(call.sizes)
+        self._recent.append(replace(call, kind=None))  # That is the same, and slow to compare.
+        self.wasted_seconds += 0 if entry.is_free else entry.wastes(call.sizes, self._closest(call))
 
     def add(self, entry: CachedPlan) -> None:
         self.entries.append(entry)
@@ -139,15 +156,43 @@ class PlanCache:
         smaller = (entry for entry in over if _covers(call, entry.call) and not fits(entry))
         return max(smaller, key=lambda entry: volume(entry.call.sizes), default=None)
 
-    def deserves_a_closer_plan(self, call: Signature, fits: Fits) -> bool:
-        covering = self._covering(call, fits)
-        if not covering or self.plannings >= _MOST_REFINEMENTS or any(e.is_free for e in covering):
-            return False
-        closest = min(volume(entry.call.sizes) for entry in covering)
-        if self._recent.count(call.sizes) >= _FREQUENT:
-            return closest > volume(call.sizes)
-        slack = 1 << self.plannings // _PLANNINGS_PER_DOUBLING
-        return closest > slack * volume(self._bucket(call.sizes))
+    def closer_target(
+        self, call: Signature, entry: CachedPlan, fits: Fits, may_enlarge: bool
+    ) -> Signature | None:
+        """What to plan for now, once the time that was wasted would have paid for that.
+
+        `entry` is the plan that serves this call.
+        """
+        seconds = entry.cost.planning_seconds
+        if self.wasted_seconds < seconds or self.plannings >= _MOST_REFINEMENTS or entry.is_free:
+            return None
+        kind, call = call.kind, replace(call, kind=None)
+        recent = Counter((*self._recent, call))
+        served = [(own, n, e) for own, n in recent.items() if (e := self.fastest(own, fits))]
+        targets = {replace(own, sizes=self._closest(own)) for own in recent if may_enlarge}
+        gains = {
+            target: sum(
+                count * used.wastes(own.sizes, target.sizes)
+                for own, count, used in served
+                if _covers(target, own)
+            )
+            for target in sorted(targets or recent, key=lambda each: (each.sizes, each.padded))
+            if not self._has_failed(target.sizes)
+        }
+        own = (t for t in gains if t == (replace(call, sizes=t.sizes) if may_enlarge else call))
+        best = max((t for t in own if _covers(t, call)), key=gains.__getitem__, default=None)
+        if best and gains[best] > _NEARLY_BEST * max(gains.values()):
+            self.wasted_seconds -= seconds
+            return replace(best, kind=kind)
+        self.wasted_seconds *= 0.98  # Or it would ask in every call, where no plan would gain.
+        return None
+
+    def _closest(self, call: Signature) -> Sizes:
+        is_frequent = sum(own.sizes == call.sizes for own in self._recent) >= _FREQUENT
+        return call.sizes if is_frequent else self._bucket(call.sizes)
+
+    def _has_failed(self, sizes: Sizes) -> bool:
+        return any(is_within(bad, sizes) for bad in self.failed)
 
     def _bucket(self, sizes: Sizes, digits: int = 3) -> Sizes:
         """Only a new record goes past the largest size so far, so what never varies stays."""
@@ -161,13 +206,16 @@ class PlanCache:
     def is_record(self, call: Signature) -> bool:
         return not is_within(call.sizes, self._high)
 
-    def targets(self, call: Signature, fits: Fits) -> Iterator[Signature]:
-        """Larger calls to try before this one itself, which has not been noted yet."""
-        if self._recent.count(call.sizes) >= _FREQUENT:
-            return
-        wanted = [self._bucket(call.sizes)]
-        if self.plannings >= MANY_PLANNINGS and not self._covering(call, fits):
-            wanted.insert(0, _each(max, self._bucket(call.sizes, 1), self._high))
+    def targets(self, call: Signature, budget_bytes: int) -> Iterator[Signature]:
+        """Larger calls to try before this one itself, which no plan serves."""
+        wanted = [self._closest(call)]
+        if wanted[0] != call.sizes or self.is_record(call):
+            largest = max(self.entries, key=lambda each: volume(each.call.sizes), default=None)
+            roomy = _each(max, self._bucket(call.sizes, 1), self._high)
+            share = largest.share_of(roomy) if largest else 0
+            is_likely = largest and largest.cost.part_to_save(share, budget_bytes) <= _MOST_TO_SAVE
+            if is_likely or self.plannings >= MANY_PLANNINGS:
+                wanted.insert(0, roomy)
         for sizes in dict.fromkeys(wanted):
-            if sizes != call.sizes and not any(is_within(bad, sizes) for bad in self.failed):
+            if sizes != call.sizes and not self._has_failed(sizes):
                 yield replace(call, sizes=sizes)

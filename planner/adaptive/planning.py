@@ -8,12 +8,14 @@ from passes.actions.states.nodes import OFFLOADED
 from passes.ir.graph import GraphSize
 from passes.simulate import Solution
 from passes.simulate.levels import levels_at_blocks
+from passes.solve.similar_spans import SolvedSpans
 from passes.step.workload import Workload
 
 from ..analysis import Analysis
 from ..budget import Budget
 from ..hardware import Room
 from ..options import Options
+from .costs import cost_of
 from .plan_cache import CachedPlan, rounded_up
 from .signature import Signature
 from .surroundings import GUESSED_GRAPHS, Surroundings, in_surroundings, needs_of
@@ -32,7 +34,7 @@ class Planning:
         self._room: Room | None = None
         """As it was before the first step, which fills and fragments the device."""
         self._others = 0
-        self._is_unsynced = False
+        self._is_unsynced, self._solved = False, SolvedSpans()
         self.offloaded: frozenset[str] = frozenset()
         """Offloaded states stay so, since moving them for each batch would not pay."""
 
@@ -61,14 +63,27 @@ class Planning:
         around: Surroundings,
         sets_the_budget: bool,
         knows_the_loop: bool,
+        covering: CachedPlan | None,
     ) -> CachedPlan:
-        """Only the first raises `BudgetError`."""
+        """Only the first raises `BudgetError`. `covering` is a plan that fits this call too."""
         units = workload.parallelism.units
         self._is_unsynced |= any(not unit.syncs for unit in units)
         if self._is_unsynced:  # Accumulation switches it back on for each last micro-batch.
             units = tuple(replace(unit, syncs=False) for unit in units)
             workload = replace(workload, parallelism=replace(workload.parallelism, units=units))
-        analysis = Analysis(workload, options)
+        analysis = Analysis(workload, options, covering.space if covering else None)
+        with analysis.search.sharing(self._solved):
+            return self._solve(call, analysis, options, around, sets_the_budget, knows_the_loop)
+
+    def _solve(
+        self,
+        call: Signature,
+        analysis: Analysis,
+        options: Options,
+        around: Surroundings,
+        sets_the_budget: bool,
+        knows_the_loop: bool,
+    ) -> CachedPlan:
         if self._room is None:
             solution, self.budget_bytes = analysis.solution_for(self.first_budget(analysis))
             self._room = analysis.room
@@ -144,6 +159,7 @@ class Planning:
             space,
             needs,
             around,
+            cost=cost_of(solution, analysis.search.baseline, space),
             size=GraphSize(*plan.layout.graph_size),
             reserve=max(0, min(reserve, self.budget_bytes - solution.peak)),
             own_space=analysis.search.space_for(plan),

@@ -12,12 +12,16 @@ from passes.sandbox.rng import PrivateRngMode, private_rng
 
 # If this many examples from all over a dataset have one size, the rest are not loaded.
 _SPOT_CHECKS = 1024
+_FEW = 256
 
 Sizes = dict[tuple[Any, ...], int]
 
 
-def largest_batch(loader: object) -> Any:
-    """None if the loader's examples cannot be looked up, or its batches have no fixed length."""
+def largest_batch(loader: object, is_thorough: bool = True) -> Any:
+    """None if the loader's examples cannot be looked up, or its batches have no fixed length.
+
+    Unless it `is_thorough`, it goes by a few examples.
+    """
     if not isinstance(loader, DataLoader):
         return None
     dataset, collate = loader.dataset, loader.collate_fn
@@ -28,18 +32,19 @@ def largest_batch(loader: object) -> Any:
         return None
     # Augmentations and masking draw random numbers, perhaps from generators of their own.
     with state_restored((collate, dataset), private_rng(device_at("cpu"))), PrivateRngMode():
-        choices = _fullest_rows(_measure(dataset), min(rows, len(dataset)))
+        choices = _fullest_rows(_measure(dataset, is_thorough), min(rows, len(dataset)))
         batches = (collate([dataset[index] for index in choice]) for choice in choices)
         return max(batches, key=count_elements)
 
 
-def _measure(dataset: Any) -> dict[int, Sizes]:
+def _measure(dataset: Any, is_thorough: bool) -> dict[int, Sizes]:
     def measured(stride: int) -> dict[int, Sizes]:
         return {index: dict(_sizes(dataset[index])) for index in range(0, len(dataset), stride)}
 
-    stride = -(-len(dataset) // _SPOT_CHECKS)
+    stride = -(-len(dataset) // (_SPOT_CHECKS if is_thorough else _FEW))
     sizes = measured(stride)
-    return sizes if stride == 1 or all(s == sizes[0] for s in sizes.values()) else measured(1)
+    is_enough = stride == 1 or not is_thorough or all(s == sizes[0] for s in sizes.values())
+    return sizes if is_enough else measured(1)
 
 
 def _sizes(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], int]]:

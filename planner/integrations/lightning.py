@@ -80,8 +80,8 @@ class _Hooks:
         self._undo.close()
         training_step = module.training_step
 
-        def largest(given: Any) -> Any:
-            found = largest_batch(trainer.train_dataloader) if given is None else given
+        def largest(given: Any, is_thorough: bool) -> Any:
+            found = largest_batch(trainer.train_dataloader, is_thorough) if given is None else given
             if found is None:
                 return None
             found = module.on_before_batch_transfer(

@@ -11,7 +11,7 @@ from passes.actions.states.waiting import loaded_to_the_host
 from passes.devices import device_of
 from passes.devices.host_memory import why_no_host_memory
 from passes.introspect.tensors import find_tensors
-from passes.ir.errors import StepFailed
+from passes.ir.errors import BudgetError, StepFailed
 from passes.sandbox import state_restored
 from passes.sandbox.rng import PrivateRngMode, private_rng
 
@@ -73,21 +73,30 @@ class StepPlanner(Budgeted):
         planning.budget_bytes = phases.budget_bytes
 
     def step(
-        self, function: Callable[[Any], Any], batch: Any, loop: Loop, largest: Callable[[Any], Any]
+        self,
+        function: Callable[[Any], Any],
+        batch: Any,
+        loop: Loop,
+        largest: Callable[[Any, bool], Any],
     ) -> Any:
         """`largest` makes a batch of the user's sample or, given None, looks for one in the data.
 
-        Only a share, or the least, needs that: it says what the budget is a share of.
+        That batch is planned first, so that training need not stop for it. A share, or the least,
+        also refers to it, so then `largest` is told to look at every example.
         """
-        wants_one = self._sample_input is not None or self.planning.is_relative
-        if wants_one and not self.planning.has_begun:
+        if not self.planning.has_begun:
+            is_given, is_relative = self._sample_input is not None, self.planning.is_relative
             with (
                 state_restored(function, private_rng(device_of(find_tensors(batch)))),
                 PrivateRngMode(),
             ):  # It may draw.
-                sample = largest(self._sample_input)
+                sample = largest(self._sample_input, is_relative)
             if sample is not None:
-                with suppress(StepFailed) if self._sample_input is None else nullcontext():
+                # A batch that may never come is no reason to refuse a budget in bytes.
+                excused = (
+                    () if is_given else (StepFailed,) if is_relative else (StepFailed, BudgetError)
+                )
+                with suppress(*excused):
                     self.plan_ahead(function, ((sample,), {}), loop)
             del sample
         return self(function, ((batch,), {}), loop)

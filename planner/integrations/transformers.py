@@ -46,9 +46,9 @@ def attach(trainer: Any, planner: StepPlanner) -> StepPlanner:
     settings = trainer.args
     generates = hasattr(settings, "max_completion_length")
 
-    def largest(given: Any) -> Any:
+    def largest(given: Any, is_thorough: bool) -> Any:
         if given is None and not generates:  # Prompts are not what the loss gets.
-            given = largest_batch(trainer.callback_handler.train_dataloader)
+            given = largest_batch(trainer.callback_handler.train_dataloader, is_thorough)
         return on_device(given, settings.device)
 
     def held() -> Held:

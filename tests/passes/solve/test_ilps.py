@@ -193,3 +193,19 @@ def test_only_spans_of_one_outline_and_of_near_sizes_share_a_menu():
     spans = [span(1024), span(1056), span(2048), span(1024, nn.Tanh), span(2080)]
     found = [list(map(id, spans)).index(id(each)) for each in similar_spans.exemplars(spans)]
     assert found == [0, 0, 2, 3, 2]
+
+
+@pytest.mark.slow
+def test_a_plan_records_far_fewer_ops_where_that_costs_little(monkeypatch):
+    def plan():
+        with torch.device("meta"):
+            job = models.llama(layers=16, use_cache=False)
+        ids = torch.zeros(64, 512, dtype=torch.long)
+        job.batch = {"input_ids": ids, "labels": ids}
+        found = job.plan("70%", time_limit=10)
+        return sum(d.action != "keep" for d in found.decisions), found.predicted_overhead
+
+    records, overhead = plan()
+    monkeypatch.setattr("passes.solve.solver._MANY_RECORDS", 10**6)
+    fastest = plan()
+    assert records <= 2 / 3 * fastest[0] and overhead <= fastest[1] + 0.01

@@ -82,26 +82,47 @@ def test_several_models_forwards_optimizers_and_loose_parameters():
 
 
 @pytest.mark.slow
-def test_short_batches_run_unplanned_and_similar_ones_share_a_plan(tmp_path):
+def test_short_batches_run_unplanned_and_similar_ones_share_a_plan(tmp_path, quick_to_plan):
     used = []
 
     def story(within):
         model = net()
         optimizer = AdamW(model.parameters())
         loss_of = within(optimizer=optimizer)(lambda x: mean_square(model(x)))
-        for count in (100, 2000, 1300, 1900, 90, 1400, 2048):
+        for count in (100, 2000, 1300, 1300, 1900, 90, 1400, 2048):
             update(loss_of(rows(count)), optimizer)
             used.append(getattr(loss_of, "plan", None))
         return loss_of, model
 
     loss_of = holds(story, 0.5)
     small, medium, large = loss_of.plans
-    assert used[7:] == [small, large, medium, large, small, medium, large]
+    assert used[8:] == [small, large, large, medium, large, small, medium, large]
     assert 0 == small.predicted_overhead < medium.predicted_overhead < large.predicted_overhead
     medium.save(tmp_path / "plan.yaml")
     loss_of.report(tmp_path / "plan.html", medium)
     assert Plan.load(tmp_path / "plan.yaml") == medium
     assert "1536x16" in (tmp_path / "plan.html").read_text()
+
+
+def test_a_short_run_does_not_stop_for_a_closer_plan():
+    model = net()
+    optimizer = AdamW(model.parameters())
+    loss_of = within("50%", optimizer=optimizer)(lambda x: mean_square(model(x)))
+    for count in (2048, 100, 1300, 90, 700):
+        update(loss_of(rows(count)), optimizer)
+    assert len(loss_of.plans) == 1
+
+
+def test_a_closer_plan_starts_from_the_choices_of_the_first(quick_to_plan, monkeypatch):
+    model = net()
+    optimizer = AdamW(model.parameters())
+    loss_of = within("50%", optimizer=optimizer)(lambda x: mean_square(model(x)))
+    update(loss_of(rows(2048)), optimizer)
+    monkeypatch.setattr("passes.solve.candidates.pareto_front", None)
+    for _ in range(2):
+        update(loss_of(rows(1400)), optimizer)
+    closer, first = loss_of.plans
+    assert 0 < closer.predicted_overhead < first.predicted_overhead
 
 
 def test_the_output_of_a_larger_step_counts_in_the_next():
@@ -275,12 +296,14 @@ def test_ranks_with_batches_of_other_lengths_plan_apart(on_two_ranks):
 
 
 @pytest.mark.slow
-def test_a_short_batch_runs_its_own_plan_though_fixed_costs_are_a_larger_share_of_it(tmp_path):
+def test_a_short_batch_runs_its_own_plan_though_fixed_costs_are_a_larger_share_of_it(
+    tmp_path, quick_to_plan
+):
     model = nn.Sequential(nn.Linear(16, 256), *(nn.Linear(256, 256) for _ in range(8)))
     optimizer = AdamW(model.parameters())
     options = {"offload_states": True, "offload_dir": tmp_path}
     loss_of = within("min", optimizer=optimizer, **options)(lambda x: mean_square(model(x)))
-    for count in (1024, 16):
+    for count in (1024, 16, 16):
         update(loss_of(rows(count)), optimizer)
     short, long = loss_of.plans
     assert short.predicted_overhead > long.predicted_overhead

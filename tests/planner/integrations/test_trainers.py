@@ -165,8 +165,24 @@ def test_trainer_on_a_stream_has_a_plan_for_each_length(tmp_path):
     trainer = trainer_for(tmp_path, data=Stream(), max_steps=4)
     planner = plan_trainer(trainer, plain.peak * 6 // 10)
     run = run_trainer(trainer)
-    assert_holds(planner.plan, run, plain)
+    assert_holds(planner.plan, run, plain, accuracy=1.2)  # It has room for longer texts.
     assert planner.plans[0].predicted_overhead == 0 < planner.plan.predicted_overhead
+
+
+def test_trainer_plans_for_its_longest_texts_in_the_first_step(tmp_path):
+    plain, trainer = run_trainer(trainer_for(tmp_path)), trainer_for(tmp_path)
+    planner = plan_trainer(trainer, plain.peak * 6 // 10)
+    run = run_trainer(trainer)
+    assert_holds(planner.plan, run, plain)
+    assert len(planner.plans) == 1
+
+
+def test_a_text_that_never_comes_does_not_get_a_budget_refused(tmp_path):
+    plain = run_trainer(trainer_for(tmp_path, max_steps=1))
+    plan_trainer(trainer := trainer_for(tmp_path, max_steps=1), budget := int(1.3 * plain.peak))
+    run = run_trainer(trainer)
+    assert_same(run.results, plain.results)
+    assert run.peak <= budget
 
 
 def test_trainer_refuses_before_it_changes_anything(tmp_path):
