@@ -1,4 +1,4 @@
-"""Cheaper ways to the same bits, for two CPU kernels that spend most of their time elsewhere."""
+"""Cheaper ways to the same bits, for CPU kernels that spend most of their time elsewhere."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +9,19 @@ from torch import Tensor
 
 from cost_models.call import Call, TensorSpec
 
+from ..torch_compat.ops import kernel_of
+
 NAMES = frozenset({"native_batch_norm", "_safe_softmax"})
+
+_aten = torch.ops.aten
+TAKING_OUT: dict[Any, Callable[..., Tensor]] = {
+    kernel_of(op): getattr(torch, op.overloadpacket.__name__)
+    for op in (
+        *(_aten.add.Tensor, _aten.sub.Tensor, _aten.mul.Tensor, _aten.div.Tensor),
+        *(_aten.pow.Tensor_Scalar, _aten.tanh.default, _aten.exp.default, _aten.neg.default),
+    )
+}
+"""These can write over an operand, which is in the cache. A chain of them takes half as long."""
 
 
 def shortcut(op: Any, name: str, args: tuple[Any, ...], result: Any) -> Callable[..., Any]:

@@ -20,7 +20,7 @@ _SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "g
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_counted(kind: type) -> bool:
+def _is_counted(kind: Any) -> bool:
     return not kind.__name__.startswith(_OPTIONAL + VIEW_NODES)
 
 
@@ -33,7 +33,7 @@ def node_sizes(
     """
     sizes, unfolded = [], 0
     for node in nodes:
-        if _is_counted(kind := type(node)):
+        if _is_counted(kind := node.__class__):
             made = results_metadata(node)
             sizes.append(_nbytes(made[0]) if len(made) == 1 else sum(map(_nbytes, made)))
             if on_host and kind.__name__ == "ConvolutionBackward0":

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..devices.cpu_shortcuts import TAKING_OUT
 from ..introspect.checksums import checksum_of_elements
 from ..introspect.tensors import tensors_in
 from ..ir.errors import PlannerError
@@ -31,6 +32,8 @@ class _Replay:
         self._uses: dict[Value, int] = {}
         self._on_the_way: dict[Value, Data] = {}
         """Rebuilt on the way, and freed at their last use in this replay."""
+        self._spare: set[Value] = set()
+        """Rebuilt for one entry of this replay alone."""
 
     def run(self) -> None:
         if self._target.packed:
@@ -59,9 +62,12 @@ class _Replay:
         if kwargs:
             kwargs = dict(zip(kwargs, _bound(kwargs.values(), reads, inputs), strict=True))
         set_grad_enabled(entry.grad_enabled)
-        made = (
-            entry.draw.repeat(entry.op, args, kwargs) if entry.draw else entry.op(*args, **kwargs)
-        )
+        if entry.draw:
+            made = entry.draw.repeat(entry.op, args, kwargs)
+        elif self._spare and (out := self._spare_operand(entry, args)) is not None:
+            made = TAKING_OUT[entry.op](*args, **kwargs, out=out)
+        else:
+            made = entry.op(*args, **kwargs)
         results = (made,) if type(made) is Tensor else tensors_in([made])
         if on_rebuilt := self._target.tape.on_rebuilt:
             on_rebuilt(results)
@@ -74,6 +80,24 @@ class _Replay:
         for place, new in entry.overwrites:
             if new and (value := new()):
                 self._place(value, inputs[place])
+
+    def _spare_operand(self, entry: Entry, args: list[Any]) -> Tensor | None:
+        """One that nothing will read again, and that is laid out as the entry's result."""
+        spare = self._spare.intersection(entry.reads)
+        self._spare -= spare
+        result = entry.results[0]() if spare and entry.op in TAKING_OUT and entry.results else None
+        if not (result and self._stays(result)):  # Otherwise the entry may be played again.
+            return None
+        for value in (value for value in spare if value.view == result.view):
+            place = entry.reads.index(value)
+            pairs = zip(entry.args, args, strict=True)
+            own = [arg for item, arg in pairs if type(item) is Argument and item.read == place]
+            if all(arg is value.data for arg in own) and own[0].is_cpu:
+                return own[0]
+        return None
+
+    def _stays(self, value: Value) -> bool:
+        return value is self._target or (value.is_final and value.stage in (0, self._target.stage))
 
     def _inputs_of(self, entry: Entry) -> list[Data]:
         uses = self._uses
@@ -98,9 +122,11 @@ class _Replay:
     def _place(self, value: Value, data: Data) -> None:
         if value.data is not None:
             return
-        if value is self._target or (value.is_final and value.stage in (0, self._target.stage)):
+        if self._stays(value):
             if not self._graph_is_kept:
-                self._uses.pop(value, None)
+                is_wanted, is_over = self._uses.pop(value, 0), not value.tape.tracked
+                if is_wanted and is_over and value.readers == 1 and value.view and not value.saves:
+                    self._spare.add(value)
                 value.data, value.entry, value.packed = data, None, None
                 return
             if value.saves:  # The recipe stays too, and its last save lets go of the data.

@@ -223,6 +223,7 @@ class Tape:
         if not node:
             self._hold(value, storage, None if is_copied(tensor) else versioned_alias(tensor))
         else:
+            value.readers += 1
             self.pack(node, storage)
         return value
 

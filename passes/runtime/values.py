@@ -44,6 +44,8 @@ class Value:
     is_final = True
     saves = 0
     unpacks = 0
+    readers = 0
+    """How many entries start from it."""
 
     def __init__(
         self,

@@ -4,6 +4,7 @@ import os
 import random
 import warnings
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,11 +12,13 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from passes.devices.cpu_shortcuts import TAKING_OUT
 from planner import PlanWarning
-from tests.meter import Job, allocator_peak, assert_same, seed, train
+from tests.meter import Job, allocator_peak, assert_same, mean_square, seed, train
 from tests.models import mlp
 from tests.passes.actions.test_states import logits_job
 from tests.passes.trace.test_real_steps import Scan, custom_write, forward_mode
+from tests.rig import data, network, plan_for, run
 
 
 def outcome(build, budget, change, **options):
@@ -185,3 +188,29 @@ def test_sizing_up_a_forward_takes_no_memory():
     job = build()
     job.plan("100%").apply(job.model)
     assert allocator_peak(job.forward) <= allocator_peak(build().forward) + 64
+
+
+CHAINS = {
+    "a chain": lambda layer, h: ((2 * h + 1).neg() / 3 - h).exp(),
+    "read twice": lambda layer, h: ((g := h + 1) * 2 + g).exp(),
+    "with itself": lambda layer, h: ((g := h + 1) + g[:1]).exp(),
+    "saved too": lambda layer, h: ((g := h + 1).sin() + (g + 2)).exp(),
+}
+
+
+@pytest.mark.parametrize("retains_graph", [False, True])
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_replay_writes_only_over_what_nothing_reads_again(name, retains_graph, monkeypatch):
+    def step(model, number):
+        loss = mean_square(model(data(number)))
+        if retains_graph:
+            loss.backward(retain_graph=True)
+        loss.backward()
+        return loss
+
+    in_place = {op: mock.Mock(wraps=function) for op, function in TAKING_OUT.items()}
+    monkeypatch.setattr("passes.runtime.replay.TAKING_OUT", in_place)
+    model = network(CHAINS[name])
+    plan_for(model, "1GB", pin={"*": "checkpoint"}).apply(model)
+    assert_same(run(model, step, 2), run(network(CHAINS[name]), step, 2))
+    assert any(function.called for function in in_place.values())
