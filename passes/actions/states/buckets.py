@@ -31,15 +31,15 @@ _BUCKETS = 48
 
 
 def into_buckets(groups: Sequence[Sequence[Tensor]], count: int = _BUCKETS) -> list[list[Bucket]]:
-    """The buckets of each group. None is larger than the largest parameter, or a share of all."""
+    """The buckets of each group. Each is a single parameter, or at most a share of all."""
     sizes = [p.numel() * p.element_size() * p.requires_grad for group in groups for p in group]
-    most, remaining = max(*sizes, sum(sizes) // count, 0), iter(sizes)
+    most, remaining = sum(sizes) // count, iter(sizes)
     found: list[list[Bucket]] = []
     for group in groups:
         buckets: list[Bucket] = [[]]
         filled = 0
         for parameter, size in zip(group, remaining, strict=False):
-            if filled + size > most:
+            if filled and size and filled + size > most:
                 buckets.append([])
                 filled = 0
             buckets[-1].append(parameter)

@@ -41,9 +41,9 @@ class Update(NamedTuple):
     """By block, the size of each tensor."""
     in_buckets: OptimizerMemory | None
     """If it can step a few parameters at a time."""
-    bucket_bytes: int
-    """The most weights in one bucket."""
-    bucket_state_bytes: int
+    bucket_bytes: tuple[int, ...]
+    """The weights in each bucket, from the largest down."""
+    bucket_state_bytes: tuple[int, ...]
     are_gradients_in_buffers: bool = False
     """They are views of DDP's buckets, or of what FSDP has reduced, and so cannot leave."""
 
@@ -115,9 +115,9 @@ class LoweredStates:
         if not (update and update.in_buckets):  # Its first step makes all state on the device.
             return during, total[OPTIMIZER_STATE]
         loads = _LOADS_WRITTEN * self.fetches
-        state = min(total[OPTIMIZER_STATE], max(1, loads) * update.bucket_state_bytes)
+        state = min(total[OPTIMIZER_STATE], sum(update.bucket_state_bytes[: max(1, loads)]))
         others = (
-            min(nbytes, loads * update.bucket_bytes) for nbytes in (trained, total[GRADIENTS])
+            min(nbytes, sum(update.bucket_bytes[:loads])) for nbytes in (trained, total[GRADIENTS])
         )
         return during, state + sum(others)
 

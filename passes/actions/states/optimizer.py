@@ -59,8 +59,8 @@ def _describe_update(
     return Update(
         state={b: [n for update in updates for n in update.state[b]] for b in updates[0].state},
         in_buckets=in_turn(split) if len(split) == len(updates) else None,
-        bucket_bytes=max(update.bucket_bytes for update in updates),
-        bucket_state_bytes=max(update.bucket_state_bytes for update in updates),
+        bucket_bytes=_descending(n for update in updates for n in update.bucket_bytes),
+        bucket_state_bytes=_descending(n for update in updates for n in update.bucket_state_bytes),
         are_gradients_in_buffers=workload.parallelism.are_gradients_in_buffers,
     )
 
@@ -96,9 +96,9 @@ def _update_of_one(
         place = workload.device, hardware, workload.parallelism
         split, sizes = trace_optimizer(optimizer, *place, _split if can_split else lambda _: None)
 
-    def largest(of: Callable[[Tensor], Iterable[int]]) -> int:
+    def largest(of: Callable[[Tensor], Iterable[int]]) -> tuple[int, ...]:
         own = ([n for p in bucket if p.requires_grad for n in of(p)] for bucket in buckets)
-        return max(sum(map(kind.allocated_bytes, each)) for each in own)
+        return _descending(sum(map(kind.allocated_bytes, each)) for each in own)
 
     return Update(
         state={b: [n for p in members for n in sizes.get(p, ())] for b, members in blocks.items()},
@@ -106,6 +106,10 @@ def _update_of_one(
         bucket_bytes=largest(lambda p: [nbytes(p)]),
         bucket_state_bytes=largest(lambda p: sizes.get(p, ())),
     )
+
+
+def _descending(sizes: Iterable[int]) -> tuple[int, ...]:
+    return tuple(sorted(sizes, reverse=True))
 
 
 def _split(optimizer: Optimizer) -> None:
