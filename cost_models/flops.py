@@ -54,7 +54,10 @@ def flops(call: Call) -> int:
             produced = iter(outputs)
             outputs = [next(produced) if wanted else None for wanted in call.args[-1]]
         keywords = {key: _shapes(value) for key, value in call.kwargs}
-        return formula(*_shapes(call.args), **keywords, out_val=outputs[0] if single else outputs)
+        is_product = call.name in ("mm", "addmm", "bmm", "baddbmm")
+        # A product may be given the dtype of its result, which torch's formulas do not expect.
+        args = tuple(a for a in call.args if not (is_product and isinstance(a, torch.dtype)))
+        return formula(*_shapes(args), **keywords, out_val=outputs[0] if single else outputs)
     inputs = call.inputs
     if is_foreign_matmul(call.name) and inputs and call.outputs and call.outputs[0].shape:
         return 2 * inputs[0].numel * call.outputs[0].shape[-1]

@@ -60,7 +60,7 @@ ATOMIC_ON_CUDA = Ops(
 ELEMENTWISE_LOSSES = Ops("mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy")
 """They reduce into the tensor of per-element losses, whose storage stays as large."""
 NEED_CONTIGUOUS = Ops("*softmax* *layer_norm* *rms_norm*")
-CUDNN_RNNS = Ops("_cudnn_rnn _cudnn_rnn_backward")
+CUDNN_RNNS = Ops("cudnn_rnn cudnn_rnn_backward")
 """They cannot be made up again, so their workspaces are measured as the traced step runs."""
 _WELL_KNOWN = (
     "*softmax* *_norm* *_pool* *upsample* *dropout* *mse_loss* *nll_loss* *foreach* cat to_copy "

@@ -36,12 +36,18 @@ def op_seconds(call: Call, hardware: Hardware) -> float:
     base_rate = hardware.flops["float32"]
     rate = hardware.op_flops.get(kind, base_rate)
     if kind.startswith(MATRIX_FAMILIES) and call.outputs:
-        rate *= hardware.flops.get(_arithmetic(kind, call.outputs[0].dtype), base_rate) / base_rate
+        rate *= hardware.flops.get(_arithmetic(kind, _computed_in(call)), base_rate) / base_rate
     compute, traffic = flops(call) / rate, moved_bytes(call) / hardware.memory_bandwidth
     for part in getattr(call.op, "fuses", ()):  # A fused kernel does the work of each.
         compute += flops(call) / hardware.op_flops.get(part, base_rate)
     roofline = hardware.kind.roofline(call, compute, traffic)
     return hardware.launch_seconds + roofline / hardware.efficiency
+
+
+def _computed_in(call: Call) -> torch.dtype:
+    """A product with an `out_dtype` still multiplies in the dtype of its operands."""
+    has_out_dtype = any(isinstance(each, torch.dtype) for each in call.args)
+    return (call.inputs[1] if has_out_dtype and call.inputs[1:] else call.outputs[0]).dtype
 
 
 def _arithmetic(kind: str, dtype: torch.dtype) -> str:

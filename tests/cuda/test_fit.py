@@ -331,3 +331,29 @@ class Decaying(nn.Module):
 def test_a_sum_that_cannot_be_sliced_has_room_for_its_stages():
     job = Job(Decaying().cuda(), torch.randn(192, 128, 4, device="cuda"))
     assert_fits(job.plan("min"), job)
+
+
+class Widening(torch.autograd.Function):
+    """TRL's fused head multiplies in this way on a GPU."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return torch.mm(x, weight.T, torch.float32)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (x, weight), gradient = ctx.saved_tensors, gradient.bfloat16()
+        total = torch.addmm(weight.float(), gradient.T, x, torch.float32)
+        return gradient @ weight, total.bfloat16()
+
+
+class Widened(nn.Linear):
+    def forward(self, x):
+        return Widening.apply(super().forward(x).sin().sin(), self.weight).sin().sin()
+
+
+def test_a_product_may_name_the_dtype_of_its_result():
+    with torch.device("cuda"):
+        job = Job(Widened(512, 512).bfloat16(), torch.randn(1 << 16, 512).bfloat16())
+    assert_fits(job.plan("90%", offload=False), job)

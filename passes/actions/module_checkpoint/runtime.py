@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from cost_models.op_facts import SAVE_UNWRITTEN_BYTES
 
@@ -31,6 +30,7 @@ from ...torch_compat.modules import buffers_of, children_of, forward_hooks_of, p
 from ...torch_compat.tensors import base_of, version_of
 from .inputs import save_in
 from .nodes import Regions, region_slots
+from .stock import checkpoint
 
 StoreOn = Callable[[Device], Store]
 

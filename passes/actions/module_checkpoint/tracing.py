@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from cost_models.memory import CHECKSUM_BYTES
 
@@ -24,6 +23,7 @@ from ...sandbox.rng import RngState, rng_state_set
 from ...step.checkpointing import repeats_a_tensor
 from ...torch_compat.modules import buffers_of, is_sharded, parameters_of, wrapped_by
 from .nodes import Regions, region_slots
+from .stock import checkpoint
 
 if TYPE_CHECKING:
     from ...trace.autograd import TracedSaves

@@ -12,9 +12,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from passes.actions.module_checkpoint.nodes import regions_in
+from passes.torch_compat.autograd import active_pack_hook
 from planner import BudgetError, Plan, PlannerError
 from tests import models
 from tests.meter import Job, assert_holds, assert_same, seed, train
+from tests.rig import data, network, plan_for
 
 
 class RawSquare(torch.autograd.Function):
@@ -255,3 +257,16 @@ def test_tensors_on_a_functions_context_count_until_the_loss_is_replaced():
     plan = job.plan("min")
     plan.apply(job.model)
     assert_holds(plan, train(job), train(build()))
+
+
+def test_an_error_inside_a_region_leaves_no_hooks_on():
+    def twist(layer, h):
+        if len(h) == 3:
+            raise KeyError("bad batch")
+        return h
+
+    model = network(twist)
+    plan_for(model, regions="modules").apply(model)
+    with pytest.raises(KeyError, match="bad batch") as caught:
+        model(data(rows=3))
+    assert caught.value and active_pack_hook() is None
