@@ -1,5 +1,6 @@
 """Build the largest batch that a data loader can give, without disturbing the loader."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
@@ -20,7 +21,7 @@ Sizes = dict[tuple[Any, ...], int]
 def largest_batch(loader: object, is_thorough: bool = True) -> Any:
     """None if the loader's examples cannot be looked up, or its batches have no fixed length.
 
-    Unless it `is_thorough`, it goes by a few examples.
+    Unless it `is_thorough`, it goes by a few examples, and only of a set that is plain data.
     """
     if not isinstance(loader, DataLoader):
         return None
@@ -30,11 +31,20 @@ def largest_batch(loader: object, is_thorough: bool = True) -> Any:
         rows and isinstance(dataset, Sized) and len(dataset)
     ):
         return None
+    if not (is_thorough or _is_plain_data(dataset)):
+        return None
     # Augmentations and masking draw random numbers, perhaps from generators of their own.
     with state_restored((collate, dataset), private_rng(device_at("cpu"))), PrivateRngMode():
         choices = _fullest_rows(_measure(dataset, is_thorough), min(rows, len(dataset)))
         batches = (collate([dataset[index] for index in choice]) for choice in choices)
         return max(batches, key=count_elements)
+
+
+def _is_plain_data(dataset: Any) -> bool:
+    """Looking up an example then runs none of the user's code, which might read on in a file."""
+    datasets = sys.modules.get("datasets")
+    is_a_table = datasets and type(dataset) is datasets.Dataset
+    return dataset.format["type"] != "custom" if is_a_table else type(dataset) in (list, tuple)
 
 
 def _measure(dataset: Any, is_thorough: bool) -> dict[int, Sizes]:

@@ -86,17 +86,17 @@ class StepPlanner(Budgeted):
         """
         if not self.planning.has_begun:
             is_given, is_relative = self._sample_input is not None, self.planning.is_relative
+            # For a budget in bytes it only saves time, and that batch may never come.
+            is_needed, sample = is_given or is_relative, None
             with (
                 state_restored(function, private_rng(device_of(find_tensors(batch)))),
-                PrivateRngMode(),
-            ):  # It may draw.
+                PrivateRngMode(),  # It may draw.
+                nullcontext() if is_needed else suppress(Exception),
+            ):
                 sample = largest(self._sample_input, is_relative)
             if sample is not None:
-                # A batch that may never come is no reason to refuse a budget in bytes.
-                excused = (
-                    () if is_given else (StepFailed,) if is_relative else (StepFailed, BudgetError)
-                )
-                with suppress(*excused):
+                excused = (StepFailed,) if is_needed else (StepFailed, BudgetError)
+                with nullcontext() if is_given else suppress(*excused):
                     self.plan_ahead(function, ((sample,), {}), loop)
             del sample
         return self(function, ((batch,), {}), loop)

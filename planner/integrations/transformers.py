@@ -26,7 +26,7 @@ def plan_trainer(trainer: Any, budget: float | str, **options: Any) -> StepPlann
     """Make `trainer.train()` fit the budget.
 
     Precision, accumulation and the optimizer are read from the trainer. The result has `plans`,
-    one for each size of batch, and `plan`, that of the largest.
+    for batches of several sizes, and `plan`, that of the largest.
 
     Args:
         trainer: A `transformers.Trainer`, or one that derives from it.

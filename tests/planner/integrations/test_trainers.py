@@ -412,3 +412,18 @@ def test_lightnings_validation_is_in_the_budget():
         fit("2MB")
     least = refusal.value.min_budget_bytes
     assert 0.9 * least < fit(least) <= least
+
+
+def test_a_budget_in_bytes_does_not_read_ahead_in_a_dataset_with_code_of_its_own(tmp_path):
+    class Logged(torch.utils.data.Dataset):
+        def __len__(self):
+            return len(LENGTHS)
+
+        def __getitem__(self, index):
+            os.write(log.fileno(), b".")
+            return examples()[index]
+
+    with open(tmp_path / "log", "wb") as log:
+        plan_trainer(trainer := trainer_for(tmp_path, data=Logged()), "1GB")
+        trainer.train()
+    assert (tmp_path / "log").stat().st_size == len(LENGTHS)
