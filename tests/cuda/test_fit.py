@@ -314,7 +314,8 @@ def test_an_rnn_of_cudnn_fits():
     job.loss_fn = lambda output: output[0].sin().sin().mean()
     plan = job.plan("min")
     plan.apply(job.model)
-    assert 0.8 * plan.budget_bytes < peak_of(job) <= plan.budget_bytes
+    # Its backward asks for the workspace twice in turn, and both are counted.
+    assert 0.7 * plan.budget_bytes < peak_of(job) <= plan.budget_bytes
 
 
 class Decaying(nn.Module):
