@@ -35,10 +35,6 @@ def checksum(storage: UntypedStorage, nbytes: int | None = None) -> Checksum:
     return device_checksum(storage, storage.nbytes() if nbytes is None else nbytes)
 
 
-def host_checksum(storage: UntypedStorage) -> int:
-    return xxh3_64_intdigest(memory_of(storage))
-
-
 def checksum_of_elements(tensor: Tensor) -> Checksum:
     """For a tensor whose storage may have bytes that nothing wrote."""
     with Unobserved():

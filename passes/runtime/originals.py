@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from ..devices import device_at
-from ..introspect.checksums import Checksum, checksum, host_checksum
+from ..introspect.checksums import Checksum, checksum
 from ..introspect.grad_fns import is_saved_by_its_maker
 from ..introspect.tensors import DATA, as_bytes
 from ..ir.errors import PlannerError
@@ -70,7 +70,7 @@ class _Watched(UntypedStorage):
     def __del__(self) -> None:
         if original := _original_of(self):
             if original.is_cpu:
-                original.last_checksum = host_checksum(self)
+                original.last_checksum = checksum(self)
                 return
             with device_at(self.device).on_stream(original.stream):
                 original.last_checksum = checksum(self)

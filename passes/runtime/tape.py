@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage, nn
 from ..devices import cpu_shortcuts
 from ..devices.base import Device
 from ..introspect.checksums import Comparisons, checksum, checksum_of_elements
-from ..introspect.ops import OPS, OpInfo
+from ..introspect.ops import OPS, OpInfo, refusal_for
 from ..introspect.tensors import all_storages, covers, is_copied, is_plain, storages_of, tensors_in
 from ..ir.actions import Choice, Packer, SavedTensorAction
 from ..ir.errors import PlannerError
@@ -180,7 +180,7 @@ class Tape:
         places: dict[int, int],
     ) -> Entry | None:
         """Fills `places` with that of each storage, by its address, among the entry's reads."""
-        if info.refusal or not _are_plain((*args, *kwargs.values()) if kwargs else args):
+        if refusal_for(info, tensors_in((*args, *kwargs.values()) if kwargs else args)):
             return None
         if refusal := self.device.why_not_replayed(info, args):
             kept = f"{scope or 'The root'} keeps what was to be recomputed, since {refusal}"
@@ -340,16 +340,6 @@ class Tape:
         if self._run_bytes > max(most_bytes, _SHORTEST_RUN * nbytes):
             self._run, self._run_bytes = run + 1, 0
         return run
-
-
-def _are_plain(args: Iterable[Any]) -> bool:
-    for item in args:
-        if isinstance(item, Tensor):
-            if not is_plain(item):
-                return False
-        elif isinstance(item, (list, tuple)) and not _are_plain(item):
-            return False
-    return True
 
 
 def _addresses(args: tuple[Any, ...]) -> set[int]:

@@ -11,7 +11,7 @@ from passes.ir.actions import KEEP
 from passes.lower import SearchSpace
 from passes.simulate import Solution
 
-from .surroundings import needs_of
+from .surroundings import Needs, needs_of
 
 # In units of the hardware's `record_seconds`: to drop a node, and to plan again, for each op.
 _PER_DROP, _PER_PLANNED_OP = 2, 15
@@ -43,7 +43,7 @@ class Cost(NamedTuple):
         return max(0.0, 1 - self.part_to_save(share, budget_bytes) / now) if now else 0.0
 
 
-def cost_of(solution: Solution, baseline: Solution, space: SearchSpace) -> Cost:
+def cost_of(solution: Solution, needs: Needs, baseline: Solution, space: SearchSpace) -> Cost:
     hardware, varying = space.hardware, needs_of(baseline, space, 0).varying
     cores = torch.get_num_threads() if hardware.name == "cpu" else 1  # That preset is for one.
     drops = sum(choice.action is not KEEP for choice in solution.choices)
@@ -51,6 +51,6 @@ def cost_of(solution: Solution, baseline: Solution, space: SearchSpace) -> Cost:
         seconds=(solution.seconds - solution.lasting.seconds + solution.following_seconds) / cores,
         host_seconds=_PER_DROP * drops * hardware.record_seconds,
         planning_seconds=_PER_PLANNED_OP * len(solution.profile) * hardware.record_seconds,
-        resident_bytes=solution.peak - needs_of(solution, space, 0).varying,
+        resident_bytes=solution.peak - needs.varying,
         varying_bytes=varying,
     )

@@ -159,7 +159,7 @@ class Planning:
             space,
             needs,
             around,
-            cost=cost_of(solution, analysis.search.baseline, space),
+            cost=cost_of(solution, needs, analysis.search.baseline, space),
             size=GraphSize(*plan.layout.graph_size),
             reserve=max(0, min(reserve, self.budget_bytes - solution.peak)),
             own_space=analysis.search.space_for(plan),
