@@ -1,6 +1,5 @@
 """Change an attribute of torch or of a model for a while, and put it back."""
 
-import gc
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -72,16 +71,3 @@ def _put(holder: dict[Any, Any], key: Any, value: Any) -> None:
 def remove_hooks(handles: list[Any]) -> None:
     for handle in handles:
         handle.remove()
-
-
-@Patch
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Over many small objects that form no cycle, which it would visit again and again."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()

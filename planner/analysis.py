@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from torch import fx
 
 from passes.actions.states import STATES
+from passes.collector import collector_paused
 from passes.emit import solution_of
 from passes.introspect.user_code import warn
 from passes.ir import PathLike
@@ -15,7 +16,6 @@ from passes.ir.errors import BudgetError, PlannerError
 from passes.ir.units import format_bytes
 from passes.lower import SearchSpace
 from passes.lower.pins import Inherited
-from passes.patches import collector_paused
 from passes.rewrite import check_match
 from passes.simulate import Solution
 from passes.solve.search import Search

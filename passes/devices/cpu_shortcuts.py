@@ -22,6 +22,8 @@ TAKING_OUT: dict[Any, Callable[..., Tensor]] = {
     )
 }
 """These can write over an operand, which is in the cache. A chain of them takes half as long."""
+LEAST_FOR_OUT = 32 << 10
+"""In bytes. A smaller result is in the cache wherever it goes."""
 
 
 def shortcut(op: Any, name: str, args: tuple[Any, ...], result: Any) -> Callable[..., Any]:

@@ -20,7 +20,7 @@ from .tensors import memory_of
 Checksum = int | Tensor
 """On a GPU it stays there, since reading it would stall the queue."""
 
-_CPU = torch.device("cpu")
+HOST = torch.device("cpu")
 _WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 _COLUMNS = (977, 983, 991, 997, 1009, 1013, 1019, 1021)
 # CUDA sums a longer column in stages, through a buffer of some megabytes.
@@ -30,8 +30,8 @@ _MOST_LOOSE = 8
 
 def checksum(storage: UntypedStorage, nbytes: int | None = None) -> Checksum:
     """Of its first `nbytes`, or of all."""
-    if storage.device == _CPU:
-        return xxh3_64_intdigest(memory_of(storage)[:nbytes])
+    if storage.device == HOST:
+        return xxh3_64_intdigest(memory_of(storage, nbytes))
     return device_checksum(storage, storage.nbytes() if nbytes is None else nbytes)
 
 

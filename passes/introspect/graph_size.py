@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -31,14 +32,13 @@ def node_sizes(
 
     `shape_of` takes what a pack hook returned.
     """
-    sizes, unfolded = [], 0
-    for node in nodes:
-        if _is_counted(kind := node.__class__):
-            made = results_metadata(node)
-            sizes.append(_nbytes(made[0]) if len(made) == 1 else sum(map(_nbytes, made)))
-            if on_host and kind.__name__ == "ConvolutionBackward0":
-                unfolded = max(unfolded, _unfolded_by(node, shape_of))
-    return sizes, unfolded
+    counted = list(compress(nodes, map(_is_counted, map(type, nodes))))
+    made = list(map(results_metadata, counted))
+    sizes = [_nbytes(own[0]) if len(own) == 1 else sum(map(_nbytes, own)) for own in made]
+    kinds = (kind for kind in set(map(type, counted)) if kind.__name__ == "ConvolutionBackward0")
+    convolution = next(kinds, None) if on_host else None
+    convolutions = [node for node in counted if type(node) is convolution] if convolution else []
+    return sizes, max((_unfolded_by(node, shape_of) for node in convolutions), default=0)
 
 
 def _unfolded_by(node: Any, shape_of: Callable[[Any], Any]) -> int:

@@ -35,7 +35,7 @@ class Scopes:
         """How often each module has been called."""
 
     def name_op(self, label: str) -> str:
-        if self._no_grad_apart and under_no_grad():
+        if self._no_grad_apart and not torch.is_grad_enabled() and under_no_grad():
             label += NO_GRAD
         count = self._op_counts[label] = self._op_counts.get(label, 0) + 1
         return numbered(label, count, "#")

@@ -55,10 +55,10 @@ def all_storages(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
     return [storage for tensor in tensors for storage in storages_of(tensor)]
 
 
-def memory_of(storage: UntypedStorage) -> memoryview:
+def memory_of(storage: UntypedStorage, most: int | None = None) -> memoryview:
     """The bytes of a CPU storage. Unlike `numpy()`, this leaves no mark on it."""
-    start = storage.data_ptr()
-    return _HOST_BYTES[start : start + storage.nbytes()]
+    start, nbytes = storage.data_ptr(), storage.nbytes()
+    return _HOST_BYTES[start : start + (nbytes if most is None or nbytes < most else most)]
 
 
 HOST_STORAGE: weakref.WeakKeyDictionary[UntypedStorage, Any] = weakref.WeakKeyDictionary()

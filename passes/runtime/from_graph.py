@@ -20,11 +20,13 @@ from ..patches import Slot
 from ..torch_compat.autograd import SaveName, next_sequence_number, save_at, save_names
 from ..torch_compat.modes import Unobserved
 from ..torch_compat.modules import call_slot
+from ..torch_compat.ops import kernel_of
 from ..torch_compat.tensors import address_of, has_storage, version_of
 from .hooks import unpack
 from .policy import Drops, Policy
 from .recorder import Recorder
 from .tape import Tape
+from .values import view_of
 
 _MOST_ROUTES = 4
 
@@ -36,8 +38,8 @@ class _Route:
     hops: list[Hop]
     saves: list[tuple[int, SaveName]]
     """Those of dropped tensors."""
-    drops: list[tuple[int, int, str, Choice, OpInfo]]
-    """Each node, and where its result is among the outputs and then those saves."""
+    drops: list[tuple[int, int, str, Choice, Any, OpInfo]]
+    """Each node, where its result is among the outputs and then those saves, and its op."""
     tracked: int | None = None
     """How many dropped tensors were alive afterwards."""
 
@@ -101,7 +103,7 @@ def _route(drops: Drops, outputs: list[Tensor], first: int, tape: Tape) -> _Rout
     given = (t for t in outputs if t.requires_grad and _unwritten(t) is not None)
     results = {maker_of(tensor): tensor for tensor in (*saves.values(), *given)}
     calls = {
-        node: (results[node], *drops[name], OPS[call[0]])
+        node: (results[node], *drops[name], kernel_of(call[0]), OPS[call[0]])
         for name, node in with_recipes(walk.nodes).items()
         if name in drops and node in results and (call := call_of(node, _tensor_in))
     }
@@ -121,13 +123,18 @@ def _follow(route: _Route, nodes: list[Any], outputs: list[Tensor], recorder: Re
     saves = [save_at(nodes[place], name) for place, name in route.saves]
     tensors = [_unwritten(_tensor_in(save)) for save in saves]
     results = [*map(_unwritten, outputs), *tensors]
-    for place, at, name, choice, info in route.drops:
+    for place, at, name, choice, kernel, info in route.drops:
         node, result = nodes[place], results[at]
-        if result is not None and maker_of(result) is node and (call := call_of(node, _tensor_in)):
-            dropped += tape.adopt(*call, result, name, choice, info)
+        if result is None:
+            continue
+        is_as_made = result.grad_fn is node  # Otherwise it is a view.
+        if (is_as_made or maker_of(result) is node) and (call := call_of(node, _tensor_in)):
+            view = view_of(result) if is_as_made else None
+            dropped += tape.adopt(kernel, call[1], call[2], result, name, choice, info, view)
+    pack = recorder.hooks.pack
     for save, tensor in zip(saves, tensors, strict=True):
-        if tensor is not None and _address(tensor) in tape.tracked:
-            save.register_hooks(recorder.hooks.pack, unpack)
+        if tensor is not None and address_of(tensor.untyped_storage()) in tape.tracked:
+            save.register_hooks(pack, unpack)
     return dropped
 
 

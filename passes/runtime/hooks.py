@@ -6,6 +6,7 @@ input is held itself, so that backward sees an assignment to its `.data`.
 """
 
 import functools
+import weakref
 from typing import NoReturn
 
 import torch
@@ -39,18 +40,20 @@ class Dropped:
         self.node, self.view, self.version = node, view_of(tensor), version_of(tensor)
         self.counter = tensor.detach()
         # Only its version counter is kept.
-        DATA.__set__(self.counter, nothing(tensor.dtype, tensor.device))
+        DATA.__set__(self.counter, nothing(self.view[3], tensor.device))
 
     def unpack(self) -> Tensor:
         if version_of(self.counter) != self.version:
             _changed_in_place(self.counter, self.view[0], self.version)
-        value = self.node.value
-        value.tape.check_stream(value.scope)
+        node = self.node
+        value, tape = node.value, node.value.tape
+        if not tape.is_on_host:
+            tape.check_stream(value.scope)
         tensor = rebuild(value, self.view)
-        if value.tape.on_rebuilt:
-            value.tape.on_rebuilt([tensor])
-        if not value.unpacks or self.node() is not None:
-            _check(self.node, tensor.untyped_storage())
+        if tape.on_rebuilt:
+            tape.on_rebuilt([tensor])
+        if not value.unpacks or node() is not None:
+            _check(node, tensor.untyped_storage())
         value.unpacks += 1
         if value.unpacks >= value.saves and (value.entry or value.packed):
             value.data, value.unpacks = None, 0  # The graph is retained, but this pass is done.
@@ -90,23 +93,30 @@ def _pack(tape: Tape, tensor: Tensor) -> Kept | Dropped:
     if kind is not Tensor or not has_storage(tensor):
         with Unobserved():  # A subclass that only wraps Python's calls is plain underneath.
             if not tensor.is_leaf and is_plain(tensor):
-                return _pack_strided(tape, tensor)
+                return _pack_strided(tape, tensor, is_saved_by_its_maker(tensor))
         return tensor if tensor.is_leaf else tensor.detach(), version_of(tensor)
+    is_a_result = is_saved_by_its_maker(tensor)
+    if not (is_a_result or address_of(tensor.untyped_storage()) in tape.tracked):
+        return tensor, version_of(tensor)
     if has_dispatch_mode():
         with without_dispatch_modes():
-            return _pack_strided(tape, tensor)
-    return _pack_strided(tape, tensor)
+            return _pack_strided(tape, tensor, is_a_result)
+    return _pack_strided(tape, tensor, is_a_result)
 
 
-def _pack_strided(tape: Tape, tensor: Tensor) -> Kept | Dropped:
+def _pack_strided(tape: Tape, tensor: Tensor, is_a_result: bool) -> Kept | Dropped:
+    """`is_a_result` if the op that saves it has made it."""
     storage = tensor.untyped_storage()
     is_tracked = address_of(storage) in tape.tracked and is_plain(tensor)
     node = tape.tracked_of(tensor, storage) if is_tracked else None
     if node is None:
-        return tensor.detach() if is_saved_by_its_maker(tensor) else tensor, version_of(tensor)
+        return tensor.detach() if is_a_result else tensor, version_of(tensor)
     node.value.saves += 1
-    tape.pack(node, storage)
-    node.original = Original.of(tensor)
+    if not node.choice.action.replays:
+        tape.pack(node, storage)
+    node.original = original = node.original or Original.of(storage)
+    if not is_a_result:
+        original.inputs.append(weakref.ref(tensor))
     return Dropped(node, tensor)
 
 

@@ -18,13 +18,13 @@ from ..torch_compat.modes import set_function_mode
 class SwitchedMode(TorchFunctionMode):
     """It goes on and off beneath the user's own modes. A subclass overrides `handle`."""
 
-    _on = _in_a_call = False
+    is_on = _in_a_call = False
 
     def set(self, on: bool) -> None:
         # During a call torch has taken the mode off its stack, and will put it back.
-        if on != self._on and not self._in_a_call:
+        if on != self.is_on and not self._in_a_call:
             set_function_mode(self, on)
-            self._on = on
+            self.is_on = on
 
     def handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError

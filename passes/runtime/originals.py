@@ -1,13 +1,13 @@
 """Follow a dropped tensor until it is freed, to know what autograd would have read in backward."""
 
 import weakref
+from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor, UntypedStorage
 
 from ..devices import device_at
-from ..introspect.checksums import Checksum, checksum
-from ..introspect.grad_fns import is_saved_by_its_maker
+from ..introspect.checksums import HOST, Checksum, checksum
 from ..introspect.tensors import DATA, as_bytes
 from ..ir.errors import PlannerError
 from ..patches import Patch, attribute_set
@@ -15,25 +15,27 @@ from ..torch_compat.compiler import never_a_compiled_frame
 from ..torch_compat.modes import Unobserved
 from ..torch_compat.tensors import has_storage
 
+_ON_THE_HOST: Hashable = object()
+
 
 class Original:
-    last_checksum: Checksum | None = None
-    is_rebound = False
-    """Autograd holds an op's input itself, so it would have followed `tensor.data = other`."""
+    __slots__ = ("__weakref__", "_storage", "inputs", "is_rebound", "last_checksum", "stream")
 
-    def __init__(self, storage: UntypedStorage, is_cpu: bool) -> None:
-        self._storage = weakref.ref(storage)
-        self.is_cpu, self.stream = is_cpu, None if is_cpu else device_at(storage.device).stream()
+    def __init__(self, storage: UntypedStorage) -> None:
+        self._storage, self.stream = weakref.ref(storage), _ON_THE_HOST
+        if (place := storage.device) != HOST:
+            self.stream = device_at(place).stream()
         self.inputs: list[weakref.ref[Tensor]] = []
+        """The tensors that view it, and that an op has saved as its inputs."""
+        self.is_rebound = False
+        """Autograd holds those themselves, so it would have followed `tensor.data = other`."""
+        self.last_checksum: Checksum | None = None
 
     @staticmethod
-    def of(tensor: Tensor) -> "Original":
-        """In a pack hook."""
-        if not (original := _original_of(storage := tensor.untyped_storage())):
-            vars(storage)["original"] = weakref.ref(original := Original(storage, tensor.is_cpu))
+    def of(storage: UntypedStorage) -> "Original":
+        if not (type(storage) is _Watched and (original := _original_of(storage))):
+            vars(storage)["original"] = weakref.ref(original := Original(storage))
             storage.__class__ = _Watched
-        if not is_saved_by_its_maker(tensor):
-            original.inputs.append(weakref.ref(tensor))
         return original
 
     @property
@@ -69,7 +71,7 @@ class _Watched(UntypedStorage):
     @never_a_compiled_frame
     def __del__(self) -> None:
         if original := _original_of(self):
-            if original.is_cpu:
+            if original.stream is _ON_THE_HOST:
                 original.last_checksum = checksum(self)
                 return
             with device_at(self.device).on_stream(original.stream):

@@ -1,15 +1,27 @@
 """A plan, arranged for the recorder to look up."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ..ir.actions import KEEP, Choice
-from ..ir.names import enclosing, module_of, split_name
+from ..ir.names import enclosing, is_passive, module_of, split_name
 from ..ir.plan import Decision, Layout, PlanData
 from ..ir.registry import Registry
 from ..ir.transforms import Installed
 
 ResultChoices = Mapping[int, Choice]
+
+
+class Duties(NamedTuple):
+    """What the recorder does while a scope's own code runs."""
+
+    records: bool
+    choices: Mapping[str, ResultChoices] | None
+    """By op. None if its ops are not named."""
+    may_hook: bool
+    intercepts: bool
+    is_watched: bool
+    skipped: Container[str]
 
 
 class Policy:
@@ -56,6 +68,25 @@ class Policy:
         self.routes: dict[str, dict[Any, Any]] = {}
         """By module call, where those were in its earlier graphs."""
         self.unhooked, self.writers = set(layout.unhooked), set(layout.writers)
+        self.duties: tuple[dict[str, Duties], ...] = ({}, {})
+        """By scope, for a forward that is on the traced path and for one that has left it."""
+
+    def duties_in(self, scope: str, has_strayed: bool) -> Duties:
+        path = module_of(scope)
+        is_quiet = path in self.quiet and not has_strayed
+        is_idle = is_quiet or (scope in self.idle and not has_strayed)
+        choices = None if is_idle else self.choices.get(scope, {})
+        if is_passive(scope):
+            is_idle, choices = not (has_strayed or scope in self.writers), None
+        self.duties[has_strayed][scope] = duties = Duties(
+            records=not is_idle,
+            choices=choices,
+            may_hook=path not in self.unhooked,
+            intercepts=path in self.intercepted,
+            is_watched=scope in self.watched,
+            skipped=self.quiet if is_quiet else (),
+        )
+        return duties
 
 
 Drops = dict[str, tuple[str, Choice]]

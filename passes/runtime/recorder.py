@@ -12,7 +12,7 @@ from ..introspect.ops import OPS, Launch, OpInfo
 from ..introspect.saved_tensor_hooks import rejects_hooks
 from ..introspect.scopes import Scopes
 from ..ir.errors import PlannerError
-from ..ir.names import NO_GRAD, is_passive, module_of
+from ..ir.names import NO_GRAD
 from ..ir.transforms import Installed
 from ..torch_compat.autograd import current_backward
 from ..torch_compat.modes import DispatchMode, has_dispatch_mode
@@ -29,10 +29,13 @@ _NOTHING: ResultChoices = {}
 
 # By id, because hashing an op runs Python. The op itself is kept so that its id stays its own.
 _KERNELS: dict[int, tuple[Any, OpInfo, Any]] = {}
+_VIEWS: dict[int, Any] = {}
 
 
 def _look_up(op: Any) -> tuple[Any, OpInfo, Any]:
-    found = kernel_of(op), OPS[op], op
+    found = kernel, info, _ = kernel_of(op), OPS[op], op
+    if info.is_view and info.name not in WATCHED_OPS:
+        _VIEWS[id(op)] = kernel
     return found if isinstance(op, Launch) else _KERNELS.setdefault(id(op), found)
 
 
@@ -90,9 +93,7 @@ class Recorder(DispatchMode):
     def _stop(self) -> None:
         if not self._is_resting:
             self._is_resting = True
-            self._switch(False)
-            self._interceptor.set(False)
-            self.hooks.set(False)
+            self._set(False, False, False)
             self.scopes.rest()
             self.tape.close()
 
@@ -104,8 +105,7 @@ class Recorder(DispatchMode):
     @contextmanager
     def paused(self) -> Iterator[None]:
         was_paused, self._is_paused = self._is_paused, True
-        self._switch(False)
-        self._interceptor.set(False)
+        self._set(False, self.hooks.is_on, False)
         try:
             yield
         finally:
@@ -134,9 +134,7 @@ class Recorder(DispatchMode):
         """For one call of a module, with no mode and no hook. `step_back` ends it."""
         self.scopes.count_call(path)
         self._is_paused = True
-        self._switch(False)
-        self._interceptor.set(False)
-        self.hooks.set(False)
+        self._set(False, False, False)
         self.module_hooks.lift()
 
     def step_back(self) -> None:
@@ -148,34 +146,28 @@ class Recorder(DispatchMode):
         if self._is_paused or self._is_resting:
             return
         scope, policy = self.scopes.current, self._policy
-        if scope in policy.watched:
+        duties = policy.duties[self.strayed].get(scope) or policy.duties_in(scope, self.strayed)
+        records, self._here, may_hook, intercepts, is_watched, self.scopes.skipped = duties
+        if is_watched:
             for packer in self.tape.packers.values():
                 packer.on_scope(scope)
-        path = module_of(scope)
-        is_quiet = path in policy.quiet and not self.strayed
-        self.scopes.skipped = policy.quiet if is_quiet else ()
-        idle = is_quiet or (scope in policy.idle and not self.strayed)
-        self._here = None if idle else policy.choices.get(scope, {})
-        if is_passive(scope):
-            idle, self._here = not (self.strayed or scope in policy.writers), None
-        if idle is self._on:
-            self._switch(not idle)
-        hooked = not idle or bool(self.tape.tracked)
-        if path in policy.unhooked:
-            hooked = False
-        if hooked is not self.hooks.is_on:
-            self.hooks.set(hooked)
-        if policy.intercepted:
-            self._interceptor.set(path in policy.intercepted)
+        self._set(records, may_hook and (records or bool(self.tape.tracked)), intercepts)
 
-    def _switch(self, on: bool) -> None:
-        if on and not self._on:
-            self.push_under_others()
-        elif self._on and not on:
-            self.pop_from_under_others()
-        self._on = on
+    def _set(self, records: bool, hooks: bool, intercepts: bool) -> None:
+        if records is not self._on:
+            self._on = records
+            if records:
+                self.push_under_others()
+            else:
+                self.pop_from_under_others()
+        if hooks is not self.hooks.is_on:
+            self.hooks.set(hooks)
+        if intercepts is not self._interceptor.is_on:
+            self._interceptor.set(intercepts)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not (types or kwargs) and (view := _VIEWS.get(id(op))):  # Most ops are of this kind.
+            return view(*args)
         if types and any(map(handles_dispatch, types)):
             return NotImplemented  # The subclass runs, and its ops on plain tensors come back here.
         op, info, _ = _KERNELS.get(id(op)) or _look_up(op)
@@ -185,7 +177,6 @@ class Recorder(DispatchMode):
             self._composites.see(info, args, self.scopes.current)
         if info.is_view:
             return op(*args, **kwargs) if kwargs else op(*args)
-        kwargs = kwargs or {}
         if info.is_decomposition and not args[0].requires_grad:
             raise untraced(self.scopes.current, "a matrix decomposition")
         choices, key = _NOTHING, ""
@@ -200,5 +191,5 @@ class Recorder(DispatchMode):
                 # Whatever fills an `empty` tensor here may be a kernel that the tape cannot see.
                 choices = _NOTHING if is_kept or info.only_allocates else unseen
         if choices or info.written:
-            return self.tape.run(op, info, args, kwargs, choices, self.scopes.current, key)
-        return op(*args, **kwargs)
+            return self.tape.run(op, info, args, kwargs or {}, choices, self.scopes.current, key)
+        return op(*args, **kwargs) if kwargs else op(*args)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..devices.cpu_shortcuts import TAKING_OUT
+from ..devices.cpu_shortcuts import LEAST_FOR_OUT, TAKING_OUT
 from ..introspect.checksums import checksum_of_elements
 from ..introspect.tensors import tensors_in
 from ..ir.errors import PlannerError
@@ -27,6 +27,8 @@ def rebuild(target: Value, view: View) -> Tensor:
 
 
 class _Replay:
+    __slots__ = ("_graph_is_kept", "_on_the_way", "_spare", "_target", "_uses")
+
     def __init__(self, target: Value, graph_is_kept: bool) -> None:
         self._target, self._graph_is_kept = target, graph_is_kept
         self._uses: dict[Value, int] = {}
@@ -67,7 +69,7 @@ class _Replay:
         elif self._spare and (out := self._spare_operand(entry, args)) is not None:
             made = TAKING_OUT[entry.op](*args, **kwargs, out=out)
         else:
-            made = entry.op(*args, **kwargs)
+            made = entry.op(*args, **kwargs) if kwargs else entry.op(*args)
         results = (made,) if type(made) is Tensor else tensors_in([made])
         if on_rebuilt := self._target.tape.on_rebuilt:
             on_rebuilt(results)
@@ -100,18 +102,11 @@ class _Replay:
         return value is self._target or (value.is_final and value.stage in (0, self._target.stage))
 
     def _inputs_of(self, entry: Entry) -> list[Data]:
-        uses = self._uses
         inputs: list[Data] = []
         for value in entry.reads:
             data, is_mine = value.data, False
-            if data is None and value.packed and value not in self._on_the_way:
-                self._place(value, value.packed.unpack())
-                data = value.data
             if data is None:
-                uses[value] -= 1
-                if is_mine := not uses[value]:
-                    del uses[value]
-                data = self._on_the_way.pop(value) if is_mine else self._on_the_way[value]
+                data, is_mine = self._missing(value)
             elif value.borrowed is not None:
                 _check_borrowed(value, self._target)
             if entry.overwrites and any(place == len(inputs) for place, _ in entry.overwrites):
@@ -119,13 +114,24 @@ class _Replay:
             inputs.append(data)
         return inputs
 
+    def _missing(self, value: Value) -> tuple[Data, bool]:
+        """Its data, and whether this is the last that anything needs of it."""
+        if value.packed and value not in self._on_the_way:
+            self._place(value, value.packed.unpack())
+            if value.data is not None:
+                return value.data, False
+        self._uses[value] -= 1
+        if self._uses[value]:
+            return self._on_the_way[value], False
+        del self._uses[value]
+        return self._on_the_way.pop(value), True
+
     def _place(self, value: Value, data: Data) -> None:
         if value.data is not None:
             return
         if self._stays(value):
             if not self._graph_is_kept:
-                is_wanted, is_over = self._uses.pop(value, 0), not value.tape.tracked
-                if is_wanted and is_over and value.readers == 1 and value.view and not value.saves:
+                if self._uses.pop(value, 0) and value.readers == 1 and _is_spare(value, data):
                     self._spare.add(value)
                 value.data, value.entry, value.packed = data, None, None
                 return
@@ -134,6 +140,13 @@ class _Replay:
                 return
         if value in self._uses:
             self._on_the_way[value] = data
+
+
+def _is_spare(value: Value, data: Data) -> bool:
+    """Whether its one reader may write over it, and would gain by that."""
+    if value.saves or value.view is None or value.tape.tracked:
+        return False
+    return type(data) is Tensor and data.nbytes >= LEAST_FOR_OUT
 
 
 def _check_borrowed(value: Value, target: Value) -> None:
@@ -155,11 +168,10 @@ def _cannot(target: Value, source: Value, what: str) -> PlannerError:
 
 
 def _bound(items: Iterable[Any], reads: list[Value], inputs: list[Data]) -> list[Any]:
-    args = []
-    for item in items:
+    args = list(items)
+    for position, item in enumerate(args):
         if type(item) is Argument:
-            item = viewed(inputs[item.read], reads[item.read].view, item.view)
+            args[position] = viewed(inputs[item.read], reads[item.read].view, item.view)
         elif type(item) is list:
-            item = _bound(item, reads, inputs)
-        args.append(item)
+            args[position] = _bound(item, reads, inputs)
     return args

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ..collector import collector_paused, overlook, young_objects
 from ..compiled.step import CompiledStep
 from ..devices import device_of
 from ..devices.base import Device
@@ -20,7 +21,7 @@ from ..introspect.user_code import Warner
 from ..ir.actions import KEEP, Packer, Resources, SavedTensorAction
 from ..ir.plan import PlanData
 from ..ir.registry import Registry
-from ..patches import Slot, collector_paused
+from ..patches import Slot
 from ..torch_compat.autograd import active_pack_hook, in_functorch_transform
 from ..torch_compat.fsdp import fsdp_syncs
 from ..torch_compat.modes import Unobserved
@@ -156,6 +157,7 @@ class Runner:
             refuse_graph_capture()
         self.coverage.on_forward()
         with collector_paused, ExitStack() as lasting:
+            young = young_objects()
             with self._around_forward(model), covered():
                 if self._running or self._is_bypassed():
                     return forward(*args, **kwargs)
@@ -172,6 +174,8 @@ class Runner:
             forwards.finish(output)
             if self.plan.layout.has_forward_in_backward:
                 leave_open(lasting, output)
+            if forwards.recorder:  # Backward frees what the tape is made of.
+                overlook(max(0, young_objects() - young), forwards.recorder.tape)
         if step and not record:
             self._monitor.note_output(output, (args, kwargs))
         return output

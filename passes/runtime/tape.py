@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -14,19 +15,22 @@ from torch import Tensor, UntypedStorage, nn
 from ..devices import cpu_shortcuts
 from ..devices.base import Device
 from ..introspect.checksums import Comparisons, checksum, checksum_of_elements
-from ..introspect.ops import OPS, OpInfo, refusal_for
+from ..introspect.ops import OpInfo
 from ..introspect.tensors import all_storages, covers, is_copied, is_plain, storages_of, tensors_in
 from ..ir.actions import Choice, Packer, SavedTensorAction
 from ..ir.errors import PlannerError
 from ..ir.names import split_name
 from ..sandbox import without_effects
-from ..torch_compat.compiler import never_a_compiled_frame
-from ..torch_compat.ops import kernel_of
 from ..torch_compat.tensors import address_of, base_of, version_of, versioned_alias
 from .random_ops import RandomOp
 from .values import Argument, Entry, Tracked, Value, View, view_of
 
 _SHORTEST_RUN = 8
+_NUMBERS = frozenset({int, float, bool, type(None)})
+
+
+class _NotPlain(Exception):
+    """An operand is sparse, conjugated or of a subclass, so its op is not replayed."""
 
 
 class Tape:
@@ -52,11 +56,11 @@ class Tape:
         temporary that this took, which its autograd graph will not show."""
         self._run, self._run_bytes = 0, 0
         self.device, self._stream = device, device.stream()
+        self.is_on_host = device.kind.is_host
         self._is_on_device = operator.attrgetter(f"is_{device.kind.name}")
-        self._held: dict[int, list[weakref.ref[Value]]] = {}
+        self._held: dict[int, list[weakref.ref[Value]]] = defaultdict(list)
         self.packers = packers
         self._earlier = [weakref.ref(tape) for tape in earlier]
-        self._on_freed = partial(_forget, self.tracked)
         earlier.add(self)
 
     def check_stream(self, scope: str) -> None:
@@ -103,35 +107,36 @@ class Tape:
             draw = RandomOp(info, args, kwargs)
             entry.draw = draw if draw.ran(result := op(*args, **kwargs)) else None
         else:
-            result = op(*args, **kwargs)
+            result = op(*args, **kwargs) if kwargs else op(*args)
 
         has_shortcut = info.name in cpu_shortcuts.NAMES and not kwargs
         if entry and has_shortcut and not any(node for _, node in targets.values()):
             entry.op = cpu_shortcuts.shortcut(op, info.name, args, result)
-        for storage, (tensor, node) in targets.items():
+        for storage, (tensor, node) in targets.items() if targets else ():
             new = self._overwrite(node, storage, entry, info, tensor) if node else None
             if entry:
                 reference = weakref.ref(new) if new and new.entry else None
                 entry.overwrites += ((places[address_of(storage)], reference),)
-        if choices:
+        if not choices:
+            return result
+        if not self.is_on_host:
             self.check_stream(scope)
-            results = [result] if isinstance(result, Tensor) else tensors_in([result])
-            # Some ops return an argument without saying so.
-            given = places or _addresses((*args, *kwargs.values()))
-            for position, choice in choices.items():
-                if position < len(results) and is_plain(tensor := results[position]):
-                    storage = tensor.untyped_storage()
-                    address = address_of(storage)
-                    is_new = address not in given and address not in self.tracked
-                    if is_new and storage.nbytes() and self._is_on_device(tensor):
-                        view = view_of(tensor) if entry and entry.op is op else None
-                        value = Value(self, scope, key, position, choice.stage, view)
-                        node = self._track_result(storage, tensor, value, choice, entry, info)
-                        is_whole = (not position or info.fills_results) and covers(tensor)
-                        if node and entry and value.entry and not is_whole:
-                            node.written = checksum(storage)
-                            if entry.checksum is None:
-                                entry.checksum = checksum_of_elements(results[0])
+        results = (result,) if type(result) is Tensor else tensors_in([result])
+        # Some ops return an argument without saying so.
+        given = places if entry and places else _addresses((*args, *kwargs.values()))
+        for position, choice in choices.items():
+            if position < len(results) and is_plain(tensor := results[position]):
+                address = address_of(storage := tensor.untyped_storage())
+                if address in given or address in self.tracked or not self._is_on_device(tensor):
+                    continue
+                view = view_of(tensor) if entry and entry.op is op else None
+                value = Value(self, scope, key, position, choice.stage, view)
+                node = self._track(storage, tensor, value, choice, entry, info)
+                is_whole = (not position or info.fills_results) and covers(tensor)
+                if node and entry and value.entry and not is_whole:
+                    node.written = checksum(storage)
+                    if entry.checksum is None:
+                        entry.checksum = checksum_of_elements(results[0])
         return result
 
     def adopt(
@@ -142,19 +147,19 @@ class Tape:
         result: Tensor,
         name: str,
         choice: Choice,
-        like: OpInfo | None = None,
+        info: OpInfo,
+        view: View | None = None,
     ) -> bool:
-        """Record an op that has already run, if it can be replayed. `result` may be a view.
+        """Record a call that has already run, if it can be replayed. `result` may be a view.
 
-        With `like`, `op` may be any function.
+        `op` is any function that is like the op of `info`. `view` is that of what it returns.
         """
         if not (is_plain(result) and self._is_on_device(result)):
             return False
-        info, (scope, key, _) = like or OPS[op], split_name(name)
-        replays = choice.action.replays
-        entry = self._record(kernel_of(op), info, args, kwargs, scope, {}) if replays else None
-        value, storage = Value(self, scope, key, 0, choice.stage), result.untyped_storage()
-        return bool(self._track_result(storage, result, value, choice, entry, info))
+        scope, key, _ = split_name(name)
+        entry = self._record(op, info, args, kwargs, scope, {}) if choice.action.replays else None
+        value = Value(self, scope, key, 0, choice.stage, view)
+        return self._track(result.untyped_storage(), result, value, choice, entry, info) is not None
 
     def _ran_in_a_packer(
         self, op: Any, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -180,60 +185,63 @@ class Tape:
         places: dict[int, int],
     ) -> Entry | None:
         """Fills `places` with that of each storage, by its address, among the entry's reads."""
-        if refusal_for(info, tensors_in((*args, *kwargs.values()) if kwargs else args)):
+        if info.refusal:
             return None
-        if refusal := self.device.why_not_replayed(info, args):
+        if not self.is_on_host and (refusal := self.device.why_not_replayed(info, args)):
             kept = f"{scope or 'The root'} keeps what was to be recomputed, since {refusal}"
             self.departures[kept] = 0
             return None
         self.length += 1
         if info.only_allocates:  # It must not depend on the tensor that it takes its shape from.
-            return Entry(_allocate, [], {}, False, self.length, [])
+            is_for_a_plain_one = all(map(is_plain, tensors_in(args)))
+            return Entry(_allocate, [], {}, self.length, []) if is_for_a_plain_one else None
         reads: list[Value] = []
-        noted = self._note(args, scope, places, reads)
-        if kwargs:
-            values = self._note(kwargs.values(), scope, places, reads)
-            kwargs = dict(zip(kwargs, values, strict=True))
+        try:
+            noted = self._note(args, scope, places, reads)
+            if kwargs:
+                values = self._note(kwargs.values(), scope, places, reads)
+                kwargs = dict(zip(kwargs, values, strict=True))
+        except _NotPlain:
+            return None
         op = partial(without_effects, op, op) if info.is_foreign else op
-        return Entry(op, noted, kwargs, torch.is_grad_enabled(), self.length, reads)
+        return Entry(op, noted, kwargs, self.length, reads)
 
     def _note(
         self, args: Iterable[Any], scope: str, places: dict[int, int], reads: list[Value]
     ) -> list[Any]:
-        noted = []
-        for item in args:
+        noted = list(args)
+        for position, item in enumerate(noted):
+            if type(item) in _NUMBERS:
+                continue
             if isinstance(item, Tensor):
-                storage, view = item.untyped_storage(), view_of(item)
-                place = places.setdefault(address_of(storage), len(reads))
-                if place == len(reads):
-                    reads.append(self._read(item, storage, view, scope))
-                item = Argument(place, view)
+                if not is_plain(item):
+                    raise _NotPlain
+                address, view = address_of(storage := item.untyped_storage()), view_of(item)
+                if address not in places:
+                    places[address] = len(reads)
+                    node = self.tracked_of(item, storage) if address in self.tracked else None
+                    if node is None or (node.run is not None and node.run < self._run):
+                        reads.append(self._held_value(item, storage, view, scope))
+                    else:
+                        node.value.readers += 1
+                        reads.append(node.value)
+                        if not node.choice.action.replays:
+                            self.pack(node, storage)
+                noted[position] = Argument(places[address], view)
             elif isinstance(item, (list, tuple)):
-                item = self._note(item, scope, places, reads)
-            noted.append(item)
+                noted[position] = self._note(item, scope, places, reads)
         return noted
 
-    def _read(self, tensor: Tensor, storage: UntypedStorage, view: View, scope: str) -> Value:
-        """The present content of a tensor's storage, for an entry to start from."""
-        address = address_of(storage)
-        node = self.tracked_of(tensor, storage) if address in self.tracked else None
-        if node and node.run is not None and node.run < self._run:
-            node = None
-        value = node.value if node else Value(self, scope, "", 0, 0, view)
-        if not node:
-            self._hold(value, storage, None if is_copied(tensor) else versioned_alias(tensor))
-        else:
-            value.readers += 1
-            self.pack(node, storage)
-        return value
-
-    def _hold(self, value: Value, storage: UntypedStorage, alias: Tensor | None) -> None:
-        """Borrow a storage through an alias that shares its version. Without one, copy it."""
-        if alias is None:
+    def _held_value(self, tensor: Tensor, storage: UntypedStorage, view: View, scope: str) -> Value:
+        """Borrow a storage through an alias that shares its version. A small one is copied."""
+        value = Value(self, scope, "", 0, 0, view)
+        if is_copied(tensor):
             value.data = storage.clone()
         else:
-            value.data, value.borrowed, value.version = alias, storage, version_of(alias)
-            self._held.setdefault(address_of(storage), []).append(weakref.ref(value))
+            value.data = alias = versioned_alias(tensor)
+            value.borrowed, value.version = storage, version_of(alias)
+            self._held[address_of(storage)].append(weakref.ref(value))
+        return value
 
     def tracked_of(self, tensor: Tensor, storage: UntypedStorage) -> Tracked | None:
         node = self.tracked.get(address_of(storage))
@@ -294,7 +302,7 @@ class Tape:
 
     def _hold_instead(self, node: Tracked, storage: UntypedStorage) -> None:
         node.value.data = storage
-        del self.tracked[node.address]
+        del self.tracked[address_of(storage)]
 
     def _give_recipe(
         self,
@@ -311,7 +319,7 @@ class Tape:
         value.entry = None if value.packed else entry
         return entry is not None
 
-    def _track_result(
+    def _track(
         self,
         storage: UntypedStorage,
         tensor: Tensor,
@@ -320,18 +328,24 @@ class Tape:
         entry: Entry | None,
         info: OpInfo,
     ) -> Tracked | None:
-        if not self._give_recipe(value, choice.action, tensor, entry, info):
+        """Follow an op's result from now on, if it can be brought back."""
+        nbytes = storage.nbytes()
+        if not (nbytes and self._give_recipe(value, choice.action, tensor, entry, info)):
             return None
         if entry and value.entry:
             entry.results += (weakref.ref(value),)
             if info.only_allocates:
-                entry.args = [storage.nbytes(), storage.device]
-        node = Tracked(storage, self._on_freed)
-        node.address, node.choice, node.value = address_of(storage), choice, value
-        self.tracked[node.address] = node
-        node.nbytes, node.version = storage.nbytes(), version_of(tensor)
+                entry.args = [nbytes, storage.device]
+        address = address_of(storage)
+        node = Tracked(
+            storage, partial(self.tracked.pop, address)
+        )  # No Python runs as it is freed.
+        node.choice, node.value = choice, value
+        node.nbytes, node.version, node.is_a_weight = nbytes, version_of(tensor), False
+        node.run = node.original = node.written = None
+        self.tracked[address] = node
         if self.unplanned and choice is self.unplanned[0]:
-            node.run = self._run_of(node.nbytes, self.unplanned[1])
+            node.run = self._run_of(nbytes, self.unplanned[1])
         return node
 
     def _run_of(self, nbytes: int, most_bytes: int) -> int:
@@ -344,12 +358,6 @@ class Tape:
 
 def _addresses(args: tuple[Any, ...]) -> set[int]:
     return set(map(address_of, all_storages(tensors_in(args))))
-
-
-@never_a_compiled_frame
-def _forget(tracked: dict[int, Tracked], node: Tracked) -> None:
-    if tracked.get(node.address) is node:
-        del tracked[node.address]
 
 
 def _allocate(nbytes: int, device: torch.device) -> Tensor:

@@ -35,17 +35,10 @@ Data = Tensor | UntypedStorage
 class Value:
     """A storage's content between two writes. It is at hand, packed, or made by a tape entry."""
 
-    data: Data | None = None
-    packed: Packed | None = None
-    entry: Entry | None = None
-    borrowed: UntypedStorage | None = None
-    """A storage that is held but not owned. `data` is then an alias that must keep `version`."""
-    version = 0
-    is_final = True
-    saves = 0
-    unpacks = 0
-    readers = 0
-    """How many entries start from it."""
+    __slots__ = (
+        *("__weakref__", "borrowed", "data", "entry", "is_final", "op", "packed", "readers"),
+        *("result", "saves", "scope", "stage", "tape", "unpacks", "version", "view"),
+    )
 
     def __init__(
         self,
@@ -59,6 +52,15 @@ class Value:
         """A held value has no `op`: its `scope` is its reader's. `view` is that of `data`."""
         self.tape, self.scope, self.op = tape, scope, op
         self.result, self.stage, self.view = result, stage, view
+        self.data: Data | None = None
+        self.packed: Packed | None = None
+        self.entry: Entry | None = None
+        self.borrowed: UntypedStorage | None = None
+        """A storage that is held but not owned. `data` is then an alias that keeps `version`."""
+        self.version = self.saves = self.unpacks = 0
+        self.readers = 0
+        """How many entries start from it."""
+        self.is_final = True
 
     @property
     def name(self) -> str:
@@ -81,18 +83,28 @@ class Value:
 class Tracked(weakref.ref[UntypedStorage]):
     """A storage that the plan drops or offloads. Autograd reads its latest value."""
 
+    __slots__ = (
+        "choice",
+        "is_a_weight",
+        "nbytes",
+        "original",
+        "run",
+        "value",
+        "version",
+        "written",
+    )
+
     nbytes: int
-    address: int
     choice: Choice
     value: Value
     version: int
     """The most that the writes which the recorder saw can have made its version."""
-    is_a_weight = False
-    run: int | None = None
+    is_a_weight: bool
+    run: int | None
     """Set if the plan does not know its op."""
-    original: Original | None = None
+    original: Original | None
     """Set once autograd has saved it."""
-    written: Checksum | None = None
+    written: Checksum | None
     """As its op left it, if that may leave bytes unwritten, which a replay would not match."""
 
 
@@ -141,22 +153,19 @@ class Argument:
 class Entry:
     """One op."""
 
-    overwrites: tuple[tuple[int, weakref.ref[Value] | None], ...] = ()
-    """The place of each old value in `reads`, and the new one."""
-    results: tuple[weakref.ref[Value], ...] = ()
-    checksum: Checksum | None = None
-    """Of its first result's elements, which vouch for results that may be partly unwritten."""
-    draw: RandomOp | None = None
+    __slots__ = (
+        *("args", "checksum", "draw", "grad_enabled", "kwargs", "op", "order", "overwrites"),
+        *("reads", "results"),
+    )
 
     def __init__(
-        self,
-        op: Any,
-        args: list[Any],
-        kwargs: dict[str, Any],
-        grad_enabled: bool,
-        order: int,
-        reads: list[Value],
+        self, op: Any, args: list[Any], kwargs: dict[str, Any], order: int, reads: list[Value]
     ) -> None:
-        self.op, self.args, self.kwargs = op, args, kwargs
-        self.grad_enabled = grad_enabled  # Some kernels save more when it is.
-        self.order, self.reads = order, reads
+        self.op, self.args, self.kwargs, self.order, self.reads = op, args, kwargs, order, reads
+        self.grad_enabled = torch.is_grad_enabled()  # Some kernels save more when it is.
+        self.overwrites: tuple[tuple[int, weakref.ref[Value] | None], ...] = ()
+        """The place of each old value in `reads`, and the new one."""
+        self.results: tuple[weakref.ref[Value], ...] = ()
+        self.checksum: Checksum | None = None
+        """Of its first result's elements, which vouch for results that may be partly unwritten."""
+        self.draw: RandomOp | None = None

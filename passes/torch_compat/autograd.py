@@ -3,6 +3,7 @@
 import atexit
 import functools
 import operator
+import sys
 import threading
 import time
 import weakref
@@ -129,13 +130,18 @@ def save_at(node: Any, name: SaveName) -> Any:
         return None
 
 
+@functools.cache
+def _attribute(prefix: str, name: str) -> str:
+    return sys.intern(prefix + name)  # Python caches a type's lookups only for such names.
+
+
 def save_named(node: Any, name: str) -> Any:
     """One of `saves_of([node])`."""
-    return getattr(node, f"_raw_saved_{name}")
+    return getattr(node, _attribute("_raw_saved_", name))
 
 
 def saved_scalar(node: Any, name: str) -> Any:
-    return getattr(node, f"_saved_{name}")
+    return getattr(node, _attribute("_saved_", name))
 
 
 results_metadata: Callable[[Any], Any] = operator.attrgetter("_input_metadata")

@@ -75,11 +75,15 @@ class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
             self.pop_from_under_others()
 
     def push_under_others(self) -> None:
-        above = pop_modes_down_to(None) if has_dispatch_mode() else ()
-        for mode in (self, *reversed(above)):
+        if not has_dispatch_mode():
+            return self.push()
+        for mode in (self, *reversed(pop_modes_down_to(None))):
             C._push_on_torch_dispatch_stack(mode)
 
     def pop_from_under_others(self) -> None:
+        if has_dispatch_mode() == 1 and C._get_dispatch_stack_at(0) is self:
+            C._pop_torch_dispatch_stack(None)
+            return
         for mode in reversed(pop_modes_down_to(self)):
             C._push_on_torch_dispatch_stack(mode)
 

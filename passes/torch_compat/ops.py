@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from . import Private, needs
 
 _OpOverload = Private("torch._ops").OpOverload
@@ -14,9 +17,32 @@ def schema_of(op: Any) -> Any:
     return op._schema if isinstance(op, _OpOverload) else None
 
 
+_aten = torch.ops.aten
+BINDINGS: dict[Any, Callable[..., Any]] = {
+    _aten.add.Tensor: torch.add,
+    _aten.addmm.default: torch.addmm,
+    _aten.bmm.default: torch.bmm,
+    _aten.cat.default: torch.cat,
+    _aten.clone.default: torch.clone,
+    _aten.expand.default: Tensor.expand,
+    _aten.gelu.default: torch.nn.functional.gelu,
+    _aten.mm.default: torch.mm,
+    _aten.mul.Tensor: torch.mul,
+    _aten.neg.default: torch.neg,
+    _aten.permute.default: Tensor.permute,
+    _aten.relu.default: torch.relu,
+    _aten.silu.default: Private("torch._C._nn").silu,
+    _aten.t.default: Tensor.t,
+    _aten.transpose.int: Tensor.transpose,
+    _aten.unsqueeze.default: Tensor.unsqueeze,
+    _aten.view.default: Tensor.view,
+}
+"""Each takes its op's own arguments and calls just that op, in less time than `torch.ops` does."""
+
+
 def kernel_of(op: Any) -> Callable[..., Any]:
     """Calls the op without its Python wrapper."""
-    return op._op if isinstance(op, _OpOverload) else op
+    return BINDINGS.get(op, op._op) if isinstance(op, _OpOverload) else op
 
 
 @needs("Planning a custom op")

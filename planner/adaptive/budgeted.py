@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from passes.actions.states.nodes import offloaded_in
+from passes.collector import collector_paused
 from passes.devices import device_of
 from passes.devices.cuda import refuse_graph_capture
 from passes.introspect.user_code import Warner, warn
@@ -18,7 +19,6 @@ from passes.ir import PathLike
 from passes.ir.actions import Resources
 from passes.ir.errors import PlannerError, StateLeak, StepFailed
 from passes.ir.units import format_bytes, format_rounded_up
-from passes.patches import collector_paused
 from passes.rewrite import new_runner
 from passes.runtime.coverage import IS_COVERED
 from passes.runtime.monitor import Monitor

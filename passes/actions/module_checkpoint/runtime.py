@@ -1,6 +1,7 @@
 """Run a module under stock `checkpoint`, and hold its second run to its first."""
 
 import operator
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -13,6 +14,7 @@ from cost_models.op_facts import SAVE_UNWRITTEN_BYTES
 
 from ...devices.base import Device, Store
 from ...introspect.checksums import Checksum, Comparisons, checksum, checksum_of_elements
+from ...introspect.grad_fns import is_saved_by_its_maker
 from ...introspect.tensors import covers, find_tensors, is_plain
 from ...ir.errors import PlannerError
 from ...ir.transforms import Installed, Wrapper
@@ -189,7 +191,9 @@ class _Call:
             self._note_a_stop()
             base = base_of(tensor)
             is_watched = is_plain(tensor) and not isinstance(base, nn.Parameter) and covers(base)
-            original = Original.of(tensor) if is_watched else None
+            original = Original.of(tensor.untyped_storage()) if is_watched else None
+            if original and not is_saved_by_its_maker(tensor):
+                original.inputs.append(weakref.ref(tensor))
             nbytes = tensor.untyped_storage().nbytes() if is_watched else 0
         return _Saved(pack(tensor), original, nbytes, tensor.requires_grad)
 
