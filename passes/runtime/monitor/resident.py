@@ -49,12 +49,13 @@ class Tables:
 
     def resident(self, optimizers: Iterable[Optimizer], device: Device) -> Resident:
         parameters = self.parameters()
-        trained = [p for p in parameters if p.requires_grad]
+        frozen = [p for p in parameters if not p.requires_grad]
         gradients = gradients_of(parameters)
-        idle = gradients_of(p for p in parameters if not p.requires_grad) if gradients else ()
+        idle = gradients_of(frozen) if gradients else ()
         state = [t for each in optimizers for own in each.state.values() for t in _state_in(own)]
-        parts = parameters, trained, gradients, idle, _in(self._buffers), state
-        return Resident(*(bytes_of(tensors, device) for tensors in parts))
+        weights = bytes_of(parameters, device)
+        others = (bytes_of(own, device) for own in (gradients, idle, _in(self._buffers), state))
+        return Resident(weights, weights - bytes_of(frozen, device), *others)
 
 
 def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
@@ -74,7 +75,7 @@ def bytes_of(tensors: Iterable[Tensor], device: Device) -> int:
 
 
 def _in(tables: list[dict[str, Any]]) -> list[Any]:
-    return [tensor for table in tables for tensor in table.values() if tensor is not None]
+    return [tensor for table in tables if table for tensor in table.values() if tensor is not None]
 
 
 def _state_in(own: Any) -> Iterable[Tensor]:

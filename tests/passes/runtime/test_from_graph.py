@@ -158,3 +158,20 @@ def test_the_collector_rests_only_during_the_forward():
         model(data()[:, :3])
     one_step(model, 0)
     assert gc.isenabled() and seen == [False] * LAYERS
+
+
+@pytest.mark.parametrize("users", [None, 0, 5000])
+def test_the_collector_overlooks_a_tape_only_while_that_lives(users):
+    model, before = dropping(network(gated), "silu"), gc.get_threshold()
+    one_step(model, 0)
+    gc.collect()
+    try:
+        losses = [mean_square(model(data(number))) for number in range(2)]
+        assert gc.get_threshold()[0] > before[0]
+        if users is not None:
+            gc.set_threshold(users)
+        for loss in losses:
+            loss.backward()
+        assert gc.get_threshold() == (before[0] if users is None else users, *before[1:])
+    finally:
+        gc.set_threshold(*before)
