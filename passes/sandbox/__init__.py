@@ -19,7 +19,7 @@ from ..torch_compat.modes import Unobserved
 from ..torch_compat.modules import global_module_hooks
 from ..torch_compat.tensors import map_tensors
 from .iterators import is_opaque_iterator
-from .journal import Journal
+from .journal import Journal, unwatched
 from .rng import RngState, has_other_threads, private_python_rng, private_rng
 from .stand_ins import StandIns
 
@@ -97,8 +97,9 @@ def sandbox(
 
     stand_ins, rng = StandIns(make), private_rng(workload.device, start)
     with state_restored((model, workload.loss_fn, batch), rng, stand_ins.note) as journal:
-        for tensor in (*model.parameters(), *model.buffers(), *tensors_of_batch(batch)):
-            stand_ins.of(tensor)
+        with unwatched():
+            for tensor in (*model.parameters(), *model.buffers(), *tensors_of_batch(batch)):
+                stand_ins.of(tensor)
         args, kwargs, target = map_tensors(stand_ins.of, batch)
         args = tuple(journal.read_ahead(a) if is_opaque_iterator(type(a)) else a for a in args)
         step = dataclasses.replace(workload, args=args, kwargs=kwargs, target=target)

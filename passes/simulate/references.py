@@ -3,9 +3,9 @@
 It knows nothing of the solver's models. Its peak is the one that a plan reports.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +49,8 @@ class Outcome:
         """Bytes at each op, on top of what no decision changes."""
         changes = np.zeros(self.op_count + 2, np.int64)
         if self.lifetimes:
-            nbytes, starts, ends, _ = np.array(self.lifetimes, np.int64).T
+            flat = np.fromiter(chain.from_iterable(self.lifetimes), np.int64)
+            nbytes, starts, ends, _ = flat.reshape(-1, len(Lifetime._fields)).T
             np.add.at(changes, starts, nbytes)
             np.subtract.at(changes, ends, nbytes)
         return np.cumsum(changes[: self.op_count])
@@ -64,7 +65,7 @@ class _Simulation:
         self.problem, self.choices = problem, choices
         self.outcome = Outcome([], 0.0, Counter(), set(), problem.op_count)
         self.value_refs = [1] * len(problem.values)  # Python's own, until `Value.until`.
-        self.op_refs: Counter[int] = Counter()
+        self.op_refs: dict[int, int] = defaultdict(int)
         self.on_tape: set[int] = set()
         self.packed: dict[int, PackedCost] = {}
         self.fetched: list[tuple[int, PackedCost]] = []
@@ -235,15 +236,16 @@ class _Simulation:
             outcome.runs[number] += 1
         self._hold(spike, op_index, op_index + 1)
 
-    def _ops_leading_to(self, target: int) -> tuple[list[int], Counter[int]]:
+    def _ops_leading_to(self, target: int) -> tuple[list[int], dict[int, int]]:
         ops: set[int] = set()
-        uses: Counter[int] = Counter()
+        uses: dict[int, int] = defaultdict(int)
         waiting = [target]
         while waiting:
             value = waiting.pop()
             op = self.problem.values[value].op
             if value in self.on_tape and op not in ops and value not in self.resident:
                 ops.add(op)
-                uses.update(self.problem.ops[op].reads)
+                for read in self.problem.ops[op].reads:
+                    uses[read] += 1
                 waiting += self.problem.ops[op].reads
         return sorted(ops), uses

@@ -51,7 +51,7 @@ class Work:
             yield from results
 
     def solve(
-        self, model: cp_model.CpModel, most: float, gap: float, presolve: bool = True
+        self, model: cp_model.CpModel, most: float, gap: float, is_small: bool = True
     ) -> cp_model.CpSolver | None:
         """The solver with its best solution, or None if it found none."""
         if self.remaining <= 0:
@@ -61,7 +61,11 @@ class Work:
         solver.parameters.random_seed = 0
         solver.parameters.max_deterministic_time = min(most, self.remaining) / _SECONDS_PER_UNIT
         solver.parameters.relative_gap_limit = gap
-        solver.parameters.cp_model_presolve = presolve
+        solver.parameters.cp_model_presolve = is_small
+        if is_small:  # With all its clauses in the LP, a span's bound is close to its optimum.
+            solver.parameters.linearization_level = 2
+            solver.parameters.add_lp_constraints_lazily = False
+            solver.parameters.cut_level = 0
         solver.parameters.max_presolve_iterations = 1
         solver.parameters.cp_model_probing_level = 0
         solver.parameters.symmetry_level = 0

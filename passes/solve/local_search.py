@@ -11,11 +11,14 @@ from ..ir.problem import Problem
 from . import Work
 from .segments import Span
 
+Score = tuple[int, int, float]
+"""The bytes that a span holds, its peak, and its seconds."""
+
 
 def local_search(span: Span, starts: list[Choices], trials: int, work: Work) -> list[Choices]:
     """Change one node at a time, and go on from every result that nothing else beats."""
     problem = span.problem
-    front: dict[Choices, tuple[int, int, float]] = {}
+    front: dict[Choices, Score] = {}
     seen: set[Choices] = set()
     waiting: deque[tuple[Choices, set[int]]] = deque()
 
@@ -48,8 +51,8 @@ def local_search(span: Span, starts: list[Choices], trials: int, work: Work) -> 
 _PATIENCE = 8
 
 
-def _no_worse(first: tuple[float, ...], second: tuple[float, ...]) -> bool:
-    return all(a <= b for a, b in zip(first, second, strict=True))
+def _no_worse(first: Score, second: Score) -> bool:
+    return first[0] <= second[0] and first[1] <= second[1] and first[2] <= second[2]
 
 
 def _neighbours(problem: Problem, choices: Choices, needed: set[int]) -> Iterator[Choices]:

@@ -139,7 +139,7 @@ def select(
     model.add_hint(time, hinted)
     model.minimize(time)
 
-    solver = work.solve(model, most_work, _GOOD_ENOUGH, presolve=False)
+    solver = work.solve(model, most_work, _GOOD_ENOUGH, is_small=False)
     if solver is None:
         return Selection(best, bound / 1e9)
     if solver.objective_value < hinted:

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,22 @@ from cost_models.op_facts import OPAQUE_WORKSPACES
 
 from ..devices.base import Bytes, Device
 from ..introspect.checksums import checksum
-from ..introspect.ops import OpInfo
+from ..introspect.ops import OPS, OpInfo
 from ..introspect.tensors import as_bytes, is_bare, is_plain, map_items, storages_of, tensors_in
 from ..introspect.user_code import users_line
 from ..ir.errors import StateLeak
 from ..sandbox.rng import run_with_private_rng
 from ..torch_compat.mock_collectives import run_mock_collective
-from ..torch_compat.modes import Unobserved
-from ..torch_compat.tensors import FakeTensor, FakeTensorMode, new_fake_mode, no_torch_function
+from ..torch_compat.modes import Unobserved, without_function_modes
+from ..torch_compat.tensors import (
+    FakeTensor,
+    FakeTensorMode,
+    fake_with,
+    new_fake_mode,
+    no_torch_function,
+    state_of_fake,
+)
+from .fake_results import FakeResults
 
 # Masks and positions stay real up to this size, because models branch on their values.
 _MAX_REAL_BYTES = 32 << 20
@@ -60,6 +69,9 @@ class RealExecutor:
             on_host = map_items(Tensor, _on_host, (*args, *kwargs.values()))
             op(*on_host[: len(args)], **dict(zip(kwargs, on_host[len(args) :], strict=True)))
         return run_with_private_rng(op, info, args, kwargs)
+
+    def view(self, op: Any, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
 
     def has_values(self, tensor: Tensor) -> bool:
         return True
@@ -115,6 +127,7 @@ class FakeExecutor(RealExecutor):
     def __init__(self, device: Device, is_made_up: bool = False, is_apart: bool = False) -> None:
         super().__init__(device, is_made_up, is_apart)
         self._collections, self._mode = gc.get_stats(), new_fake_mode()
+        self._results, self._states = FakeResults(), dict[torch.device, Any]()
         self._fake_storages: dict[UntypedStorage, UntypedStorage] = {}
         # Real storages into which a fake value has been written.
         self._stale: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
@@ -128,7 +141,14 @@ class FakeExecutor(RealExecutor):
         shared = self._fake_storages.setdefault(real, UntypedStorage(real.nbytes(), device="meta"))
         meta = torch.empty(0, dtype=tensor.dtype, device="meta")
         meta.set_(shared, tensor.storage_offset(), tensor.shape, tensor.stride())
-        return FakeTensor(self._mode, meta, self.device.place if tensor.is_meta else tensor.device)
+        return self._fake(meta, tensor.device)
+
+    def _fake(self, meta: Tensor, device: torch.device) -> Tensor:
+        if known := self._states.get(device):
+            return fake_with(known[0], meta, known[1])
+        fake = FakeTensor(self._mode, meta, self.device.place if device.type == "meta" else device)
+        self._states[device] = state_of_fake(fake), fake.device
+        return fake
 
     def restore(self) -> None:
         super().restore()
@@ -143,7 +163,13 @@ class FakeExecutor(RealExecutor):
         with Unobserved():
             flat = torch.empty(offset + spec.span, dtype=spec.dtype, device="meta")
             meta = flat.as_strided(spec.shape, spec.stride, offset).data
-        return FakeTensor(self._mode, meta, self.device.place if device.type == "meta" else device)
+        return self._fake(meta, device)
+
+    def view(self, op: Any, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not (args and type(args[0]) is FakeTensor):
+            return op(*args, **kwargs)
+        with without_function_modes():
+            return self._results.of(op, info, args, kwargs, partial(op, *args, **kwargs))
 
     def run(self, op: Any, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         if info.is_view:
@@ -170,6 +196,9 @@ class FakeExecutor(RealExecutor):
         return result
 
     def _run_fake(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return self._results.of(op, OPS[op], args, kwargs, partial(self._in_mode, op, args, kwargs))
+
+    def _in_mode(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         originals: dict[int, Tensor] = {}
 
         def to_fake(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..introspect.grad_fns import call_of, with_recipes
-from ..introspect.modules import module_paths, on_module_calls
+from ..introspect.modules import on_module_calls
 from ..introspect.tensors import find_tensors
 from ..ir.graph import ModuleCall
 from ..sandbox.journal import unwatched
@@ -20,9 +20,9 @@ from .observer import Observer
 
 
 @contextmanager
-def module_calls(model: nn.Module, observer: Observer) -> Iterator[list[ModuleCall]]:
+def module_calls(observer: Observer) -> Iterator[list[ModuleCall]]:
     """Those that autograd records, in the order of their starts."""
-    paths, builder = module_paths(model), observer.builder
+    paths, builder = observer.scopes.paths, observer.builder
     calls: list[ModuleCall] = []
     running: list[tuple[nn.Module, int, int, int]] = []
 

@@ -1,7 +1,7 @@
 """The dispatch mode that runs each op of a traced step, and adds it to the graph."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -33,6 +33,7 @@ from .legality import Legality
 from .verify import SeenOp
 
 MAX_OPS = 400_000
+_DEVICE = torch.ops.prim.device.default
 
 
 class Observer(DispatchMode):
@@ -84,14 +85,21 @@ class Observer(DispatchMode):
             self._unrecorded = outer
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(map(handles_dispatch, types)):
-            return NotImplemented  # The subclass runs, and its ops on plain tensors come back here.
-        info, kwargs = OPS[op], kwargs or {}
-        with nullcontext() if info.is_foreign else unwatched():  # A custom op runs Python.
-            if info.is_view and not (info.name in SPARSE_COPIES and args[0].is_sparse):
-                return op(*args, **kwargs)
-            with without_function_modes():
-                return self._observe(op, info, args, kwargs)
+        if op is _DEVICE and type(args[0]) is FakeTensor:  # Most calls are this one.
+            return args[0].device
+        with unwatched():
+            if any(map(handles_dispatch, types)):
+                return NotImplemented  # The subclass runs, and its ops on plain tensors come here.
+            info, kwargs = OPS[op], kwargs or {}
+            if not info.is_foreign:
+                return self._dispatch(op, info, args, kwargs)
+        return self._dispatch(op, info, args, kwargs)  # A custom op runs Python.
+
+    def _dispatch(self, op: Any, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        if info.is_view and not (info.name in SPARSE_COPIES and args[0].is_sparse):
+            return self.executor.view(op, info, args, kwargs)
+        with without_function_modes():
+            return self._observe(op, info, args, kwargs)
 
     def _observe(self, op: Any, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         builder = self.builder

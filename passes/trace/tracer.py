@@ -22,7 +22,7 @@ from ..introspect.tensors import find_tensors, is_plain, storages_of, tensors_of
 from ..ir import Progress
 from ..ir.graph import ModuleCall, Storage, Trace
 from ..ir.names import module_of
-from ..ir.transforms import Transform
+from ..ir.transforms import Matcher, Transform
 from ..patches import Slot, replaced
 from ..sandbox import Sandbox, sandbox
 from ..sandbox.journal import unwatched
@@ -115,6 +115,8 @@ class Tracer:
         self._coin_flips = CoinFlips(observer, outcome)
         self._casts, self._has_read_entropy = CachedCasts(), False
         self._seen_ops: list[SeenOp] = []
+        self._is_kept = True
+        """Otherwise the run is only compared with an earlier one."""
         self.may_have_skipped = False
         """A draw was rigged, and some parameters were not reached."""
 
@@ -138,6 +140,7 @@ class Tracer:
 
     def run_forward(self, unhooked: list[str], start: RngState) -> None:
         """With the loss. Only `seen_ops` is of use afterwards."""
+        self._is_kept, self._matchers = False, {}
         with self._in_a_sandbox(start) as box, self._up_to_the_loss(box, unhooked):
             pass
 
@@ -188,26 +191,29 @@ class Tracer:
     def _up_to_the_loss(self, box: Sandbox, unhooked: list[str]) -> Iterator[_Step]:
         workload, stand_ins, observer = box.workload, box.stand_ins, self._observer
         model, inputs = workload.model, self._enter_tensors(box)
-        originals: dict[Any, nn.Parameter] = {stand_ins.of(p): p for p in model.parameters()}
-        self._watch.leaves = [*(p for p in originals if p.requires_grad), *inputs]
-        weights = {p: observer.builder.record_of(p) for p in originals if is_plain(p)}
-        shards, compiled = Shards(workload, originals, observer), compiled_modules(model)
+        with unwatched():
+            originals: dict[Any, nn.Parameter] = {stand_ins.of(p): p for p in model.parameters()}
+            self._watch.leaves = [*(p for p in originals if p.requires_grad), *inputs]
+            weights = {p: observer.builder.record_of(p) for p in originals if is_plain(p)}
+            shards, compiled = Shards(workload, originals, observer), compiled_modules(model)
+            theirs = list(their_checkpoints(model)) if workload.replaces_checkpointing else []
         # A model on `meta` cannot run its kernels, and is planned again when it does.
         eager = [(slot, plain) for _, slot, plain in compiled if workload.is_on_meta]
         paths = [] if eager else sorted({path for path, _, _ in compiled})
         if paths and isinstance(observer.executor, FakeExecutor):
             raise NeedsRealKernels
         hooks = HookSwitch(self._saves.pack, self._saves.unpack)
-        handlers = [matcher.on_call for matcher in self._matchers.values()]
+        handlers = [
+            m.on_call for m in self._matchers.values() if type(m).on_call is not Matcher.on_call
+        ]
         watcher = CallWatcher(observer, handlers, self._coin_flips)
         forwards = TracedForwards(observer, hooks, unhooked, watcher, self._watch)
-        theirs = list(their_checkpoints(model)) if workload.replaces_checkpointing else []
         with (
             cuda_kernels_registered if self._absent else nullcontext(),
             self._compiled.following(),
             replaced(eager),
             self._compiled.replaced(
-                [*theirs, *([] if eager else hooks_around_compiled_calls(model))]
+                [*theirs, *(hooks_around_compiled_calls(model) if paths else [])]
             ),
             replaced(_gathered_for_the_compiler(box, paths)),
             replicas_emulated(workload, observer, stand_ins),
@@ -223,7 +229,7 @@ class Tracer:
             with cuda_kernels(self._absent.capability) if self._absent else nullcontext():
                 for matcher in self._matchers.values():
                     following.enter_context(matcher.around_forward(model))
-                calls = following.enter_context(module_calls(model, observer))
+                calls = following.enter_context(module_calls(observer)) if self._is_kept else []
                 following.enter_context(self._following_scopes(model, forwards, hooks, unhooked))
                 output = self._forward(workload)
                 calls_backward, ends_here = bool(forwards.found), forwards.is_in_one
@@ -348,11 +354,12 @@ class Tracer:
             hooks.set(False)
 
     def _forward(self, workload: Workload) -> Any:
-        states_before = _generator_states()
+        are_counted = self._is_kept and self._observer.planned.kind.is_host
+        states_before = _generator_states() if are_counted else 0
         with self._coin_flips.rigged(self._compiled):
             output = workload.forward()
-        stashed = _generator_states() - states_before  # The compiler collects, so it may fall.
-        if stashed > 0 and self._observer.planned.kind.is_host:
+        # The compiler collects, so their number may fall.
+        if are_counted and (stashed := _generator_states() - states_before) > 0:
             # The user's checkpoints each stash one, and make two more while they replay.
             self._observer.builder.hold("buffers", [(stashed + 2) * torch.get_rng_state().numel()])
         return output
@@ -387,7 +394,7 @@ def _undisturbed() -> Iterator[None]:
 
 def _gathered_for_the_compiler(box: Sandbox, compiled: list[str]) -> Iterator[tuple[Slot, Any]]:
     """It reads a module's weights past every mode, so they are put there, as FSDP itself does."""
-    named = named_modules(box.workload.model)
+    named = named_modules(box.workload.model) if compiled else {}
     for module in {inner for path in compiled for inner in named[path].modules()}:
         for name, parameter in (table := parameters_of(module)).items():
             if parameter is not None and box.workload.parallelism.unit_of(parameter):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
-from ...introspect.modules import module_paths, on_module_calls
+from ...introspect.modules import on_module_calls
 from ...introspect.tensors import find_tensors, is_plain
 from ...ir.graph import Storage, ops_of
 from ...ir.names import node_name
@@ -60,7 +60,7 @@ class RowsMatcher(Matcher):
 
     @contextmanager
     def around_forward(self, model: nn.Module) -> Iterator[None]:
-        paths, builder = module_paths(model), self._builder
+        paths, builder = self._observer.scopes.paths, self._builder
         running: list[tuple[nn.Module, RowsCall]] = []
 
         def enter(module: nn.Module, args: tuple[Any, ...]) -> None:
