@@ -1,6 +1,6 @@
 """Copy a saved tensor to the host after the forward's last use, and bring it back for backward."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import ClassVar, NamedTuple
@@ -10,7 +10,7 @@ from cost_models.roofline import fetch_seconds, offload_seconds
 from ...devices.base import Device
 from ...ir.actions import Choices, Packer, Resources, SavedStorage, SavedTensorAction, Variant
 from ...ir.plan import Count, PlanData, Section
-from ...ir.problem import PackedCost
+from ...ir.problem import Node, PackedCost
 from ...lower import SearchSpace
 from ...lower.problem import Lowered
 from ...simulate import Solution
@@ -22,6 +22,8 @@ from .scheduler import Scheduler
 
 # As a share of the unplanned peak.
 _LARGEST_WINDOW = 0.04
+# Copies come in bursts, so the window has room for this many large ones.
+_BURST = 6
 
 
 class Schedule(Section):
@@ -75,21 +77,28 @@ class Offload(SavedTensorAction):
     def lower(self, lowered: Lowered, space: SearchSpace, variant: _Copies) -> Lowered:
         if variant.window_bytes is not None:
             return replace(lowered, window=variant.window_bytes)
-        # Room for several large copies, since they come in bursts.
-        nodes = lowered.problem.nodes
-        sizes = sorted(node.nbytes for node in nodes if node.releases and self in node.allowed)
-        large = sizes[len(sizes) * 9 // 10] if sizes else 0
-        return replace(lowered, window=min(6 * large, max(large, variant.largest_window)))
+        nodes = (node for node in lowered.problem.nodes if node.releases and self in node.allowed)
+        large = _large(nodes)
+        return replace(lowered, window=min(_BURST * large, max(large, variant.largest_window)))
+
+    def _window_of(self, lowered: Lowered, choices: Choices) -> int:
+        """What waits in it is on the device, so it shrinks to suit the copies that were chosen."""
+        if not lowered.window or lowered.variants[self].window_bytes is not None:
+            return lowered.window
+        pairs = zip(lowered.problem.nodes, choices, strict=True)
+        copied = [node for node, choice in pairs if choice.action is self]
+        suited = max([_BURST * _large(copied), *(node.nbytes for node in copied)])
+        return min(lowered.window, suited or lowered.window)
 
     def simulate(self, lowered: Lowered, choices: Choices, outcome: Outcome) -> None:
-        if lowered.window:
-            add_overlap(self, lowered, choices, outcome)
+        if window := self._window_of(lowered, choices):
+            add_overlap(self, replace(lowered, window=window), choices, outcome)
 
     def section(self, solution: Solution) -> Schedule:
         lowered, outcome = solution.lowered, solution.outcome
         order = fetch_order(lowered.problem, outcome) if lowered.window else []
         return Schedule(
-            window_bytes=lowered.window,
+            window_bytes=self._window_of(lowered, solution.choices),
             drain_at=outcome.watched.get(self),
             fetch_order=tuple(lowered.storages[node].name for node in order),
         )
@@ -104,3 +113,9 @@ class Offload(SavedTensorAction):
 
 
 OFFLOAD = Offload()
+
+
+def _large(nodes: Iterable[Node]) -> int:
+    """The bytes that only a tenth of them exceed."""
+    sizes = sorted(node.nbytes for node in nodes)
+    return sizes[len(sizes) * 9 // 10] if sizes else 0

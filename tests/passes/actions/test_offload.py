@@ -10,11 +10,12 @@ import threading
 
 import pytest
 import torch
+from torch import nn
 
 from passes.actions.offload import Schedule
 from passes.devices import cpu, device_at, file_store
 from passes.introspect.tensors import memory_of
-from planner import BudgetError, PlannerError, measure
+from planner import BudgetError, PlannerError, measure, optimize
 from planner.hardware import load_hardware, save_hardware
 from tests import models
 from tests.meter import assert_holds, assert_same, seed, state_of, train
@@ -211,3 +212,16 @@ def test_no_sequence_of_shapes_passes_the_host_budget(plan, tmp_path):
         assert file_bytes(planned.model) <= limit
     assert_same(state_of(planned.model), state_of(twin.model))
     assert file_bytes(planned.model) > 0.9 * limit
+
+
+def test_the_window_suits_what_is_copied_and_not_what_could_be():
+    blocks = (
+        nn.Sequential(nn.Linear(1024, 16384), nn.GELU(), nn.Linear(16384, 1024)) for _ in range(24)
+    )
+    with torch.device("meta"):
+        model, batch = nn.Sequential(*blocks), torch.empty(8192, 1024)
+    pin = {"*": "keep"} | {f"{block}.2:addmm": "offload" for block in range(20)}
+    plan = optimize(model, batch, "100%", loss_fn=torch.mean, hardware="h100", pin=pin)
+    copied = {d.size_bytes for d in plan.decisions if d.action == "offload"}
+    assert copied == {batch.nbytes}
+    assert Schedule.of(plan).window_bytes == 6 * batch.nbytes
