@@ -63,6 +63,10 @@ class Warner:
     def has_warned_of(self, topic: str) -> bool:
         return topic in self._topics
 
+    def note(self, topic: str) -> None:
+        """Another warning has covered it."""
+        self._topics.add(topic)
+
     def warn(self, topic: str, message: str) -> None:
         if topic not in self._topics:
             self._topics.add(topic)

@@ -32,7 +32,7 @@ from .hooks import kept, unpack
 from .monitor import IS_A_TRIAL, Monitor
 from .monitor.checked import CheckedSteps
 from .monitor.step import Step, StepRecord
-from .monitor.warning import OVER, warn_if_over
+from .monitor.warning import is_worth_watching, warn_if_over
 from .originals import watching_assignments
 from .out_of_memory import explaining_out_of_memory
 from .policy import Policy
@@ -216,7 +216,7 @@ class Runner:
     def _watch(
         self, wrapping: Wrapping, device: Device, inputs: Any, record: StepRecord | None
     ) -> Step | None:
-        if self._warner.has_warned_of(OVER) or IS_A_TRIAL.get():
+        if IS_A_TRIAL.get() or not is_worth_watching(self._warner, self._monitor.graphs_alive()):
             return None
         with Unobserved():
             on_change = None if record else partial(warn_if_over, self._warner)

@@ -7,7 +7,8 @@ from ...ir.graph import GraphSize
 from ...ir.units import format_bytes
 from .step import StepRecord
 
-OVER = "over"
+_OVER, _PILING = "over", "piling"
+_MANY_GRAPHS = 8
 _WORTH_A_WORD = 0.02
 _FOR_A_FIXED_PLAN = (
     "A plan from optimize is fixed: plan again for such a step, or use planner.within, which "
@@ -15,9 +16,27 @@ _FOR_A_FIXED_PLAN = (
 )
 
 
+def is_worth_watching(warner: Warner, graphs_alive: int) -> bool:
+    """Not once it has warned, unless a leak of graphs may have begun."""
+    is_leak_possible = graphs_alive and not warner.has_warned_of(_PILING)
+    return bool(is_leak_possible) or not warner.has_warned_of(_OVER)
+
+
 def warn_if_over(warner: Warner, record: StepRecord) -> None:
-    if record.is_over and not warner.has_warned_of(OVER):
-        warner.warn(OVER, over_budget(record, _FOR_A_FIXED_PLAN))
+    graphs = record.resident.graphs
+    if record.is_over and not warner.has_warned_of(_OVER):
+        warner.warn(_OVER, over_budget(record, _FOR_A_FIXED_PLAN))
+        if graphs > 1:
+            warner.note(_PILING)
+    elif graphs >= _MANY_GRAPHS and warner.has_warned_of(_OVER):
+        warner.warn(_PILING, _graphs_pile_up(graphs))
+
+
+def _graphs_pile_up(graphs: int) -> str:
+    return (
+        f"The graphs of {graphs} earlier forwards are still alive. If no backward needs them, "
+        "keep tensor.detach() or loss.item(), and evaluate under torch.no_grad()."
+    )
 
 
 def over_budget(record: StepRecord, way_out: str) -> str:
@@ -30,11 +49,13 @@ def over_budget(record: StepRecord, way_out: str) -> str:
 def _differences(record: StepRecord) -> Iterator[str]:
     plan, resident = record.plan, record.resident
     planned, much = GraphSize(*plan.layout.graph_size), _WORTH_A_WORD * plan.budget_bytes
-    if resident.graphs:
+    if resident.graphs == 1:
         yield (
-            f"The graphs of earlier forwards are still alive ({resident.graphs}). If no backward "
-            "needs them, keep tensor.detach() or loss.item(), and evaluate under torch.no_grad()."
+            "The graph of an earlier forward is still alive. If no backward needs it, delete "
+            "that forward's output before the next call, or evaluate under torch.no_grad()."
         )
+    elif resident.graphs:
+        yield _graphs_pile_up(resident.graphs)
     if record.retains_graph:
         yield "Its backward keeps the graph, as with retain_graph or create_graph."
     if resident.gradients > much and not plan.assumptions.grad_accumulation:

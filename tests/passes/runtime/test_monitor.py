@@ -114,13 +114,13 @@ def outcome(build, sample, step, budget):
         (ordinary, None),
         (two_short_forwards, None),
         (keeps_the_loss, None),
-        (two_forwards, "earlier forwards"),
+        (two_forwards, "an earlier forward"),
         (gradient_penalty, "create_graph"),
         (unfrozen_later, "546.+ kB are trained"),
         (replaced_later, "1.95 MB of weights"),
         (a_wider_block_later, "Its forward makes"),
         (a_buffer_later, "of buffers"),
-        (keeps_outputs, "detach()"),
+        (keeps_outputs, "delete that forward's output"),
         (retains_graphs, "graph"),
     ],
 )
@@ -209,3 +209,17 @@ def test_watching_keeps_neither_the_model_nor_its_optimizer_alive():
         assert [reference() for reference in references] == [None] * 3
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("detaches", [False, True])
+def test_only_a_loop_that_piles_up_graphs_is_told_to_detach(detaches):
+    model, kept = Net(), []
+    optimize(model, (batch(),), "80%", loss_fn=mean_square, optimizer="none").apply(model)
+    with pytest.warns(PlanWarning) as caught:
+        for _ in range(12):
+            output = model(batch())
+            kept.append(output.detach() if detaches else output)
+    assert "over its budget" in str(caught[0].message)
+    told = [str(each.message) for each in caught if "detach()" in str(each.message)]
+    assert len(caught) - 1 == len(told) == (0 if detaches else 1)
+    assert all("graphs of 8 earlier forwards" in message for message in told)
