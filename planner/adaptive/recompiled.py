@@ -13,7 +13,8 @@ from passes.step.workload import default_loss
 
 from ..hardware import presets
 from ..plan import Request
-from .budgeted import Budgeted, Loop
+from .budgeted import Budgeted
+from .new_plans import Loop
 
 
 def replanner(request: Request, runner: Runner) -> Replanner:

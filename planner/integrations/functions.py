@@ -23,7 +23,8 @@ from passes.torch_compat.compiler import (
     passed_over,
 )
 
-from ..adaptive.budgeted import Budgeted, Loop
+from ..adaptive.budgeted import Budgeted
+from ..adaptive.new_plans import Loop
 from ..options import takes_options
 from ..plan import Plan
 

@@ -11,7 +11,7 @@ from passes.actions.states.placement import before_step
 from passes.ir.errors import PlannerError
 from passes.patches import Slot, replaced
 
-from ..adaptive.budgeted import Loop
+from ..adaptive.new_plans import Loop
 from ..adaptive.phases import Held, Phase
 from ..plan import Plan
 from .batches import largest_batch

@@ -15,7 +15,8 @@ from passes.ir.errors import BudgetError, StepFailed
 from passes.sandbox import state_restored
 from passes.sandbox.rng import PrivateRngMode, private_rng
 
-from ..adaptive.budgeted import Budgeted, Loop
+from ..adaptive.budgeted import Budgeted
+from ..adaptive.new_plans import Loop
 from ..adaptive.phases import Held, Phase, Phases
 from ..analysis import Analysis
 from ..budget import Budget, parse_budget

@@ -12,7 +12,7 @@ from passes.ir.errors import PlannerError
 from passes.step.workload import on_device
 from passes.torch_compat.modules import is_sharded
 
-from ..adaptive.budgeted import Loop
+from ..adaptive.new_plans import Loop
 from ..adaptive.phases import Held, Phase
 from .batches import largest_batch
 from .trainers import StepPlanner

@@ -221,7 +221,9 @@ def test_a_wrapper_that_takes_no_hooks(least):
 def test_another_optimizer_than_planned_steps_whole_and_warns(least):
     with pytest.warns(PlanWarning) as warned:  # The monitor may see it go over, too.
         results = run(Normalized, update, least.apply)[1]
-    assert any("Normalized cannot step a few" in str(each.message) for each in warned)
+    first, *others = (str(each.message) for each in warned)
+    assert "Normalized cannot step a few" in first
+    assert len(others) <= 1 and all("over its budget" in message for message in others)
     assert_same(results, run(Normalized, update)[1])
 
 
