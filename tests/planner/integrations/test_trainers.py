@@ -1,6 +1,7 @@
 """transformers' Trainer, Accelerate, PEFT and Lightning, against their own unplanned runs."""
 
 import copy
+import itertools
 import os
 from contextlib import nullcontext
 from unittest import mock
@@ -236,7 +237,7 @@ def test_accelerate(precision, offload_states, tmp_path):
         model, optimizer, loader = prepared
 
         def work():
-            for batch in [*loader, *loader]:
+            for batch in itertools.chain(loader, loader):
                 with accelerator.accumulate(model):
                     output = model(**batch)
                     accelerator.backward(output.loss)
