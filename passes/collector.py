@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .patches import Patch
+from .torch_compat.compiler import never_a_compiled_frame
 
 
 @Patch
@@ -33,6 +34,7 @@ class _Allowance:
         self._lock, self._objects = threading.RLock(), 0
         self._threshold = self._users_threshold = 0
 
+    @never_a_compiled_frame
     def add(self, objects: int) -> None:
         with self._lock:
             if (threshold := gc.get_threshold()[0]) != self._threshold:

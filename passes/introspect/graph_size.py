@@ -54,7 +54,7 @@ def _unfolded_by(node: Any, shape_of: Callable[[Any], Any]) -> int:
 
 def _nbytes(made: Any) -> int:
     try:
-        return int(math.prod(made.shape)) * made.dtype.itemsize
+        return 0 if made.is_nested_tensor else int(math.prod(made.shape)) * made.dtype.itemsize
     except (RuntimeError, TypeError):  # It is undefined, or ragged.
         return 0
 

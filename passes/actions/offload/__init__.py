@@ -83,7 +83,7 @@ class Offload(SavedTensorAction):
 
     def _window_of(self, lowered: Lowered, choices: Choices) -> int:
         """What waits in it is on the device, so it shrinks to suit the copies that were chosen."""
-        if not lowered.window or lowered.variants[self].window_bytes is not None:
+        if lowered.variants.get(self, _Copies()).window_bytes is not None:
             return lowered.window
         pairs = zip(lowered.problem.nodes, choices, strict=True)
         copied = [node for node, choice in pairs if choice.action is self]
