@@ -2,13 +2,14 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
 import torch
 
-from ..torch_compat.autograd import results_metadata, save_named, saved_scalar
+from ..torch_compat.autograd import node_class, results_metadata, save_named, saved_scalar
 from ..torch_compat.backends import convolution_backend
 
 # Autocast caches casts, and tiles add nodes that make nothing.
@@ -17,6 +18,7 @@ VIEW_NODES = (
     *("View", "UnsafeView", "Reshape", "TBackward", "Transpose", "Permute", "Expand", "Alias"),
     *("Slice", "Select", "Squeeze", "Unsqueeze", "AsStrided", "Split", "Unbind"),
 )
+_CONVOLUTION = node_class("ConvolutionBackward0")
 _SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 
 
@@ -32,13 +34,18 @@ def node_sizes(
 
     `shape_of` takes what a pack hook returned.
     """
-    counted = list(compress(nodes, map(_is_counted, map(type, nodes))))
-    made = list(map(results_metadata, counted))
-    sizes = [_nbytes(own[0]) if len(own) == 1 else sum(map(_nbytes, own)) for own in made]
-    kinds = (kind for kind in set(map(type, counted)) if kind.__name__ == "ConvolutionBackward0")
-    convolution = next(kinds, None) if on_host else None
-    convolutions = [node for node in counted if type(node) is convolution] if convolution else []
-    return sizes, max((_unfolded_by(node, shape_of) for node in convolutions), default=0)
+    sizes, unfolded = [], 0
+    for node in compress(nodes, map(_is_counted, map(type, nodes))):
+        nbytes = 0
+        for made in results_metadata(node):
+            try:
+                nbytes += operator.index(math.prod(made.shape)) * made.dtype.itemsize
+            except (RuntimeError, TypeError, AttributeError):  # It is undefined, or ragged.
+                continue
+        sizes.append(nbytes)
+        if on_host and type(node) is _CONVOLUTION:
+            unfolded = max(unfolded, _unfolded_by(node, shape_of))
+    return sizes, unfolded
 
 
 def _unfolded_by(node: Any, shape_of: Callable[[Any], Any]) -> int:
@@ -50,13 +57,6 @@ def _unfolded_by(node: Any, shape_of: Callable[[Any], Any]) -> int:
         return 0
     settings = [saved_scalar(node, setting) for setting in _SETTINGS]
     return unfolded_bytes(shapes[0], shapes[1], results_metadata(node)[0].dtype, settings)
-
-
-def _nbytes(made: Any) -> int:
-    try:
-        return 0 if made.is_nested_tensor else int(math.prod(made.shape)) * made.dtype.itemsize
-    except (RuntimeError, TypeError):  # It is undefined, or ragged.
-        return 0
 
 
 def unfolded_bytes(

@@ -23,6 +23,10 @@ AUTOGRAD = Private("torch._C._autograd")
 _FUNCTORCH = Private("torch._C._functorch")
 
 
+def node_class(name: str) -> type:
+    return getattr(Private("torch._C._functions"), name)
+
+
 def autograd_nodes(outputs: Iterable[Tensor], since: int = 0) -> list[Any]:
     return nodes_from([tensor.grad_fn for tensor in outputs], since)
 

@@ -43,7 +43,9 @@ def base_of(tensor: Tensor) -> Tensor:
 
 def versioned_alias(tensor: Tensor) -> Tensor:
     """A detached alias that shares the version counter, which `detach` inside a mode does not."""
-    with C._SetExcludeDispatchKeyGuard(dispatch_key("ADInplaceOrView"), False):
+    if not C._dispatch_tls_is_dispatch_key_excluded(key := dispatch_key("ADInplaceOrView")):
+        return tensor.detach()
+    with C._SetExcludeDispatchKeyGuard(key, False):
         return tensor.detach()
 
 

@@ -11,6 +11,8 @@ from ...devices.base import Device
 from ...introspect.tensors import find_tensors, storages_of
 from ...torch_compat.modules import buffers_of, parameters_of
 
+_DENSE_TYPES = nn.Parameter, Tensor
+
 
 class Resident(NamedTuple):
     """In bytes, at a call. It is found in each step, so a tensor that is shared counts twice."""
@@ -67,7 +69,7 @@ def bytes_of(tensors: Iterable[Tensor], device: Device) -> int:
     for tensor in tensors:
         if tensor.is_cpu is not on_host:
             continue
-        if type(tensor) in (nn.Parameter, Tensor) and tensor.layout is torch.strided:
+        if type(tensor) in _DENSE_TYPES and tensor.layout is torch.strided:
             total += tensor.nbytes
         else:
             total += sum(storage.nbytes() for storage in storages_of(tensor))
