@@ -12,7 +12,8 @@ from ..ir.actions import Choices
 from . import Work, nanoseconds
 
 _GOOD_ENOUGH = 0.005
-_HINT_STATES = 600
+# The states that a sweep carries, and that those do which only look for a price.
+_HINT_STATES, _ROUGH_STATES = 600, 120
 # With more segments than this, the errors of the optimistic sweep add up to a useless bound.
 _SHALLOW = 40
 _ZOOMS, _PRICES = 4, 13
@@ -166,12 +167,12 @@ def _hint(
         _sweep(candidates, [candidate.host_bytes for candidate in candidates], room, budget)[0]
     ]
 
-    def fits(early: float, late: float, border: int) -> bool:
+    def fits(early: float, late: float, border: int, most_states: int = _ROUGH_STATES) -> bool:
         prices = (early if candidate.first < border else late for candidate in candidates)
         costs = [
             t + int(p * o.host_bytes) for t, p, o in zip(times, prices, candidates, strict=True)
         ]
-        found, _ = _sweep(candidates, costs, room, budget)
+        found, _ = _sweep(candidates, costs, room, budget, most_states=most_states)
         if is_within := sum(candidates[number].host_bytes for number in found) <= host:
             fitting.append(found)
         return is_within
@@ -181,7 +182,8 @@ def _hint(
         price = (low * high) ** 0.5
         low, high = (low, price) if fits(price, price, 0) else (price, high)
     # Equal blocks all change sides at one price, so also find how many can have the lower one.
-    bisect_left(range(len(room)), True, key=lambda border: not fits(low, high, border))
+    border = bisect_left(range(len(room)), True, key=lambda border: not fits(low, high, border))
+    fits(low, high, border - 1, _HINT_STATES)
     return min(fitting, key=lambda found: sum(times[number] for number in found))
 
 
@@ -191,6 +193,7 @@ def _sweep(
     room: list[int],
     budget: int,
     optimistic: bool = False,
+    most_states: int = _HINT_STATES,
 ) -> tuple[set[int], int]:
     """Carry a thinned front of (held, time) from segment to segment, to a selection and its time.
 
@@ -205,7 +208,7 @@ def _sweep(
     for numbers in _by_span(table[:, :2]):
         first, end = table[numbers[0], :2]
         if first not in fronts:
-            fronts[first] = _front(arriving[first], optimistic)
+            fronts[first] = _front(arriving[first], optimistic, most_states)
             arriving[first].clear()
         numbers = numbers[unbeaten(np.stack([*steps[:, numbers], table[numbers, 3]]))]
         rows, columns = np.nonzero(fronts[first][0] <= budget - table[numbers, 3:])
@@ -213,7 +216,7 @@ def _sweep(
         arriving[end].append(
             np.vstack([fronts[first][:2, columns] + steps[:, taken], taken, columns])
         )
-    state, chosen = _front(arriving[-1], optimistic)[:, -1], set()
+    state, chosen = _front(arriving[-1], optimistic, most_states)[:, -1], set()
     time = int(state[1])
     while True:
         chosen.add(int(state[2]))
@@ -263,15 +266,15 @@ def _by_span(ends: np.ndarray) -> list[np.ndarray]:
     return np.split(order, 1 + np.flatnonzero(np.diff(ends[order], axis=0).any(1)))
 
 
-def _front(parts: list[np.ndarray], optimistic: bool) -> np.ndarray:
+def _front(parts: list[np.ndarray], optimistic: bool, most_states: int) -> np.ndarray:
     states = np.concatenate([np.zeros((4, 0), np.int64), *parts], axis=1)
     order = np.argsort(states[0], kind="stable")  # It merges the runs, which are sorted already.
     fastest_so_far = np.minimum.accumulate(states[1, order])
     states = states[:, order[np.diff(fastest_so_far, prepend=_NEVER) < 0]]
     states = states[:, np.diff(states[0], append=_NEVER) > 0]
-    if states.shape[1] <= _HINT_STATES:
+    if states.shape[1] <= most_states:
         return states
-    edges = np.linspace(0, states.shape[1] - 1, _HINT_STATES).round().astype(int)
+    edges = np.linspace(0, states.shape[1] - 1, most_states).round().astype(int)
     if optimistic:
         states[1, edges[:-1]] = states[1, edges[1:] - 1]
         return states[:, edges]
