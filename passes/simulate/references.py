@@ -81,6 +81,12 @@ class _Simulation:
             else:
                 self.on_tape.add(number)
                 self.op_refs[value.op] += 1
+        self.packed_saves = {
+            node.final: self.packed[node.final]
+            for node in problem.nodes
+            if node.releases and node.final in self.packed
+        }
+        """These are packed even if backward never asks for them."""
         self.outcome.taped = sorted(self.op_refs)
         for op in self.op_refs:
             for read in problem.ops[op].reads:
@@ -119,7 +125,11 @@ class _Simulation:
                 outcome.seconds += problem.region_seconds
 
     def _price_the_packing(self) -> None:
-        problem, outcome, packed = self.problem, self.outcome, dict(self.fetched)
+        problem, outcome, packed = (
+            self.problem,
+            self.outcome,
+            self.packed_saves | dict(self.fetched),
+        )
         on_host: list[tuple[int, int]] = []
         for value, packed_cost in packed.items():
             born = problem.values[value].born
@@ -231,7 +241,8 @@ class _Simulation:
             level += sum(map(size, op.results)) - sum(map(size, taken))
             spike = max(spike, level + op.scratch_bytes + op.tape_bytes)
             level -= sum(map(size, done - taken))
-            level -= sum(place(result) for result in op.results)
+            # A result that was packed comes back from there, even if its op runs again.
+            level -= sum(place(r) if r in self.on_tape else size(r) for r in op.results)
             outcome.seconds += op.seconds + problem.record_seconds
             outcome.runs[number] += 1
         self._hold(spike, op_index, op_index + 1)

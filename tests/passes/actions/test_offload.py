@@ -14,6 +14,7 @@ from torch import nn
 
 from passes.actions.offload import Schedule
 from passes.devices import cpu, device_at, file_store
+from passes.devices.extents import HostBudget
 from passes.introspect.tensors import memory_of
 from planner import BudgetError, PlannerError, measure, optimize
 from planner.hardware import load_hardware, save_hardware
@@ -225,3 +226,16 @@ def test_the_window_suits_what_is_copied_and_not_what_could_be():
     copied = {d.size_bytes for d in plan.decisions if d.action == "offload"}
     assert copied == {batch.nbytes}
     assert Schedule.of(plan).window_bytes == 6 * batch.nbytes
+
+
+def test_the_host_is_charged_for_a_result_whose_op_is_replayed_for_another(tmp_path, monkeypatch):
+    charged, charge = [], HostBudget.charge
+    monkeypatch.setattr(
+        HostBudget, "charge", lambda *args: charged.append(args[2]) or charge(*args)
+    )
+    blocks = (nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8)) for _ in range(3))
+    model, batch = nn.Sequential(*blocks), torch.randn(4096, 8)
+    pin = {"*": "keep", "*:layer_norm": "checkpoint", "*:layer_norm.[12]": "offload"}
+    plan = optimize(model, batch, "1GB", loss_fn=torch.mean, pin=pin, offload_dir=tmp_path)
+    plan.apply(model)(batch).mean().backward()
+    assert plan.predicted_host_bytes == sum(charged) == 3 * 2 * 4096 * 4
