@@ -133,7 +133,7 @@ def _follow(route: _Route, nodes: list[Any], outputs: list[Tensor], recorder: Re
             dropped += tape.adopt(kernel, call[1], call[2], result, name, choice, info, view)
     pack = recorder.hooks.pack
     for save, tensor in zip(saves, tensors, strict=True):
-        if tensor is not None and address_of(tensor.untyped_storage()) in tape.tracked:
+        if tensor is not None and _address(tensor) in tape.tracked:
             save.register_hooks(pack, unpack)
     return dropped
 

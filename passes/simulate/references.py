@@ -125,11 +125,8 @@ class _Simulation:
                 outcome.seconds += problem.region_seconds
 
     def _price_the_packing(self) -> None:
-        problem, outcome, packed = (
-            self.problem,
-            self.outcome,
-            self.packed_saves | dict(self.fetched),
-        )
+        problem, outcome = self.problem, self.outcome
+        packed = self.packed_saves | dict(self.fetched)
         on_host: list[tuple[int, int]] = []
         for value, packed_cost in packed.items():
             born = problem.values[value].born

@@ -92,7 +92,7 @@ def state_of_fake(tensor: FakeTensor) -> dict[str, Any]:
 
 
 def fake_with(state: dict[str, Any], meta: Tensor, device: torch.device) -> Tensor:
-    """What `FakeTensor` makes for a mode from `new_fake_mode`, in a fifth of its time."""
+    """What `FakeTensor` makes for a mode from `new_fake_mode`, without its checks."""
     fake = Tensor._make_subclass(
         FakeTensor, meta, dispatch_device=True, device_for_backend_keys=device
     )

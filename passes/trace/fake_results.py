@@ -1,6 +1,6 @@
 """Make an op's fake results again from an equal call's. Most calls are repeats, block by block.
 
-torch keeps such a cache too, but behind several layers of Python that take ten times as long.
+torch keeps such a cache too, but behind several slow layers of Python.
 """
 
 from collections.abc import Callable, Hashable, Iterable
