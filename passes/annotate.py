@@ -33,4 +33,5 @@ def annotate(graph: fx.Graph, model: CostModel, kind: DeviceKind) -> None:
         scratch = max(cost.scratch_bytes + unexplained, op.scratch_bytes) + op.rng_bytes
         node.meta["cost"] = cost._replace(bytes=made, scratch_bytes=scratch)
     for storage in storages_in(graph):
+        storage.requested_bytes = storage.nbytes
         storage.nbytes = kind.allocated_bytes(storage.nbytes)

@@ -14,13 +14,37 @@ from .ir.registry import Registry
 from .lower import SearchSpace
 from .lower.problem import why_immovable
 from .simulate import Solution, evaluate
-from .simulate.drop_on_return import writing_scopes
+from .simulate.drop_on_return import modules_that_drop_on_return, writing_scopes
 from .simulate.levels import transient_bytes
 from .step.distributed import describe_units
 from .step.workload import Workload
 
 
-def name_choices(
+def describe_solution(solution: Solution, space: SearchSpace, layout: Layout) -> dict[str, Any]:
+    """The fields of a plan that its solution decides. Of `layout` it keeps what the model does."""
+    registry = space.registry
+    drop_on_return, grad_fns = modules_that_drop_on_return(solution)
+    decisions = _name_choices(solution, registry, grad_fns)
+    decisions += [d for each in registry.transforms for d in each.decisions(solution, space)]
+    return {
+        "predicted_peak_bytes": solution.peak,
+        "predicted_host_bytes": solution.host_bytes + solution.lowered.trace.added_host_bytes,
+        "predicted_overhead": round(solution.overhead, 5),
+        "decisions": tuple(decisions),
+        "layout": _layout_of(solution, registry, decisions, drop_on_return, layout),
+    }
+
+
+def layout_of_the_model(workload: Workload) -> Layout:
+    return Layout(
+        modules=describe_modules(workload.model),
+        units=describe_units(workload.parallelism, workload.model),
+        unneeded=(),
+        no_grad_apart=workload.no_grad_apart,
+    )
+
+
+def _name_choices(
     solution: Solution, registry: Registry, grad_fns: Mapping[Storage, str]
 ) -> list[Decision]:
     """The decisions on saved tensors."""
@@ -70,20 +94,20 @@ def _reason(action: SavedTensorAction, is_saved: bool, runs: int, why_kept: str 
     return "on the way to a rebuilt tensor" if action.replays else "recomputing starts from it"
 
 
-def describe_layout(
-    workload: Workload,
-    decisions: Sequence[Decision],
+def _layout_of(
     solution: Solution,
     registry: Registry,
+    decisions: Sequence[Decision],
     drop_on_return: Sequence[str],
+    of_the_model: Layout,
 ) -> Layout:
     trace = solution.lowered.trace
     sections = filter(None, (technique.section(solution) for technique in registry.techniques))
     stored = {each.key: each.model_dump(mode="json", exclude_defaults=True) for each in sections}
     traced = {op_of(s.name) for s in storages_in(trace.graph) if s.made_by_step and s.name}
     return Layout(
-        modules=describe_modules(workload.model),
-        units=describe_units(workload.parallelism, workload.model),
+        modules=of_the_model.modules,
+        units=of_the_model.units,
         unneeded=tuple(traced - {op_of(decision.node) for decision in decisions}),
         writers=tuple(writing_scopes(forward_ops(trace))),
         unhooked=tuple(trace.unhooked),
@@ -93,7 +117,7 @@ def describe_layout(
         compiled_calls=trace.compiled_calls,
         compiled_graphs=tuple(trace.compiled_graphs),
         sections={key: own for key, own in stored.items() if own},
-        no_grad_apart=workload.no_grad_apart,
+        no_grad_apart=of_the_model.no_grad_apart,
         replaces_checkpointing=trace.replaces_checkpointing,
         calls_backward=trace.calls_backward,
         has_forward_in_backward=trace.has_forward_in_backward,

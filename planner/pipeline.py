@@ -14,7 +14,7 @@ from passes.actions.rows import ROWS
 from passes.actions.states import STATES
 from passes.actions.states.optimizer import check_states_can_leave, offloading_states
 from passes.annotate import annotate
-from passes.emit import describe_layout, name_choices
+from passes.emit import describe_solution, layout_of_the_model
 from passes.introspect.modules import present_modes
 from passes.introspect.tensors import tensors_of_batch
 from passes.ir import Progress
@@ -28,7 +28,6 @@ from passes.probe import cost_model_for
 from passes.rewrite import plans_lifted
 from passes.runtime.coverage import covered
 from passes.simulate import Solution
-from passes.simulate.drop_on_return import modules_that_drop_on_return
 from passes.step.optimizers import checked_optimizers
 from passes.step.workload import Workload
 from passes.trace import trace_step
@@ -151,27 +150,22 @@ def _resident_bytes(search: ModuleSearch) -> int:
 def emit(workload: Workload, search: ModuleSearch, solution: Solution, **fields: Any) -> Plan:
     """Name the solver's choices."""
     space, baseline = search.space_of(solution), search.baseline
-    registry, modules_only = space.registry, bool(fields["assumptions"].regions)
-    drop_on_return, grad_fns = modules_that_drop_on_return(solution)
-    decisions = [] if modules_only else name_choices(solution, registry, grad_fns)
-    decisions += [d for each in registry.transforms for d in each.decisions(solution, space)]
+    fields |= describe_solution(solution, space, layout_of_the_model(workload))
     notes = [*space.trace.notes, *fields.pop("notes")]
-    notes += search.notes if modules_only else advice(search.space, solution, baseline)
-    layout = describe_layout(workload, decisions, solution, registry, drop_on_return)
+    if fields["assumptions"].regions:
+        notes += search.notes
+        fields["decisions"] = tuple(MODULE_CHECKPOINT.decisions(solution, space))
+        untaped = {"unneeded": (), "writers": (), "drop_on_return": ()}
+        fields["layout"] = fields["layout"].model_copy(update=untaped)
+    else:
+        notes += advice(search.space, solution, baseline)
     every_block = search.every_block
     return Plan(
-        predicted_peak_bytes=solution.peak,
-        predicted_host_bytes=solution.host_bytes + solution.lowered.trace.added_host_bytes,
         baseline_peak_bytes=baseline.peak,
-        predicted_overhead=round(solution.overhead, 5),
         solver_gap=round(solution.gap, 3),
         peak_breakdown=breakdown(solution),
         checkpointing_peak_bytes=every_block and every_block[0],
         checkpointing_overhead=every_block and round(every_block[1], 5),
         notes=tuple(notes),
-        decisions=tuple(decisions),
-        layout=layout.model_copy(update={"unneeded": (), "writers": (), "drop_on_return": ()})
-        if modules_only
-        else layout,
         **fields,
     )

@@ -70,6 +70,8 @@ class Storage:
     """Set by a transform that decides on it together with others, which all outlive the step."""
     settled: int = 0
     """The op index from which that transform could move it."""
+    requested_bytes: int = 0
+    """Set where `nbytes` becomes what the allocator hands out."""
     node: fx.Node = field(init=False, repr=False)
     """The op that makes it, or its placeholder."""
 

@@ -36,11 +36,12 @@ def modules_that_drop_on_return(solution: Solution) -> tuple[list[str], dict[Sto
             bisect_left(saves, (op_indices.start,)) : bisect_left(saves, (op_indices.stop + 1,))
         ]
         late = np.zeros(len(op_indices) + 1, np.int64)
-        for storage in {storages[number] for _, number in own}:
+        for number in {number for _, number in own}:
+            storage = storages[number]
             if not actions[storage].replays or storage in written:
                 return False
             if (freed := freed_without_our_saves(storage)) <= op_indices.stop:
-                late[max(0, freed - op_indices.start)] += storage.nbytes
+                late[max(0, freed - op_indices.start)] += lowered.problem.nodes[number].nbytes
         return bool(
             (profile[op_indices.start : op_indices.stop + 1] + np.cumsum(late)).max() <= peak
         )

@@ -69,8 +69,8 @@ class Budgeted:
         entry = next((each for each in self._plans if each.plan is (plan or self.last)), None)
         if entry is None:
             raise PlannerError("There is no such plan. Train a step, and pass one of `plans`.")
-        own, time_limit = entry.own_space or entry.space, Options.of(self._options).time_limit
-        write_report(path, entry.plan, own, entry.space, time_limit)
+        time_limit = Options.of(self._options).time_limit
+        write_report(path, entry.plan, entry.own_space, entry.space, time_limit)
 
     def __call__(self, function: Callable[..., Any], arguments: Arguments, loop: Loop) -> Any:
         if is_exporting() or torch.jit.is_tracing() or IS_COVERED.get() or in_backward():
@@ -98,7 +98,8 @@ class Budgeted:
             raise failure
         if self._feedback.knows_the_loop:
             entry.for_the_first_step = None
-        running, self.last = entry.for_the_first_step or entry, entry.plan
+        relaxed = entry.relaxed_for(call.signature, self._fits(call))
+        running, self.last = entry.for_the_first_step or relaxed or entry, entry.plan
         runner, record = self._runner_of(running), self._record_of(running, call, loop)
         try:
             output = runner.run(self._models.root, function, *arguments, record)
@@ -111,7 +112,8 @@ class Budgeted:
             self._plans.discard([entry])
         runner.graphs |= runner.other_graphs  # If a new trace does not show them, none will.
         runner.other_graphs.clear()
-        self._feedback.note(Run(entry, call.signature, self._feedback.habits, is_fresh, record))
+        habits = self._feedback.habits
+        self._feedback.note(Run(entry, call.signature, habits, is_fresh, bool(relaxed), record))
         if self._new.failure:
             warn(
                 f"This call could not be planned, so it may exceed the budget. {self._new.failure}"
@@ -165,7 +167,7 @@ class Budgeted:
             signature, passed = describe(arguments)
             if self._models.find(function, arguments, passed, loop.models, options):
                 for each in self._plans:
-                    each.runner = None
+                    each.forget_runners()
             call = self._calls.describe(signature, self._models, arguments, options)
         if record := self._feedback.hopeless:
             self._warner.warn("over", over_budget(record, _NO_WAY_OUT))
@@ -179,6 +181,7 @@ class Budgeted:
                 new.closer(request, closer, entry) if entry and closer else new.covering(request)
             )
             entry = cache.fastest(call.signature, fits) or planned
+        cache.relax(call.signature, entry, call.around, self.planning.budget_bytes)
         cache.note(call.signature, entry)
         self._plans.use(entry)
         return entry, call

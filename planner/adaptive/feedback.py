@@ -36,6 +36,7 @@ class Run(NamedTuple):
     habits: Habits
     is_fresh: bool
     """The plan was made for this very call."""
+    is_relaxed: bool
     record: StepRecord
 
 
@@ -98,6 +99,8 @@ class Feedback:
             entry.size = _larger(entry.size, record.size)
         could_fit = run.habits == self.habits and entry.fits(around, budget_bytes)
         is_over = (record.peak_bytes > budget_bytes or record.has_fallen_back) and could_fit
+        if is_over and run.is_relaxed:  # The plan itself may well have fitted.
+            entry.relaxed, is_over = None, False
         if (growth := _growth(run)) > _NOISE * entry.growth:
             increase = growth / entry.growth
             for each in entries:  # Whatever has grown is no argument, so it holds for all shapes.

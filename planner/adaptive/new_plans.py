@@ -73,7 +73,7 @@ class NewPlans:
 
     def closer(self, request: Request, target: Signature, present: CachedPlan) -> CachedPlan:
         """It is the `present` one again if the target cannot be planned."""
-        entry = self._apart(request, partial(self._for_target, request, target, False, present))
+        entry = self._apart(request, partial(self._closer, request, target, present))
         return self._kept(request, entry) if entry else present
 
     def largest(self) -> CachedPlan | None:
@@ -107,6 +107,17 @@ class NewPlans:
         if not (fits(entry) or cache.fastest(call.signature, fits)):
             warn(_why_nothing_fits(entry.plan, call.around))
         return entry
+
+    def _closer(
+        self, request: Request, target: Signature, present: CachedPlan
+    ) -> CachedPlan | None:
+        cache = request.cache
+        if not self.is_compiled and (telling := cache.telling_target(target, present)) != target:
+            if entry := self._for_target(request, telling, False, present):
+                return entry
+            cache.failed.remove(telling.sizes)
+            cache.needs_round_sizes = True
+        return self._for_target(request, target, False, present)
 
     def _for_target(
         self,

@@ -11,9 +11,11 @@ from dataclasses import dataclass, field, replace
 from passes.ir.graph import GraphSize
 from passes.lower import SearchSpace
 from passes.runtime.runner import Runner
+from passes.simulate import Solution
 
 from ..plan import Plan
 from .costs import Cost
+from .relaxed import RelaxedPlans, at_a_telling_distance
 from .signature import Signature, Sizes, volume
 from .surroundings import Needs, Surroundings
 
@@ -27,6 +29,9 @@ _FREQUENT, _RECENT = 24, 64
 _MOST_TO_SAVE = 0.8
 # A closer plan waits for a call from which it would gain this part of what the best one would.
 _NEARLY_BEST = 0.8
+# A relaxed plan takes this part of the time of a traced one, and is taken to waste at least this
+# part of what it adds.
+_RELAXING, _WASTED_IF_RELAXED = 0.015, 0.1
 
 
 @dataclass(eq=False)
@@ -41,6 +46,8 @@ class CachedPlan:
     cost: Cost
     size: GraphSize
     """Of the largest step that it is known to serve."""
+    solution: Solution
+    own_space: SearchSpace
     reserve: int = 0
     """Bytes that it leaves for what real steps have taken beyond their traces."""
     growth: float = 1.0
@@ -48,13 +55,14 @@ class CachedPlan:
     is_lowest: bool = False
     """It has the least peak. If it does not fit, it also serves the calls that are larger."""
     careful_calls: int = 0
-    own_space: SearchSpace | None = None
     levels: Mapping[str, int] = field(default_factory=dict)
     for_the_first_step: "CachedPlan | None" = None
     """It runs instead until a backward has shown what the loop does."""
     runner: Runner | None = None
     is_static: bool = False
     """Its graphs were compiled for one shape, and serve no other."""
+    relaxed: RelaxedPlans | None = None
+    """Set once another trace has shown how the step's sizes depend on its length."""
 
     def peak_in(self, around: Surroundings) -> int:
         now, then = self.needs.in_all(around), self.needs.in_all(self.around)
@@ -70,7 +78,7 @@ class CachedPlan:
     def borrowed_for(self, call: Signature) -> "CachedPlan":
         """For a call that cannot be planned. It is not expected to fit."""
         reserve = self.plan.budget_bytes << 10
-        return replace(self, call=call, reserve=reserve, is_lowest=True, runner=None)
+        return replace(self, call=call, reserve=reserve, is_lowest=True, runner=None, relaxed=None)
 
     def covers(self, call: Signature) -> bool:
         return _covers(self.call, call) and not (self.is_static and call.sizes != self.call.sizes)
@@ -84,7 +92,20 @@ class CachedPlan:
     def wastes(self, call: Sizes, closer: Sizes) -> float:
         """The seconds that a plan for the `closer` sizes would spare this call."""
         gain = self.cost.gain(self.share_of(closer), self.plan.budget_bytes)
-        return gain * self.cost.added_seconds(self.share_of(call))
+        added = self.cost.added_seconds(self.share_of(call))
+        if not (self.relaxed and (relaxed := self.relaxed.covering(call))):
+            return gain * added
+        left = relaxed.cost.seconds
+        return min(gain * added, max(left - (1 - gain) * added, _WASTED_IF_RELAXED * left))
+
+    def relaxed_for(self, call: Signature, fits: "Fits") -> "CachedPlan | None":
+        """Not once steps have grown, since no trace has shown by how much a short one has."""
+        relaxed = self.relaxed.covering(call.sizes) if self.relaxed and self.growth == 1 else None
+        return relaxed if relaxed and fits(relaxed) else None
+
+    def forget_runners(self) -> None:
+        for each in filter(None, (self, *(self.relaxed.plans.values() if self.relaxed else ()))):
+            each.runner = None
 
     @property
     def is_free(self) -> bool:
@@ -128,6 +149,8 @@ class PlanCache:
         self.plannings = 0
         self.failed: deque[Sizes] = deque(maxlen=_RECENT)
         """Enlarged calls that could not be traced, or did not fit."""
+        self.needs_round_sizes = False
+        """A `telling_target` has failed, as it does if the length must be a multiple of a block."""
         self._high = first.sizes
         self._recent: deque[Signature] = deque(maxlen=_RECENT)
         self.wasted_seconds = 0.0
@@ -139,9 +162,22 @@ class PlanCache:
         self.wasted_seconds += 0 if entry.is_free else entry.wastes(call.sizes, self._closest(call))
 
     def add(self, entry: CachedPlan) -> None:
+        for other in self.entries:
+            entry.relaxed = entry.relaxed or RelaxedPlans.of(entry, other)
+            other.relaxed = other.relaxed or RelaxedPlans.of(other, entry)
         self.entries.append(entry)
         self.plannings += 1
         self._high = _each(max, self._high, entry.call.sizes)
+
+    def relax(
+        self, call: Signature, entry: CachedPlan, around: Surroundings, budget_bytes: int
+    ) -> None:
+        """Relax the plan that serves this call, once the time that was wasted has paid for that."""
+        seconds = _RELAXING * entry.cost.planning_seconds
+        length = entry.relaxed and not around.graphs and entry.relaxed.missing(call.sizes)
+        if entry.relaxed and length and self.wasted_seconds >= seconds:
+            self.wasted_seconds -= seconds
+            entry.relaxed.add(entry, length, around, budget_bytes)
 
     def _covering(self, call: Signature, fits: Fits) -> list[CachedPlan]:
         return [entry for entry in self.entries if entry.covers(call) and fits(entry)]
@@ -187,9 +223,17 @@ class PlanCache:
         self.wasted_seconds *= 0.98  # Or it would ask in every call, where no plan would gain.
         return None
 
+    def telling_target(self, target: Signature, entry: CachedPlan) -> Signature:
+        """One near `target` whose trace shows, with the entry's, how the step's sizes vary."""
+        if self.needs_round_sizes or self._is_frequent(target):
+            return target
+        return replace(target, sizes=at_a_telling_distance(target.sizes, entry.call.sizes))
+
     def _closest(self, call: Signature) -> Sizes:
-        is_frequent = sum(own.sizes == call.sizes for own in self._recent) >= _FREQUENT
-        return call.sizes if is_frequent else self._bucket(call.sizes)
+        return call.sizes if self._is_frequent(call) else self._bucket(call.sizes)
+
+    def _is_frequent(self, call: Signature) -> bool:
+        return sum(own.sizes == call.sizes for own in self._recent) >= _FREQUENT
 
     def _has_failed(self, sizes: Sizes) -> bool:
         return any(is_within(bad, sizes) for bad in self.failed)

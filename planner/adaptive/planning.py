@@ -165,6 +165,7 @@ class Planning:
             own_space=analysis.search.space_for(plan),
             levels=levels_at_blocks(solution, plan),
             is_static=bool(graphs) and not any(graphs.values()),
+            solution=solution,
         )
 
 

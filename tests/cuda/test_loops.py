@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from planner import PlanWarning, optimize, within
+from planner.adaptive import costs, plan_cache
 from tests.cuda.rig import in_a_fresh_process, stand_in_only
 from tests.cuda.test_auto import fill_the_card
 from tests.meter import mean_square
@@ -106,3 +107,17 @@ def test_a_fixed_plan_warns_just_if_it_is_over(forwards, has_an_earlier_peak):
             optimizer.zero_grad()
     assert len(caught) == forwards - 1, [str(each.message) for each in caught]
     assert torch.cuda.max_memory_allocated() >= earlier, "the user's statistics stay"
+
+
+def on_shorter_calls():
+    costs._PER_PLANNED_OP, plan_cache._MOST_REFINEMENTS = 1e-6, 2  # Just one more trace, at once.
+    model, counts = blocks(), [ROWS, 1000, 1000, 18_000, 15_000, 12_000, 10_000]
+    optimizer = torch.optim.AdamW(model.parameters())
+    loss_of = within("55%", optimizer=optimizer)(lambda x: mean_square(model(x)))
+    peaks = peaks_of(lambda n: loss_of(rows(counts[n])).backward(), model, optimizer, len(counts))
+    return peaks, loss_of.plan.budget_bytes, len(loss_of.plans)
+
+
+def test_shorter_calls_use_the_room_that_they_have_and_no_more():
+    peaks, budget, plans = in_a_fresh_process(on_shorter_calls)
+    assert plans == 2 and 0.85 * budget < min(peaks[3:]) <= max(peaks) <= budget, (peaks, budget)

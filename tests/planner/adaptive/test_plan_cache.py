@@ -7,6 +7,7 @@ import pytest
 
 from planner.adaptive.costs import Cost
 from planner.adaptive.plan_cache import CachedPlan, PlanCache
+from planner.adaptive.relaxed import RelaxedPlans
 from planner.adaptive.signature import Signature, volume
 
 DRAWS = {
@@ -16,6 +17,11 @@ DRAWS = {
     "tokens in all": lambda draw, step: ((8192 // (n := draw.randint(16, 1024)), n),),
     "boxes in each image": lambda draw, step: tuple((draw.randint(1, 60), 4) for _ in range(4)),
 }
+
+
+@pytest.fixture(autouse=True)
+def without_traces(monkeypatch):
+    monkeypatch.setattr(RelaxedPlans, "of", lambda entry, other: None)
 
 
 def fits(entry):
@@ -31,7 +37,7 @@ def plan_for(target):
     cost = Cost(max(0, size - BUDGET) / 1e3, 0.0, PLANNING_SECONDS, 0, size)
     plan = SimpleNamespace(predicted_overhead=cost.seconds, baseline_peak_bytes=size)
     plan.budget_bytes = BUDGET
-    return CachedPlan(target, plan, None, None, None, cost, None)
+    return CachedPlan(target, plan, None, None, None, cost, None, None, None)
 
 
 def run(shapes):

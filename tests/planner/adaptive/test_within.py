@@ -101,7 +101,7 @@ def test_short_batches_run_unplanned_and_similar_ones_share_a_plan(tmp_path, qui
     medium.save(tmp_path / "plan.yaml")
     loss_of.report(tmp_path / "plan.html", medium)
     assert Plan.load(tmp_path / "plan.yaml") == medium
-    assert "1536x16" in (tmp_path / "plan.html").read_text()
+    assert "1539x16" in (tmp_path / "plan.html").read_text()
 
 
 def test_a_short_run_does_not_stop_for_a_closer_plan():
