@@ -45,6 +45,8 @@ def seconds_of(program: Program, costs: Sequence[Cost], hardware: Hardware) -> S
     """Each slice is launched, reads the weights again, and adds to their gradients."""
     bandwidth = hardware.efficiency * hardware.memory_bandwidth
     launch = _LAUNCHES_PER_OP * max(hardware.launch_seconds, _LEAST_LAUNCH_SECONDS)
+    if hardware.kind.is_host:  # No queue hides that Python, and its kernels leave it cold.
+        launch = max(launch, hardware.record_seconds)
     whole = per_slice = 0.0
     for each in program.instructions:
         if each.inner:
