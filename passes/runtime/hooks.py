@@ -6,7 +6,6 @@ input is held itself, so that backward sees an assignment to its `.data`.
 """
 
 import functools
-import weakref
 from typing import NoReturn
 
 import torch
@@ -114,9 +113,7 @@ def _pack_strided(tape: Tape, tensor: Tensor, is_a_result: bool) -> Kept | Dropp
     node.value.saves += 1
     if not node.choice.action.replays:
         tape.pack(node, storage)
-    node.original = original = node.original or Original.of(storage)
-    if not is_a_result:
-        original.inputs.append(weakref.ref(tensor))
+    node.original = Original.of(tensor, not is_a_result)
     return Dropped(node, tensor)
 
 

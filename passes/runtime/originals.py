@@ -32,10 +32,14 @@ class Original:
         self.last_checksum: Checksum | None = None
 
     @staticmethod
-    def of(storage: UntypedStorage) -> "Original":
+    def of(saved: Tensor, is_an_input: bool) -> "Original":
+        """`is_an_input` of the op that saves it, and not one of its results."""
+        storage = saved.untyped_storage()
         if not (type(storage) is _Watched and (original := _original_of(storage))):
             vars(storage)["original"] = weakref.ref(original := Original(storage))
             storage.__class__ = _Watched
+        if is_an_input:
+            original.inputs.append(weakref.ref(saved))
         return original
 
     @property

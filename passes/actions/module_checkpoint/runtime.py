@@ -1,7 +1,6 @@
 """Run a module under stock `checkpoint`, and hold its second run to its first."""
 
 import operator
-import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -191,9 +190,8 @@ class _Call:
             self._note_a_stop()
             base = base_of(tensor)
             is_watched = is_plain(tensor) and not isinstance(base, nn.Parameter) and covers(base)
-            original = Original.of(tensor.untyped_storage()) if is_watched else None
-            if original and not is_saved_by_its_maker(tensor):
-                original.inputs.append(weakref.ref(tensor))
+            is_an_input = is_watched and not is_saved_by_its_maker(tensor)
+            original = Original.of(tensor, is_an_input) if is_watched else None
             nbytes = tensor.untyped_storage().nbytes() if is_watched else 0
         return _Saved(pack(tensor), original, nbytes, tensor.requires_grad)
 
