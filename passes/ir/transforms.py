@@ -46,11 +46,9 @@ class Matcher:
     def around_forward(self, model: nn.Module) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def on_call(
-        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]
-    ) -> Any:
-        """A `CallHandler`."""
-        return run()
+    def call_handler(self) -> CallHandler | None:
+        """It sees each call of a torch function."""
+        return None
 
     def finish(self, step: FinishedStep) -> Any:
         """What it has found, for `Trace.matches`."""

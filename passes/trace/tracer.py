@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from cost_models.hardware import Hardware
 
+from ..collector import collector_paused
 from ..compiled.step import CompiledStep, hooks_around_compiled_calls
 from ..devices import device_at, emulating
 from ..introspect.grad_fns import context_of
@@ -22,7 +23,7 @@ from ..introspect.tensors import find_tensors, is_plain, storages_of, tensors_of
 from ..ir import Progress
 from ..ir.graph import ModuleCall, Storage, Trace
 from ..ir.names import module_of
-from ..ir.transforms import Matcher, Transform
+from ..ir.transforms import Transform
 from ..patches import Slot, replaced
 from ..sandbox import Sandbox, sandbox
 from ..sandbox.journal import unwatched
@@ -203,9 +204,7 @@ class Tracer:
         if paths and isinstance(observer.executor, FakeExecutor):
             raise NeedsRealKernels
         hooks = HookSwitch(self._saves.pack, self._saves.unpack)
-        handlers = [
-            m.on_call for m in self._matchers.values() if type(m).on_call is not Matcher.on_call
-        ]
+        handlers = [handler for each in self._matchers.values() if (handler := each.call_handler())]
         watcher = CallWatcher(observer, handlers, self._coin_flips)
         forwards = TracedForwards(observer, hooks, unhooked, watcher, self._watch)
         with (
@@ -381,15 +380,12 @@ def _generator_states() -> int:
 def _undisturbed() -> Iterator[None]:
     """Keep the cycle collector from moving lifetimes, and fake tensors from logging tracebacks."""
     logger = logging.getLogger("torch._subclasses.fake_tensor")
-    collecting, silent = gc.isenabled(), logger.disabled
-    gc.disable()
-    logger.disabled = True
+    silent, logger.disabled = logger.disabled, True
     try:
-        yield
+        with collector_paused:
+            yield
     finally:
         logger.disabled = silent
-        if collecting:
-            gc.enable()
 
 
 def _gathered_for_the_compiler(box: Sandbox, compiled: list[str]) -> Iterator[tuple[Slot, Any]]:

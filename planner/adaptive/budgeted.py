@@ -31,7 +31,7 @@ from ..plan import Plan, still_alive
 from .calls import Call, Calls
 from .feedback import Feedback, Run
 from .function_module import Models, Unlisted
-from .new_plans import Loop, NewPlans, Request
+from .new_plans import Loop, NewPlans, PendingCall
 from .plan_cache import CachedPlan, Fits
 from .planning import Planning
 from .plans import Plans
@@ -176,9 +176,9 @@ class Budgeted:
         # The compiler would remember a made-up shape, and choose other graphs for real ones.
         closer = entry and cache.closer_target(call.signature, entry, fits, not new.is_compiled)
         if entry is None or closer:
-            request = Request(call, arguments, loop, options, cache, fits)
+            pending = PendingCall(call, arguments, loop, options, cache, fits)
             planned = (
-                new.closer(request, closer, entry) if entry and closer else new.covering(request)
+                new.closer(pending, closer, entry) if entry and closer else new.covering(pending)
             )
             entry = cache.fastest(call.signature, fits) or planned
         cache.relax(call.signature, entry, call.around, self.planning.budget_bytes)

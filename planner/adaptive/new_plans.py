@@ -42,7 +42,7 @@ class Loop:
     while_planning: Callable[[], AbstractContextManager[Any]] = nullcontext
 
 
-class Request(NamedTuple):
+class PendingCall(NamedTuple):
     """A call that needs a plan."""
 
     call: Call
@@ -67,38 +67,38 @@ class NewPlans:
     """Why the last call could not be planned."""
     _warner: Warner = field(default_factory=Warner)
 
-    def covering(self, request: Request) -> CachedPlan:
+    def covering(self, pending: PendingCall) -> CachedPlan:
         """For a call that no plan serves."""
-        return self._kept(request, self._apart(request, partial(self._covering, request)))
+        return self._kept(pending, self._apart(pending, partial(self._covering, pending)))
 
-    def closer(self, request: Request, target: Signature, present: CachedPlan) -> CachedPlan:
+    def closer(self, pending: PendingCall, target: Signature, present: CachedPlan) -> CachedPlan:
         """It is the `present` one again if the target cannot be planned."""
-        entry = self._apart(request, partial(self._closer, request, target, present))
-        return self._kept(request, entry) if entry else present
+        entry = self._apart(pending, partial(self._closer, pending, target, present))
+        return self._kept(pending, entry) if entry else present
 
     def largest(self) -> CachedPlan | None:
         own = (e for e in self.plans if e.call.kind[0] == self.models.identity)  # type: ignore[index]
         return max(own, key=lambda entry: entry.plan.baseline_peak_bytes or 0, default=None)
 
-    def _apart(self, request: Request, plan: Callable[[], Result]) -> Result:
+    def _apart(self, pending: PendingCall, plan: Callable[[], Result]) -> Result:
         root = self.models.root
         with collector_paused:
-            with request.loop.while_planning(), watching_for_others(root, self.models.passing):
+            with pending.loop.while_planning(), watching_for_others(root, self.models.passing):
                 planned = failing_together(None if self.planning.has_begun else root, plan)
             gc.collect(0)  # Cycles in the trace hold the batch that it ran on.
         return planned
 
-    def _covering(self, request: Request) -> CachedPlan:
-        call, cache, fits, planning = request.call, request.cache, request.fits, self.planning
+    def _covering(self, pending: PendingCall) -> CachedPlan:
+        call, cache, fits, planning = pending.call, pending.cache, pending.fits, self.planning
         is_record = cache.is_record(call.signature)
         is_enlarged = (planning.has_begun and not self.is_compiled) and (
             not (planning.is_relative and is_record) or cache.plannings >= MANY_PLANNINGS
         )
         for target in cache.targets(call.signature, planning.budget_bytes) if is_enlarged else ():
-            if entry := self._for_target(request, target, is_record):
+            if entry := self._for_target(pending, target, is_record):
                 return entry
         try:
-            entry = self._entry(request, True, None)
+            entry = self._entry(pending, True, None)
         except PlannerError as error:
             if (largest := self.largest()) is None or isinstance(error, StateLeak):
                 raise
@@ -109,48 +109,48 @@ class NewPlans:
         return entry
 
     def _closer(
-        self, request: Request, target: Signature, present: CachedPlan
+        self, pending: PendingCall, target: Signature, present: CachedPlan
     ) -> CachedPlan | None:
-        cache = request.cache
+        cache = pending.cache
         if not self.is_compiled and (telling := cache.telling_target(target, present)) != target:
-            if entry := self._for_target(request, telling, False, present):
+            if entry := self._for_target(pending, telling, False, present):
                 return entry
             cache.failed.remove(telling.sizes)
             cache.needs_round_sizes = True
-        return self._for_target(request, target, False, present)
+        return self._for_target(pending, target, False, present)
 
     def _for_target(
         self,
-        request: Request,
+        pending: PendingCall,
         target: Signature,
         sets_the_budget: bool,
         covering: CachedPlan | None = None,
     ) -> CachedPlan | None:
         """With the call enlarged to the target. None if that fails, or does not fit."""
-        call = request.call
+        call = pending.call
         try:
-            with enlarged(request.arguments, target.sizes) as (larger, beside):
+            with enlarged(pending.arguments, target.sizes) as (larger, beside):
                 made_up = None if target == call.signature else beside
-                own = request._replace(call=call._replace(signature=target), arguments=larger)
+                own = pending._replace(call=call._replace(signature=target), arguments=larger)
                 entry = self._entry(own, sets_the_budget, made_up, covering)
-            if request.fits(entry):
+            if pending.fits(entry):
                 return entry
         except StateLeak:
             raise
         except (PlannerError, torch.OutOfMemoryError):  # Such as a length past the model's.
             pass
-        request.cache.failed.append(target.sizes)
+        pending.cache.failed.append(target.sizes)
         return None
 
     def _entry(
         self,
-        request: Request,
+        pending: PendingCall,
         sets_the_budget: bool,
         beside_bytes: int | None,
         covering: CachedPlan | None = None,
     ) -> CachedPlan:
         """`beside_bytes` is None for a real call."""
-        call, (args, kwargs), loop, options, *_ = request
+        call, (args, kwargs), loop, options, *_ = pending
         signature, with_gradients = call.signature, frozenset(self.calls.with_gradients)
         if (with_gradients or signature.gradients) and not options.grad_accumulation:
             options = replace(options, grad_accumulation=True)
@@ -171,7 +171,7 @@ class NewPlans:
             signature, workload, options, call.around, sets_the_budget, bool(loop.models), covering
         )
 
-    def _kept(self, request: Request, entry: CachedPlan) -> CachedPlan:
+    def _kept(self, pending: PendingCall, entry: CachedPlan) -> CachedPlan:
         offloaded = frozenset(offloaded_in(entry.plan))
         stale = list(self.plans) if offloaded != self.planning.offloaded else []
         self.planning.offloaded = offloaded
@@ -179,7 +179,7 @@ class NewPlans:
         if entry.space.trace.compilations:  # The new graphs may serve earlier shapes too.
             stale += [each for each in self.plans if each.plan.layout.compiled_calls]
         self.feedback.accept(entry)
-        self.plans.add(request.cache, entry)
+        self.plans.add(pending.cache, entry)
         self.plans.discard(stale)
         self.count += 1
         if self.count > 2 * MOST_PLANS:

@@ -135,7 +135,6 @@ def _entry_of(solution: Solution, entry: CachedPlan, around: Surroundings) -> Ca
         around=around,
         cost=entry.cost._replace(seconds=seconds),
         levels=levels_at_blocks(solution, plan),
-        solution=solution,
         relaxed=None,
         runner=None,
     )

@@ -13,7 +13,7 @@ from ...introspect.modules import on_module_calls
 from ...introspect.tensors import find_tensors, is_plain
 from ...ir.graph import Storage, ops_of
 from ...ir.names import node_name
-from ...ir.transforms import Matcher
+from ...ir.transforms import CallHandler, Matcher
 from ...torch_compat.autograd import active_pack_hook, in_a_custom_forward, next_sequence_number
 from ...torch_compat.modes import has_dispatch_mode, without_function_modes
 from .calls import has_rows
@@ -88,7 +88,10 @@ class RowsMatcher(Matcher):
             plain = filter(is_plain, find_tensors(output))
             return tuple(filter(None, (self._builder.known(t.untyped_storage()) for t in plain)))
 
-    def on_call(
+    def call_handler(self) -> CallHandler:
+        return self._on_call
+
+    def _on_call(
         self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]
     ) -> Any:
         builder, found, is_a_loss = self._builder, self._found, is_cross_entropy(func)
