@@ -1,4 +1,4 @@
-"""The sizes of a step at a shorter length, from its traces at two others.
+"""The sizes of a step at any length between those of two traces.
 
 Two values of a polynomial with integer coefficients differ by a multiple of their distance. If that
 is a prime, a size that is padded, capped or strided almost never does. Such a size is not shrunk.
@@ -25,14 +25,15 @@ Sizes = dict[tuple[int, int], tuple[int, int]]
 
 def is_a_telling_distance(distance: int) -> bool:
     """Whether traces that are this far apart show which sizes are polynomials."""
-    factors = range(2, math.isqrt(abs(distance)) + 1)
-    return abs(distance) >= _LEAST_DISTANCE and all(distance % factor for factor in factors)
+    factors = range(2, math.isqrt(max(0, distance)) + 1)
+    return distance >= _LEAST_DISTANCE and all(distance % factor for factor in factors)
 
 
 @dataclass(frozen=True)
 class LengthModel:
     length: int
     other_length: int
+    """The shorter. Below it nothing is known: the step may pad, or take another path."""
     storages: Sizes
     scratch: Sizes
     kind: DeviceKind
@@ -40,15 +41,12 @@ class LengthModel:
     def _bytes_at(self, length: int, own: int, other: int) -> int | None:
         """An upper bound, if the bytes in the two traces are those of a polynomial."""
         distance = self.length - self.other_length
-        if own == other or (own - other) % distance or not own % distance:
+        if own <= other or (own - other) % distance or not own % distance:
             return None
-        for degree in (1, 2):
-            if own * self.other_length**degree == other * self.length**degree:
-                return -(-own * length**degree // self.length**degree)
-        if distance < 0 or other > own:
-            return None
+        if own * self.other_length**2 == other * self.length**2:
+            return -(-own * length**2 // self.length**2)
         # A polynomial that curves upwards lies below the line between two of its points.
-        return own - (own - other) * min(distance, self.length - length) // distance
+        return own - (own - other) * (self.length - length) // distance
 
     def shortened(self, lowered: Lowered, length: int) -> Lowered:
         """`lowered` is of the first trace, in any variant. What a variant has changed stays."""

@@ -5,7 +5,7 @@ A plan covers the calls that are no larger in any dimension than the one it was 
 
 import operator
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from passes.ir.graph import GraphSize
@@ -15,7 +15,7 @@ from passes.simulate import Solution
 
 from ..plan import Plan
 from .costs import Cost
-from .relaxed import RelaxedPlans, at_a_telling_distance
+from .relaxed import RelaxedPlans, at_a_telling_distance, axis_between
 from .signature import Signature, Sizes, volume
 from .surroundings import Needs, Surroundings
 
@@ -29,6 +29,8 @@ _FREQUENT, _RECENT = 24, 64
 _MOST_TO_SAVE = 0.8
 # A closer plan waits for a call from which it would gain this part of what the best one would.
 _NEARLY_BEST = 0.8
+# A plan for over this share of another's size is never worth making.
+_AS_LARGE = 0.99
 # A relaxed plan takes this part of the time of a traced one, and is taken to waste at least this
 # part of what it adds.
 _RELAXING, _WASTED_IF_RELAXED = 0.015, 0.1
@@ -91,7 +93,9 @@ class CachedPlan:
 
     def wastes(self, call: Sizes, closer: Sizes) -> float:
         """The seconds that a plan for the `closer` sizes would spare this call."""
-        gain = self.cost.gain(self.share_of(closer), self.plan.budget_bytes)
+        if (share := self.share_of(closer)) > _AS_LARGE:
+            return 0.0
+        gain = self.cost.gain(share, self.plan.budget_bytes)
         added = self.cost.added_seconds(self.share_of(call))
         if not (self.relaxed and (relaxed := self.relaxed.covering(call))):
             return gain * added
@@ -151,7 +155,7 @@ class PlanCache:
         """Enlarged calls that could not be traced, or did not fit."""
         self.needs_round_sizes = False
         """A `telling_target` has failed, as it does if the length must be a multiple of a block."""
-        self._high = first.sizes
+        self._has_made_a_closer, self._high = False, first.sizes
         self._recent: deque[Signature] = deque(maxlen=_RECENT)
         self.wasted_seconds = 0.0
         """By plans that were made for larger calls, less what closer plans have cost."""
@@ -215,13 +219,28 @@ class PlanCache:
             for target in sorted(targets or recent, key=lambda each: (each.sizes, each.padded))
             if not self._has_failed(target.sizes)
         }
+        if may_enlarge and not self._has_made_a_closer:
+            gains = {t: gains[t] for t in self._short_among(gains, entry) if gains[t]} or gains
         own = (t for t in gains if t == (replace(call, sizes=t.sizes) if may_enlarge else call))
         best = max((t for t in own if _covers(t, call)), key=gains.__getitem__, default=None)
         if best and gains[best] > _NEARLY_BEST * max(gains.values()):
             self.wasted_seconds -= seconds
+            self._has_made_a_closer = True
             return replace(best, kind=kind)
         self.wasted_seconds *= 0.98  # Or it would ask in every call, where no plan would gain.
         return None
+
+    def _short_among(self, targets: Iterable[Signature], entry: CachedPlan) -> list[Signature]:
+        """Plans are relaxed only between two traces, so few calls should be left to gain below."""
+        volumes = sorted(volume(self._closest(own)) for own in self._recent)
+        low, budget_bytes = volumes[len(volumes) // 4], entry.plan.budget_bytes
+
+        def is_short(sizes: Sizes) -> bool:
+            is_free = not entry.cost.part_to_save(entry.share_of(sizes), budget_bytes)
+            return is_free or volume(sizes) <= low
+
+        on_an_axis = (each for each in targets if axis_between(entry.call.sizes, each.sizes))
+        return [each for each in on_an_axis if is_short(each.sizes)]
 
     def telling_target(self, target: Signature, entry: CachedPlan) -> Signature:
         """One near `target` whose trace shows, with the entry's, how the step's sizes vary."""

@@ -90,11 +90,10 @@ class RelaxedPlans:
     def missing(self, sizes: Sizes) -> int | None:
         """The length of a plan that would serve these sizes better."""
         step = math.ceil(self.axis.length / _STEPS)
-        length = step * math.ceil(self.axis.length_of(sizes) / step)
-        is_free = (known := self.covering(sizes)) and known.is_free
-        return (
-            None if is_free or length in self.plans or not 0 < length < self.axis.length else length
-        )
+        length = step * math.ceil(max(self.axis.length_of(sizes), self.axis.other_length) / step)
+        if (known := self.covering(sizes)) and known.is_free:
+            return None
+        return length if length < self.axis.length and length not in self.plans else None
 
     def add(self, entry: CachedPlan, length: int, around: Surroundings, budget_bytes: int) -> None:
         beside = entry.reserve + max(entry.needs.in_all(around))
@@ -104,11 +103,7 @@ class RelaxedPlans:
             if best is None or lowered.trace.added_seconds < best.outcome.seconds:
                 found = relaxed(own, self.model.shortened(lowered, length), target)
                 best = min(filter(None, (best, found)), key=lambda each: each.seconds, default=None)
-        is_same = best and (best.choices, best.lowered.variants) == (
-            own.choices,
-            own.lowered.variants,
-        )
-        self.plans[length] = _entry_of(best, entry, around) if best and not is_same else None
+        self.plans[length] = _entry_of(best, entry, around) if best and _differ(best, own) else None
 
     def _variants_of(self, entry: CachedPlan) -> list[Lowered]:
         """First without what adds time of its own, such as a loss in slices."""
@@ -121,12 +116,15 @@ class RelaxedPlans:
         return self._variants
 
 
+def _differ(first: Solution, second: Solution) -> bool:
+    return first.choices != second.choices or first.lowered.variants != second.lowered.variants
+
+
 def _entry_of(solution: Solution, entry: CachedPlan, around: Surroundings) -> CachedPlan:
     needs = needs_of(solution, entry.space, around.buffer_bytes)
     solution = in_surroundings(solution, needs, around)
-    plan = entry.plan.model_copy(
-        update=describe_solution(solution, entry.own_space, entry.plan.layout)
-    )
+    fields = describe_solution(solution, entry.own_space, entry.plan.layout)
+    plan = entry.plan.model_copy(update=fields)
     seconds = entry.cost.seconds * solution.seconds / max(1e-9, entry.solution.seconds)
     return replace(
         entry,

@@ -101,6 +101,13 @@ def test_sizes_that_are_no_polynomials_are_not_shrunk(two_traces, name):
     holds(0.5, stack, loss_of, sequences, [250, 20, 20, 129, 150, 200])
 
 
+def test_nothing_is_assumed_of_a_call_that_is_shorter_than_both_traces(two_traces):
+    def loss_of(model, x):
+        return mean_square(model(F.pad(x, (0, 0, 0, max(0, 180 - x.shape[1])))))
+
+    holds(0.5, stack, loss_of, sequences, [LONGEST, 190, 190, 60, 60])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"recompute": False}, {"offload_states": True}], ids=str)
 def test_a_language_model_keeps_its_budget_at_each_length(two_traces, replays, tmp_path, options):
