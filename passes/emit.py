@@ -11,6 +11,7 @@ from .ir.graph import NEVER, Storage, forward_ops, results_of, storages_in
 from .ir.names import module_in, op_of
 from .ir.plan import Decision, Layout, PlanData
 from .ir.registry import Registry
+from .ir.transforms import Transform
 from .lower import SearchSpace
 from .lower.problem import why_immovable
 from .simulate import Solution, evaluate
@@ -20,18 +21,27 @@ from .step.distributed import describe_units
 from .step.workload import Workload
 
 
-def describe_solution(solution: Solution, space: SearchSpace, layout: Layout) -> dict[str, Any]:
-    """The fields of a plan that its solution decides. Of `layout` it keeps what the model does."""
+def describe_solution(
+    solution: Solution, space: SearchSpace, layout: Layout, only: Transform | None = None
+) -> dict[str, Any]:
+    """The fields of a plan that its solution decides. Of `layout` it keeps what the model does.
+
+    A plan that has `only` one transform's decisions needs no tape.
+    """
     registry = space.registry
-    drop_on_return, grad_fns = modules_that_drop_on_return(solution)
-    decisions = _name_choices(solution, registry, grad_fns)
-    decisions += [d for each in registry.transforms for d in each.decisions(solution, space)]
+    if only:
+        decisions, taping = only.decisions(solution, space), {"unneeded": ()}
+    else:
+        drop_on_return, grad_fns = modules_that_drop_on_return(solution)
+        decisions = _name_choices(solution, registry, grad_fns)
+        decisions += [d for each in registry.transforms for d in each.decisions(solution, space)]
+        taping = _for_the_tape(solution, decisions, drop_on_return)
     return {
         "predicted_peak_bytes": solution.peak,
         "predicted_host_bytes": solution.host_bytes + solution.lowered.trace.added_host_bytes,
         "predicted_overhead": round(solution.overhead, 5),
         "decisions": tuple(decisions),
-        "layout": _layout_of(solution, registry, decisions, drop_on_return, layout),
+        "layout": _layout_of(solution, registry, layout, taping),
     }
 
 
@@ -94,25 +104,29 @@ def _reason(action: SavedTensorAction, is_saved: bool, runs: int, why_kept: str 
     return "on the way to a rebuilt tensor" if action.replays else "recomputing starts from it"
 
 
+def _for_the_tape(
+    solution: Solution, decisions: Sequence[Decision], drop_on_return: Sequence[str]
+) -> dict[str, Any]:
+    trace = solution.lowered.trace
+    traced = {op_of(s.name) for s in storages_in(trace.graph) if s.made_by_step and s.name}
+    return {
+        "unneeded": tuple(traced - {op_of(decision.node) for decision in decisions}),
+        "writers": tuple(writing_scopes(forward_ops(trace))),
+        "drop_on_return": tuple(drop_on_return),
+    }
+
+
 def _layout_of(
-    solution: Solution,
-    registry: Registry,
-    decisions: Sequence[Decision],
-    drop_on_return: Sequence[str],
-    of_the_model: Layout,
+    solution: Solution, registry: Registry, of_the_model: Layout, taping: Mapping[str, Any]
 ) -> Layout:
     trace = solution.lowered.trace
     sections = filter(None, (technique.section(solution) for technique in registry.techniques))
     stored = {each.key: each.model_dump(mode="json", exclude_defaults=True) for each in sections}
-    traced = {op_of(s.name) for s in storages_in(trace.graph) if s.made_by_step and s.name}
     return Layout(
         modules=of_the_model.modules,
         units=of_the_model.units,
-        unneeded=tuple(traced - {op_of(decision.node) for decision in decisions}),
-        writers=tuple(writing_scopes(forward_ops(trace))),
         unhooked=tuple(trace.unhooked),
         intercepted=tuple(trace.intercepted),
-        drop_on_return=tuple(drop_on_return),
         compiled=tuple(trace.compiled),
         compiled_calls=trace.compiled_calls,
         compiled_graphs=tuple(trace.compiled_graphs),
@@ -123,6 +137,7 @@ def _layout_of(
         has_forward_in_backward=trace.has_forward_in_backward,
         graph_size=trace.graph_size,
         transient_bytes=transient_bytes(solution),
+        **taping,
     )
 
 

@@ -150,15 +150,10 @@ def _resident_bytes(search: ModuleSearch) -> int:
 def emit(workload: Workload, search: ModuleSearch, solution: Solution, **fields: Any) -> Plan:
     """Name the solver's choices."""
     space, baseline = search.space_of(solution), search.baseline
-    fields |= describe_solution(solution, space, layout_of_the_model(workload))
+    only = MODULE_CHECKPOINT if fields["assumptions"].regions else None
+    fields |= describe_solution(solution, space, layout_of_the_model(workload), only)
     notes = [*space.trace.notes, *fields.pop("notes")]
-    if fields["assumptions"].regions:
-        notes += search.notes
-        fields["decisions"] = tuple(MODULE_CHECKPOINT.decisions(solution, space))
-        untaped = {"unneeded": (), "writers": (), "drop_on_return": ()}
-        fields["layout"] = fields["layout"].model_copy(update=untaped)
-    else:
-        notes += advice(search.space, solution, baseline)
+    notes += search.notes if only else advice(search.space, solution, baseline)
     every_block = search.every_block
     return Plan(
         baseline_peak_bytes=baseline.peak,

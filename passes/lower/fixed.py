@@ -22,18 +22,28 @@ def freed_without_our_saves(storage: Storage) -> int:
     return max(storage.freed, max(pinning, default=0))
 
 
+class Profiles:
+    """Adds up lifetimes, by kind."""
+
+    def __init__(self, op_count: int) -> None:
+        self._op_count = op_count
+        self._changes: dict[str, Profile] = defaultdict(lambda: np.zeros(op_count + 1, np.int64))
+
+    def hold(self, kind: str, nbytes: int, start: int, end: int) -> None:
+        self._changes[kind][min(start, self._op_count)] += nbytes
+        self._changes[kind][min(end, self._op_count)] -= nbytes
+
+    def by_kind(self) -> dict[str, Profile]:
+        return {kind: np.cumsum(change[:-1]) for kind, change in self._changes.items()}
+
+
 def fixed_memory(
     trace: Trace, hardware: Hardware, optimizer: OptimizerMemory
 ) -> dict[str, Profile]:
     """Bytes at each op, by kind. The last entry is for the optimizer's step."""
     storages, costs = storages_in(trace.graph), costs_of(trace.graph)
     op_count = len(costs) + 1
-    changes: dict[str, Profile] = defaultdict(lambda: np.zeros(op_count + 1, np.int64))
-
-    def hold(kind: str, nbytes: int, start: int, end: int) -> None:
-        changes[kind][min(start, op_count)] += nbytes
-        changes[kind][min(end, op_count)] -= nbytes
-
+    hold = (profiles := Profiles(op_count)).hold
     for storage in storages:
         end = freed_without_our_saves(storage)
         start = 0 if end == NEVER and not storage.made_by_step else storage.born
@@ -52,6 +62,6 @@ def fixed_memory(
     hold("temporaries", spare + hardware.kind.margin_bytes(lasting), 0, op_count)
     hold("optimizer state", optimizer.state_bytes, 0, op_count)
     hold("temporaries", optimizer.temporary_bytes, op_count - 1, op_count)
-    fixed = {kind: np.cumsum(change[:-1]) for kind, change in changes.items()}
+    fixed = profiles.by_kind()
     fixed["temporaries"][:-1] += np.array([cost.scratch_bytes for cost in costs], np.int64)
     return fixed

@@ -5,7 +5,6 @@ is a prime, a size that is padded, capped or strided almost never does. Such a s
 """
 
 import math
-from collections import defaultdict
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,13 +12,13 @@ import numpy as np
 from cost_models.devices import DeviceKind
 
 from ..ir.graph import NEVER, GraphSize, Op, Storage, Trace, ops_of
-from ..ir.problem import Node, Profile
-from .fixed import freed_without_our_saves
+from ..ir.problem import Node
+from .fixed import Profiles, freed_without_our_saves
 from .problem import Lowered
 
 _LEAST_DISTANCE = 17
 
-Sizes = dict[tuple[int, int], tuple[int, int]]
+Requested = dict[tuple[int, int], tuple[int, int]]
 """By an op index and bytes that are allocated there, those that are requested in both traces."""
 
 
@@ -34,8 +33,8 @@ class LengthModel:
     length: int
     other_length: int
     """The shorter. Below it nothing is known: the step may pad, or take another path."""
-    storages: Sizes
-    scratch: Sizes
+    storages: Requested
+    scratch: Requested
     kind: DeviceKind
 
     def _bytes_at(self, length: int, own: int, other: int) -> int | None:
@@ -51,27 +50,22 @@ class LengthModel:
     def shortened(self, lowered: Lowered, length: int) -> Lowered:
         """`lowered` is of the first trace, in any variant. What a variant has changed stays."""
 
-        def at(sizes: Sizes, op_index: int, nbytes: int) -> int:
+        def at(sizes: Requested, op_index: int, nbytes: int) -> int:
             requested = self._bytes_at(length, *sizes.get((op_index, nbytes), (0, 0)))
             return nbytes if requested is None else self.kind.allocated_bytes(requested)
 
         problem, share = lowered.problem, length / self.length
         nbytes: dict[Storage, int] = {}
-        spared: dict[str, Profile] = defaultdict(lambda: np.zeros(problem.op_count + 1, np.int64))
-
-        def spare(kind: str, amount: int, start: int, end: int) -> None:
-            spared[kind][start] += amount
-            spared[kind][min(end, problem.op_count)] -= amount
-
+        spared = Profiles(problem.op_count)
         for op in ops_of(lowered.trace.graph):
             if scratch := op.node.meta["cost"].scratch_bytes:
                 less = scratch - at(self.scratch, op.op_index, scratch)
-                spare("temporaries", less, op.op_index, op.op_index + 1)
+                spared.hold("temporaries", less, op.op_index, op.op_index + 1)
             for storage in op.makes:
                 # What outlives the step is counted twice, and the last step may have been longer.
                 if (end := freed_without_our_saves(storage)) < NEVER and not storage.group:
                     nbytes[storage] = at(self.storages, op.op_index, storage.nbytes)
-                    spare(storage.kind, storage.nbytes - nbytes[storage], storage.born, end)
+                    spared.hold(storage.kind, storage.nbytes - nbytes[storage], storage.born, end)
         pairs = zip(problem.nodes, lowered.storages, strict=True)
         nodes = tuple(_resized(node, nbytes.get(storage, node.nbytes)) for node, storage in pairs)
         ops = tuple(
@@ -81,13 +75,14 @@ class LengthModel:
             )
             for op in problem.ops
         )
+        less_by_kind = spared.by_kind()
         count, *sizes = lowered.trace.graph_size
         graph_size = GraphSize(count, *(math.ceil(share * size) for size in sizes))
         return replace(
             lowered,
             trace=replace(lowered.trace, graph_size=graph_size),
             problem=problem._replace(nodes=nodes, ops=ops),
-            fixed={kind: own - np.cumsum(spared[kind][:-1]) for kind, own in lowered.fixed.items()},
+            fixed={kind: own - less_by_kind.get(kind, 0) for kind, own in lowered.fixed.items()},
             clock=(share * lowered.clock).astype(np.int64),
         )
 
@@ -107,20 +102,18 @@ def length_model(
     trace: Trace, length: int, other: Trace, other_length: int, kind: DeviceKind
 ) -> LengthModel | None:
     """None unless both ran the same ops, at lengths that tell polynomials from other sizes."""
-    ops, others = ops_of(trace.graph), ops_of(other.graph)
     if not is_a_telling_distance(length - other_length) or trace.compiled_calls:
         return None
+    ops, others = ops_of(trace.graph), ops_of(other.graph)
     if list(map(_outline, ops)) != list(map(_outline, others)):
         return None
-    storages, scratch = Sizes(), Sizes()
+    storages, scratch = Requested(), Requested()
     for op, twin in zip(ops, others, strict=True):
         own, theirs = (each.node.meta["cost"].scratch_bytes for each in (op, twin))
         scratch[op.op_index, own] = own, theirs
         for storage, other_storage in zip(op.makes, twin.makes, strict=True):
-            key, pair = (
-                (op.op_index, storage.nbytes),
-                (storage.requested_bytes, other_storage.requested_bytes),
-            )
+            key = op.op_index, storage.nbytes
+            pair = storage.requested_bytes, other_storage.requested_bytes
             is_known = storage.max_bytes is None and storages.get(key, pair) == pair
             storages[key] = pair if is_known else (0, 0)
     return LengthModel(length, other_length, storages, scratch, kind)

@@ -1,7 +1,6 @@
 """Keep as much of what some choices drop as there is room for. It needs no solver."""
 
 from ..ir.actions import KEEP, KEPT, Choices
-from ..ir.problem import Problem
 from ..lower.problem import Lowered
 from ..simulate import Solution, evaluate
 
@@ -11,16 +10,16 @@ _PASSES = 4
 
 def relaxed(solution: Solution, lowered: Lowered, budget: int) -> Solution | None:
     """`lowered` is the solution's step in other sizes. None if not even all its drops fit."""
-    choices, moved = _carried_over(solution, lowered), solution.moved
+    moved = solution.moved
     if (best := evaluate(lowered, lowered.problem.keep_unless_pinned(), moved)).peak <= budget:
         return best
-    if (best := evaluate(lowered, choices, moved)).peak > budget:
+    if (best := evaluate(lowered, _carried_over(solution, lowered), moved)).peak > budget:
         return None
     target = budget
     for _ in range(_PASSES):
         if (fewer := _with_more_kept(best, target)) == best.choices:
             break
-        found = evaluate(lowered, fewer, moved)
+        found = _without_needless_drops(evaluate(lowered, fewer, moved))
         if found.peak <= budget:
             best = found
         else:
@@ -33,12 +32,23 @@ def _carried_over(solution: Solution, lowered: Lowered) -> Choices:
     names = (storage.name for storage in solution.lowered.storages)
     by_name = dict(zip(names, solution.choices, strict=True))
     choices = list(lowered.problem.keep_unless_pinned())
-    for number, storage in enumerate(lowered.storages):
-        if (choice := by_name.get(storage.name, KEPT)).action in lowered.problem.nodes[
-            number
-        ].allowed:
+    for number, node in enumerate(lowered.problem.nodes):
+        choice = by_name.get(lowered.storages[number].name, KEPT)
+        if choice.action in node.allowed:
             choices[number] = choice
     return tuple(choices)
+
+
+def _without_needless_drops(solution: Solution) -> Solution:
+    """Those that were only on the way to a node which is now kept."""
+    nodes, needed = solution.lowered.problem.nodes, solution.outcome.needed
+    choices = tuple(
+        choice if number in needed or KEEP not in nodes[number].allowed else KEPT
+        for number, choice in enumerate(solution.choices)
+    )
+    if choices == solution.choices:
+        return solution
+    return evaluate(solution.lowered, choices, solution.moved)
 
 
 def _with_more_kept(solution: Solution, budget: int) -> Choices:
@@ -50,15 +60,10 @@ def _with_more_kept(solution: Solution, budget: int) -> Choices:
         for each in reversed(outcome.lifetimes)
         if each.node >= 0 and each.nbytes == problem.nodes[each.node].nbytes
     }
-    dropped = [
-        number
-        for number, node in enumerate(problem.nodes)
-        if choices[number].action is not KEEP and KEEP in node.allowed
-    ]
     prices = {
-        number: _seconds_of(solution, number) / problem.nodes[number].nbytes
-        for number in dropped
-        if problem.nodes[number].releases
+        number: _seconds_of(solution, number) / node.nbytes
+        for number, node in enumerate(problem.nodes)
+        if node.releases and choices[number].action is not KEEP and KEEP in node.allowed
     }
     for number in sorted(prices, key=lambda number: (prices[number], number), reverse=True):
         node = problem.nodes[number]
@@ -66,9 +71,6 @@ def _with_more_kept(solution: Solution, budget: int) -> Choices:
         if held.max(initial=0) + node.nbytes <= budget:
             held += node.nbytes
             choices[number] = KEPT
-    needed = _needed(problem, tuple(choices))
-    for number in (number for number in dropped if number not in needed):
-        choices[number] = KEPT
     return tuple(choices)
 
 
@@ -81,29 +83,14 @@ def _seconds_of(solution: Solution, number: int) -> float:
         node = problem.nodes[own]
         seconds += node.watch_seconds
         if packed := node.packed_cost(choices[own].action, value):
-            seconds += sum(packed.seconds) + sum(packed.link_seconds) * (
-                not solution.lowered.window
-            )
+            waiting_for_the_link = 0 if solution.lowered.window else sum(packed.link_seconds)
+            seconds += sum(packed.seconds) + waiting_for_the_link
             continue
-        seconds += (problem.ops[op].seconds + 2 * problem.record_seconds) * solution.outcome.runs[
-            op
-        ]
+        runs = solution.outcome.runs[op]
+        seconds += runs * (problem.ops[op].seconds + 2 * problem.record_seconds)
         for read in problem.ops[op].reads:
             source = problem.values[read].node
             is_on_the_way = source == own or not problem.nodes[source].releases
             if is_on_the_way and choices[source].action is not KEEP and read not in waiting:
                 waiting.append(read)
     return seconds
-
-
-def _needed(problem: Problem, choices: Choices) -> set[int]:
-    """The nodes that backward reads, itself or through a replay."""
-    waiting = [node.final for node in problem.nodes if node.releases]
-    seen = set(waiting)
-    for number in waiting:
-        value = problem.values[number]
-        action = choices[value.node].action
-        if action.replays and not problem.nodes[value.node].packed_cost(action, number):
-            waiting += (new := set(problem.ops[value.op].reads) - seen)
-            seen |= new
-    return {problem.values[number].node for number in seen}

@@ -32,9 +32,10 @@ from .calls import Call, Calls
 from .feedback import Feedback, Run
 from .function_module import Models, Unlisted
 from .new_plans import Loop, NewPlans, PendingCall
-from .plan_cache import CachedPlan, Fits
+from .plan_cache import CachedPlan
 from .planning import Planning
 from .plans import Plans
+from .runnable import Fits, RunnablePlan
 from .signature import Arguments, describe
 
 _NO_WAY_OUT = "It runs with the least peak already. Use a smaller batch, or raise the budget."
@@ -98,7 +99,7 @@ class Budgeted:
             raise failure
         if self._feedback.knows_the_loop:
             entry.for_the_first_step = None
-        relaxed = entry.relaxed_for(call.signature, self._fits(call))
+        relaxed = entry.relaxed_for(call.signature.sizes, self._fits(call))
         running, self.last = entry.for_the_first_step or relaxed or entry, entry.plan
         runner, record = self._runner_of(running), self._record_of(running, call, loop)
         try:
@@ -120,7 +121,7 @@ class Budgeted:
             )
         return output
 
-    def _record_of(self, entry: CachedPlan, call: Call, loop: Loop) -> StepRecord:
+    def _record_of(self, entry: RunnablePlan, call: Call, loop: Loop) -> StepRecord:
         record = StepRecord(entry.plan, call.resident, self.planning.budget_bytes)
         spare = self.planning.budget_bytes - entry.peak_in(call.around)
         if self._options_in(loop).recompute and spare >= 0:
@@ -136,7 +137,7 @@ class Budgeted:
     def _for_evaluation(self) -> Runner | None:
         return self._runner_of(entry) if (entry := self._new.largest()) else None
 
-    def _runner_of(self, entry: CachedPlan) -> Runner:
+    def _runner_of(self, entry: RunnablePlan) -> Runner:
         if entry.runner is None:
             runner = new_runner(entry.plan, Resources(entry.plan.offload_dir, self._shared))
             if entry.plan.assumptions.offload_states:
@@ -182,7 +183,7 @@ class Budgeted:
             )
             entry = cache.fastest(call.signature, fits) or planned
         cache.relax(call.signature, entry, call.around, self.planning.budget_bytes)
-        cache.note(call.signature, entry)
+        cache.note(call.signature, entry, fits)
         self._plans.use(entry)
         return entry, call
 

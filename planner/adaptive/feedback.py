@@ -100,11 +100,13 @@ class Feedback:
         could_fit = run.habits == self.habits and entry.fits(around, budget_bytes)
         is_over = (record.peak_bytes > budget_bytes or record.has_fallen_back) and could_fit
         if is_over and run.is_relaxed:  # The plan itself may well have fitted.
-            entry.relaxed, is_over = None, False
+            entry.distrust_the_trace()
+            is_over = False
         if (growth := _growth(run)) > _NOISE * entry.growth:
             increase = growth / entry.growth
             for each in entries:  # Whatever has grown is no argument, so it holds for all shapes.
                 each.growth *= increase
+                each.distrust_the_trace()
             stale = [e for e in entries if not e.fits(e.around, budget_bytes)]
             if stale := list(dict.fromkeys(stale + [entry] * is_over)):
                 self._growths.append(self._calls)

@@ -25,9 +25,10 @@ from ..ranks import failing_together
 from .calls import Call, Calls
 from .feedback import Feedback
 from .function_module import Models, watching_for_others
-from .plan_cache import MANY_PLANNINGS, CachedPlan, Fits, PlanCache
+from .plan_cache import MANY_PLANNINGS, CachedPlan, PlanCache
 from .planning import Planning
 from .plans import MOST_PLANS, Plans
+from .runnable import Fits
 from .signature import Arguments, Signature, enlarged
 from .surroundings import Surroundings
 
@@ -97,6 +98,7 @@ class NewPlans:
         for target in cache.targets(call.signature, planning.budget_bytes) if is_enlarged else ():
             if entry := self._for_target(pending, target, is_record):
                 return entry
+            cache.failed.append(target.sizes)
         try:
             entry = self._entry(pending, True, None)
         except PlannerError as error:
@@ -111,13 +113,16 @@ class NewPlans:
     def _closer(
         self, pending: PendingCall, target: Signature, present: CachedPlan
     ) -> CachedPlan | None:
+        """It traces once, which is all that the wasted time has paid for."""
         cache = pending.cache
-        if not self.is_compiled and (telling := cache.telling_target(target, present)) != target:
-            if entry := self._for_target(pending, telling, False, present):
-                return entry
-            cache.failed.remove(telling.sizes)
+        telling = target if self.is_compiled else cache.telling_target(target, present)
+        if entry := self._for_target(pending, telling, False, present):
+            return entry
+        if telling == target:
+            cache.failed.append(target.sizes)
+        else:
             cache.needs_round_sizes = True
-        return self._for_target(pending, target, False, present)
+        return None
 
     def _for_target(
         self,
@@ -133,14 +138,11 @@ class NewPlans:
                 made_up = None if target == call.signature else beside
                 own = pending._replace(call=call._replace(signature=target), arguments=larger)
                 entry = self._entry(own, sets_the_budget, made_up, covering)
-            if pending.fits(entry):
-                return entry
         except StateLeak:
             raise
         except (PlannerError, torch.OutOfMemoryError):  # Such as a length past the model's.
-            pass
-        pending.cache.failed.append(target.sizes)
-        return None
+            return None
+        return entry if pending.fits(entry) else None
 
     def _entry(
         self,

@@ -5,19 +5,18 @@ A plan covers the calls that are no larger in any dimension than the one it was 
 
 import operator
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from passes.ir.graph import GraphSize
 from passes.lower import SearchSpace
-from passes.runtime.runner import Runner
 from passes.simulate import Solution
 
-from ..plan import Plan
 from .costs import Cost
-from .relaxed import RelaxedPlans, at_a_telling_distance, axis_between
+from .relaxed import RelaxedPlan, RelaxedPlans, at_a_telling_distance, axis_between
+from .runnable import Fits, RunnablePlan
 from .signature import Signature, Sizes, volume
-from .surroundings import Needs, Surroundings
+from .surroundings import Surroundings
 
 _MOST_REFINEMENTS = 36
 # From here on, a batch that no plan covers is planned together with all before it.
@@ -36,46 +35,31 @@ _AS_LARGE = 0.99
 _RELAXING, _WASTED_IF_RELAXED = 0.015, 0.1
 
 
-@dataclass(eq=False)
-class CachedPlan:
+@dataclass(eq=False, kw_only=True)
+class CachedPlan(RunnablePlan):
     call: Signature
-    plan: Plan
     space: SearchSpace
     """Without the plan's module regions."""
-    needs: Needs
-    around: Surroundings
-    """Those that it was made for."""
     cost: Cost
     size: GraphSize
     """Of the largest step that it is known to serve."""
     solution: Solution
     own_space: SearchSpace
-    reserve: int = 0
-    """Bytes that it leaves for what real steps have taken beyond their traces."""
-    growth: float = 1.0
-    """By how much steps have grown since."""
     is_lowest: bool = False
     """It has the least peak. If it does not fit, it also serves the calls that are larger."""
     careful_calls: int = 0
-    levels: Mapping[str, int] = field(default_factory=dict)
-    for_the_first_step: "CachedPlan | None" = None
+    for_the_first_step: RunnablePlan | None = None
     """It runs instead until a backward has shown what the loop does."""
-    runner: Runner | None = None
     is_static: bool = False
     """Its graphs were compiled for one shape, and serve no other."""
     relaxed: RelaxedPlans | None = None
     """Set once another trace has shown how the step's sizes depend on its length."""
+    is_as_traced: bool = True
+    """No real step has shown that its trace leaves something out."""
 
-    def peak_in(self, around: Surroundings) -> int:
-        now, then = self.needs.in_all(around), self.needs.in_all(self.around)
-        peak = (self.plan.predicted_peak_bytes or 0) + max(map(operator.sub, now, then))
-        return peak + self.reserve + int((self.growth - 1) * self.needs.varying)
-
-    def allowance_in(self, around: Surroundings, spare_bytes: int) -> int:
-        """How far a forward may rise above `levels`."""
-        beside = self.needs.in_all(around).forward - self.needs.in_all(self.around).forward
-        grown = int((self.growth - 1) * self.needs.varying) + self.reserve
-        return beside + grown + spare_bytes // 2 + self.plan.budget_bytes // 100
+    def distrust_the_trace(self) -> None:
+        """Nothing shows how much it leaves out at other lengths, so it predicts none of them."""
+        self.is_as_traced, self.relaxed = False, None
 
     def borrowed_for(self, call: Signature) -> "CachedPlan":
         """For a call that cannot be planned. It is not expected to fit."""
@@ -85,35 +69,26 @@ class CachedPlan:
     def covers(self, call: Signature) -> bool:
         return _covers(self.call, call) and not (self.is_static and call.sizes != self.call.sizes)
 
-    def fits(self, around: Surroundings, budget_bytes: int) -> bool:
-        return self.peak_in(around) <= budget_bytes
-
     def share_of(self, sizes: Sizes) -> float:
         return volume(sizes) / max(1, volume(self.call.sizes))
 
-    def wastes(self, call: Sizes, closer: Sizes) -> float:
+    def wastes(self, call: Sizes, closer: Sizes, fits: Fits) -> float:
         """The seconds that a plan for the `closer` sizes would spare this call."""
         if (share := self.share_of(closer)) > _AS_LARGE:
             return 0.0
         gain = self.cost.gain(share, self.plan.budget_bytes)
         added = self.cost.added_seconds(self.share_of(call))
-        if not (self.relaxed and (relaxed := self.relaxed.covering(call))):
+        if not (relaxed := self.relaxed_for(call, fits)):
             return gain * added
-        left = relaxed.cost.seconds
+        left = relaxed.seconds
         return min(gain * added, max(left - (1 - gain) * added, _WASTED_IF_RELAXED * left))
 
-    def relaxed_for(self, call: Signature, fits: "Fits") -> "CachedPlan | None":
-        """Not once steps have grown, since no trace has shown by how much a short one has."""
-        relaxed = self.relaxed.covering(call.sizes) if self.relaxed and self.growth == 1 else None
-        return relaxed if relaxed and fits(relaxed) else None
+    def relaxed_for(self, call: Sizes, fits: Fits) -> RelaxedPlan | None:
+        return self.relaxed.covering(call, fits) if self.relaxed else None
 
     def forget_runners(self) -> None:
         for each in filter(None, (self, *(self.relaxed.plans.values() if self.relaxed else ()))):
             each.runner = None
-
-    @property
-    def is_free(self) -> bool:
-        return not self.plan.predicted_overhead
 
     @property
     def tightness(self) -> float:
@@ -143,10 +118,6 @@ def _covers(planned: Signature, call: Signature) -> bool:
     return is_smaller and is_lighter
 
 
-Fits = Callable[[CachedPlan], bool]
-"""Whether a plan keeps to the budget, with what the loop has on the device now."""
-
-
 class PlanCache:
     def __init__(self, first: Signature) -> None:
         self.entries: list[CachedPlan] = []
@@ -160,13 +131,14 @@ class PlanCache:
         self.wasted_seconds = 0.0
         """By plans that were made for larger calls, less what closer plans have cost."""
 
-    def note(self, call: Signature, entry: CachedPlan) -> None:
+    def note(self, call: Signature, entry: CachedPlan, fits: Fits) -> None:
         self._high = _each(max, self._high, call.sizes)
         self._recent.append(replace(call, kind=None))  # That is the same, and slow to compare.
-        self.wasted_seconds += 0 if entry.is_free else entry.wastes(call.sizes, self._closest(call))
+        if not entry.is_free:
+            self.wasted_seconds += entry.wastes(call.sizes, self._closest(call), fits)
 
     def add(self, entry: CachedPlan) -> None:
-        for other in self.entries:
+        for other in (each for each in self.entries if each.is_as_traced):
             entry.relaxed = entry.relaxed or RelaxedPlans.of(entry, other)
             other.relaxed = other.relaxed or RelaxedPlans.of(other, entry)
         self.entries.append(entry)
@@ -178,8 +150,9 @@ class PlanCache:
     ) -> None:
         """Relax the plan that serves this call, once the time that was wasted has paid for that."""
         seconds = _RELAXING * entry.cost.planning_seconds
-        length = entry.relaxed and not around.graphs and entry.relaxed.missing(call.sizes)
-        if entry.relaxed and length and self.wasted_seconds >= seconds:
+        if not entry.relaxed or around.graphs or self.wasted_seconds < seconds:
+            return
+        if length := entry.relaxed.missing(call.sizes, lambda own: own.fits(around, budget_bytes)):
             self.wasted_seconds -= seconds
             entry.relaxed.add(entry, length, around, budget_bytes)
 
@@ -212,7 +185,7 @@ class PlanCache:
         targets = {replace(own, sizes=self._closest(own)) for own in recent if may_enlarge}
         gains = {
             target: sum(
-                count * used.wastes(own.sizes, target.sizes)
+                count * used.wastes(own.sizes, target.sizes, fits)
                 for own, count, used in served
                 if _covers(target, own)
             )

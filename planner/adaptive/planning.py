@@ -154,11 +154,11 @@ class Planning:
         solution = in_surroundings(solution, needs, around)
         plan = analysis.plan_of(solution, self.budget_bytes)
         return CachedPlan(
-            call,
-            plan,
-            space,
-            needs,
-            around,
+            call=call,
+            plan=plan,
+            space=space,
+            needs=needs,
+            around=around,
             cost=cost_of(solution, needs, analysis.search.baseline, space),
             size=GraphSize(*plan.layout.graph_size),
             reserve=max(0, min(reserve, self.budget_bytes - solution.peak)),

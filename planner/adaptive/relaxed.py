@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from passes.emit import describe_solution
@@ -13,6 +13,7 @@ from passes.simulate import Solution
 from passes.simulate.levels import levels_at_blocks
 from passes.solve.relax import relaxed
 
+from .runnable import Fits, RunnablePlan
 from .signature import Sizes
 from .surroundings import Surroundings, in_surroundings, needs_of
 
@@ -63,13 +64,19 @@ def at_a_telling_distance(sizes: Sizes, planned: Sizes) -> Sizes:
     return sizes
 
 
+@dataclass(eq=False, kw_only=True)
+class RelaxedPlan(RunnablePlan):
+    seconds: float
+    """What it adds to a call of its length."""
+
+
 @dataclass
 class RelaxedPlans:
     """Those of one plan, by their length."""
 
     axis: Axis
     model: LengthModel
-    plans: dict[int, CachedPlan | None] = field(default_factory=dict)
+    plans: dict[int, RelaxedPlan | None] = field(default_factory=dict)
     """None where it could keep no more."""
     _variants: list[Lowered] = field(default_factory=list)
 
@@ -82,18 +89,19 @@ class RelaxedPlans:
         model = length_model(own, axis.length, other.own_space.trace, axis.other_length, kind)
         return RelaxedPlans(axis, model) if model else None
 
-    def covering(self, sizes: Sizes) -> CachedPlan | None:
+    def covering(self, sizes: Sizes, fits: Fits) -> RelaxedPlan | None:
         length = self.axis.length_of(sizes)
-        longer = (own for own, plan in self.plans.items() if plan and own >= length)
-        return self.plans.get(min(longer, default=0))
+        longer = (self.plans[own] for own in sorted(self.plans) if own >= length)
+        return next(filter(fits, filter(None, longer)), None)
 
-    def missing(self, sizes: Sizes) -> int | None:
+    def missing(self, sizes: Sizes, fits: Fits) -> int | None:
         """The length of a plan that would serve these sizes better."""
         step = math.ceil(self.axis.length / _STEPS)
         length = step * math.ceil(max(self.axis.length_of(sizes), self.axis.other_length) / step)
-        if (known := self.covering(sizes)) and known.is_free:
+        if length >= self.axis.length or ((known := self.covering(sizes, fits)) and known.is_free):
             return None
-        return length if length < self.axis.length and length not in self.plans else None
+        is_outgrown = (own := self.plans.get(length)) and not fits(own)
+        return length if is_outgrown or length not in self.plans else None
 
     def add(self, entry: CachedPlan, length: int, around: Surroundings, budget_bytes: int) -> None:
         beside = entry.reserve + max(entry.needs.in_all(around))
@@ -103,7 +111,8 @@ class RelaxedPlans:
             if best is None or lowered.trace.added_seconds < best.outcome.seconds:
                 found = relaxed(own, self.model.shortened(lowered, length), target)
                 best = min(filter(None, (best, found)), key=lambda each: each.seconds, default=None)
-        self.plans[length] = _entry_of(best, entry, around) if best and _differ(best, own) else None
+        plan = _plan_of(best, entry, around) if best and _differ(best, own) else None
+        self.plans[length] = plan if plan and plan.fits(around, budget_bytes) else None
 
     def _variants_of(self, entry: CachedPlan) -> list[Lowered]:
         """First without what adds time of its own, such as a loss in slices."""
@@ -120,19 +129,16 @@ def _differ(first: Solution, second: Solution) -> bool:
     return first.choices != second.choices or first.lowered.variants != second.lowered.variants
 
 
-def _entry_of(solution: Solution, entry: CachedPlan, around: Surroundings) -> CachedPlan:
+def _plan_of(solution: Solution, entry: CachedPlan, around: Surroundings) -> RelaxedPlan:
     needs = needs_of(solution, entry.space, around.buffer_bytes)
     solution = in_surroundings(solution, needs, around)
     fields = describe_solution(solution, entry.own_space, entry.plan.layout)
     plan = entry.plan.model_copy(update=fields)
-    seconds = entry.cost.seconds * solution.seconds / max(1e-9, entry.solution.seconds)
-    return replace(
-        entry,
+    return RelaxedPlan(
         plan=plan,
         needs=needs,
         around=around,
-        cost=entry.cost._replace(seconds=seconds),
         levels=levels_at_blocks(solution, plan),
-        relaxed=None,
-        runner=None,
+        reserve=entry.reserve,
+        seconds=entry.cost.seconds * solution.seconds / max(1e-9, entry.solution.seconds),
     )

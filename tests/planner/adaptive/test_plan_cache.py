@@ -37,7 +37,8 @@ def plan_for(target):
     cost = Cost(max(0, size - BUDGET) / 1e3, 0.0, PLANNING_SECONDS, 0, size)
     plan = SimpleNamespace(predicted_overhead=cost.seconds, baseline_peak_bytes=size)
     plan.budget_bytes = BUDGET
-    return CachedPlan(target, plan, None, None, None, cost, None, None, None)
+    unused = dict.fromkeys(("needs", "around", "levels", "space", "size", "solution", "own_space"))
+    return CachedPlan(call=target, plan=plan, cost=cost, **unused)
 
 
 def run(shapes):
@@ -50,7 +51,7 @@ def run(shapes):
             cache.add(plan_for(next(cache.targets(call, BUDGET), call)))
         elif closer := cache.closer_target(call, entry, fits, True):
             cache.add(plan_for(closer))
-        cache.note(call, entry := cache.fastest(call, fits))
+        cache.note(call, entry := cache.fastest(call, fits), fits)
         used.append((volume(call.sizes), volume(entry.call.sizes), bool(closer)))
     return cache, used
 

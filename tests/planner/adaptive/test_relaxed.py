@@ -11,8 +11,9 @@ from torch.optim import SGD
 
 from passes.runtime import hooks
 from planner import within
-from tests.meter import allocator_peak, assert_same, mean_square, seed, state_of
+from tests.meter import allocator_peak, mean_square, seed
 from tests.models import llama
+from tests.planner.adaptive.stories import holds, update
 
 LONGEST = 256
 
@@ -41,33 +42,29 @@ def two_traces(quick_to_plan, monkeypatch):
 
 @pytest.fixture
 def replays(monkeypatch):
-    """One entry for each tensor that backward has had to rebuild."""
+    """Call it after each step. Its `counts` say how many tensors each backward had to rebuild."""
     seen, rebuild = [], hooks.rebuild
     monkeypatch.setattr(hooks, "rebuild", lambda *args: seen.append(1) or rebuild(*args))
-    return seen
+
+    def note():
+        note.counts.append(len(seen))
+        seen.clear()
+
+    note.counts = []
+    return note
 
 
-def train(decorator, build, loss_of, batch_of, lengths, after_step=lambda: None):
-    seed(0)
-    model = build()
-    optimizer = SGD(model.parameters(), 0.01)
-    step = decorator(optimizer=optimizer)(lambda batch: loss_of(model, batch))
-    for length in lengths:
-        step(batch_of(length)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        after_step()
-    return step, state_of(model)
+def loop(build, loss_of, batch_of, lengths, after_step=lambda: None):
+    def story(within):
+        model = build()
+        optimizer = SGD(model.parameters(), 0.01)
+        step = within(optimizer=optimizer)(lambda batch: loss_of(model, batch))
+        for length in lengths:
+            update(step(batch_of(length)), optimizer)
+            after_step()
+        return step, model
 
-
-def holds(share, *story, after_step=lambda: None, **options):
-    results = []
-    plain = allocator_peak(lambda: results.append(train(lambda **_: lambda f: f, *story)))
-    decorator = partial(within, int(share * plain), **options)
-    peak = allocator_peak(lambda: results.append(train(decorator, *story, after_step)))
-    assert_same(results[1][1], results[0][1])
-    assert peak <= share * plain, peak / (share * plain)
-    return results[1][0]
+    return story
 
 
 def sequences(length):
@@ -79,9 +76,9 @@ def on_all(model, x):
 
 
 def test_shorter_calls_rebuild_less_with_no_plan_of_their_own(two_traces, replays):
-    lengths, counts = [LONGEST, 60, 60, 240, 200, 170, 100], []
-    story = stack, on_all, sequences, lengths
-    step = holds(0.5, *story, after_step=lambda: counts.append(len(replays)) or replays.clear())
+    lengths = [LONGEST, 60, 60, 240, 200, 170, 100]
+    step = holds(loop(stack, on_all, sequences, lengths, replays), 0.5)
+    counts = replays.counts[-len(lengths) :]
     assert len(step.plans) == 2
     assert counts[0] > counts[4] > counts[5] > counts[6] == 0, counts
 
@@ -98,14 +95,14 @@ def test_sizes_that_are_no_polynomials_are_not_shrunk(two_traces, name):
     def loss_of(model, x):
         return mean_square(model(RESHAPES[name](x)))
 
-    holds(0.5, stack, loss_of, sequences, [250, 20, 20, 129, 150, 200])
+    holds(loop(stack, loss_of, sequences, [250, 20, 20, 129, 150, 200]), 0.5)
 
 
 def test_nothing_is_assumed_of_a_call_that_is_shorter_than_both_traces(two_traces):
     def loss_of(model, x):
         return mean_square(model(F.pad(x, (0, 0, 0, max(0, 180 - x.shape[1])))))
 
-    holds(0.5, stack, loss_of, sequences, [LONGEST, 190, 190, 60, 60])
+    holds(loop(stack, loss_of, sequences, [LONGEST, 190, 190, 60, 60]), 0.5)
 
 
 @pytest.mark.slow
@@ -117,10 +114,11 @@ def test_a_language_model_keeps_its_budget_at_each_length(two_traces, replays, t
     def build():
         return llama(vocabulary=2000, use_cache=False).model
 
-    lengths, counts = [128, 30, 30, 120, 96, 80, 64, 9], []
-    story = build, lambda model, batch: model(**batch).loss, texts, lengths
+    lengths = [128, 30, 30, 120, 96, 80, 64, 9]
+    story = loop(build, lambda model, batch: model(**batch).loss, texts, lengths, replays)
     options = options and {**options, "offload_dir": tmp_path}
-    holds(0.7, *story, after_step=lambda: counts.append(len(replays)) or replays.clear(), **options)
+    holds(story, 0.7, **options)
+    counts = replays.counts[-len(lengths) :]
     assert counts[0] > counts[4] >= counts[6] == 0, counts
 
 
@@ -128,11 +126,24 @@ def test_a_step_that_needs_round_lengths_still_gets_a_closer_plan(quick_to_plan)
     def in_pairs(model, x):
         return mean_square(model(x.unflatten(1, (-1, 2)).flatten(1, 2)))
 
-    step = holds(0.5, stack, in_pairs, sequences, [LONGEST, 96, 96])
+    step = holds(loop(stack, in_pairs, sequences, [LONGEST, 96, 96, 96]), 0.5)
     assert [plan.assumptions.inputs[0].endswith("6x96x16]") for plan in step.plans] == [True, False]
 
 
-def test_a_relaxed_plan_that_goes_over_is_not_used_again(two_traces):
+def test_a_trace_that_fails_is_paid_for_before_the_next(quick_to_plan, capsys):
+    def in_pairs(model, x):
+        print(x.shape[1])  # Planning would take an item off a list again.
+        return mean_square(model(x.unflatten(1, (-1, 2)).flatten(1, 2)))
+
+    step, seen = within("12MB", optimizer="none")(partial(in_pairs, model := stack())), []
+    for length in (LONGEST, 96, 96, 96):
+        step(sequences(length)).backward()
+        model.zero_grad()
+        seen.append((set(capsys.readouterr().out.split()), len(step.plans)))
+    assert seen[2:] == [({"96", "99"}, 1), ({"96"}, 2)]
+
+
+def test_a_relaxed_plan_that_goes_over_is_not_used_again(two_traces, monkeypatch):
     """The step is longer than its argument says, and yet no longer than the planned one."""
     seed(0)
     model, now = stack(), SimpleNamespace(length=None)
@@ -150,3 +161,13 @@ def test_a_relaxed_plan_that_goes_over_is_not_used_again(two_traces):
     now.length = 240
     peaks = [allocator_peak(partial(run, 120)) for _ in range(3)]
     assert peaks[0] > budget >= max(peaks[1:]), (peaks, budget)
+
+    monkeypatch.setattr("planner.adaptive.plan_cache._MOST_REFINEMENTS", 3)
+    now.length = None
+    for length in (120, 120):
+        run(length)
+    assert len(step.plans) == 3
+    monkeypatch.setattr("planner.adaptive.plan_cache._MOST_REFINEMENTS", 0)
+    run(228)
+    now.length = LONGEST
+    assert allocator_peak(partial(run, 228)) <= budget, "a new plan must not bring it back"

@@ -6,7 +6,6 @@ import sys
 import types
 import warnings
 import weakref
-from functools import partial
 
 import pytest
 import torch
@@ -17,7 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, AdamW
 
 from planner import BudgetError, Plan, PlannerError, within
-from tests.meter import allocator_peak, assert_same, mean_square, seed, state_of, states_in
+from tests.meter import mean_square, seed, states_in
+from tests.planner.adaptive.stories import holds, update
 
 
 def net(depth=4, width=16):
@@ -30,34 +30,6 @@ def net(depth=4, width=16):
 
 def rows(count):
     return torch.randn(count, 16)
-
-
-def update(loss, *optimizers):
-    loss.backward()
-    for optimizer in optimizers:
-        optimizer.step()
-        optimizer.zero_grad()
-
-
-def unplanned(**options):
-    return lambda function: function
-
-
-def trained(story, decorator):
-    """The models are built under the meter, and planning counts."""
-    told = []
-    seed(0)
-    peak = allocator_peak(lambda: told.extend(story(decorator)))
-    return peak, [state_of(model) for model in told[1:]], told[0]
-
-
-def holds(story, share=0.6, **options):
-    plain, expected, _ = trained(story, unplanned)
-    budget = int(share * plain)
-    peak, results, function = trained(story, partial(within, budget, **options))
-    assert_same(results, expected)
-    assert peak <= budget, peak / budget
-    return function
 
 
 def test_several_models_forwards_optimizers_and_loose_parameters():
