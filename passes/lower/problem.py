@@ -90,8 +90,8 @@ def lower(
     allowed: Collection[SavedTensorAction],
 ) -> Lowered:
     costs, forward = costs_of(trace.graph), forward_ops(trace)
-    op_count, host_share = len(costs) + 1, _host_share(costs, hardware)
-    record_seconds = host_share * hardware.record_seconds
+    op_count, share = len(costs) + 1, host_share(costs, hardware)
+    record_seconds = share * hardware.record_seconds
     written = {storage for op in forward for storage in op.writes}
     touched = {storage for op in forward for storage in (*op.reads, *op.makes)}
     freed = {s: freed_without_our_saves(s) for s in storages_in(trace.graph) if s in touched}
@@ -156,7 +156,7 @@ def lower(
                 evictions=_evictions(saves, op_count),
             )
         )
-    prices = record_seconds, host_share * hardware.region_seconds
+    prices = record_seconds, share * hardware.region_seconds
     return Lowered(
         trace,
         Problem(tuple(nodes), tuple(values), tuple(replayables), op_count, *prices),
@@ -189,7 +189,7 @@ def why_immovable(storage: Storage, trace: Trace) -> str | None:
     return storage.must_keep or (None if storage.nbytes else "it takes no device memory")
 
 
-def _host_share(costs: list[Cost], hardware: Hardware) -> float:
+def host_share(costs: Sequence[Cost], hardware: Hardware) -> float:
     """How much of the host's time shows in the step: a GPU with a full queue hides most of it."""
     if hardware.kind.is_host:
         return 1.0

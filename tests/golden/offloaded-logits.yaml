@@ -7,7 +7,7 @@ predicted:
   peak_bytes: 15423508  # 15.42 MB
   baseline_peak_bytes: 74096404  # 74.10 MB
   host_bytes: 21765888  # 21.77 MB
-  overhead: 2.67044
+  overhead: 1.33459
   solver_gap: 0.0
   peak_breakdown:
     temporaries: 9492996  # 9.49 MB
@@ -20,7 +20,7 @@ predicted:
     held output: 4
   checkpointing_peak_bytes: 71488276  # 71.49 MB
   checkpointing_overhead: 0.06303
-  priced_for: sha256-ac03c3928cc4ea4b
+  priced_for: sha256-f37f33d09c10fa51
 assumptions:
   inputs:
   - input_ids int64[6x96]

@@ -7,7 +7,7 @@ predicted:
   peak_bytes: 235550357  # 235.6 MB
   baseline_peak_bytes: 734156716  # 734.2 MB
   host_bytes: 385496576  # 385.5 MB
-  overhead: 9.37374
+  overhead: 9.87604
   solver_gap: 0.0
   peak_breakdown:
     temporaries: 184827541  # 184.8 MB
@@ -21,7 +21,7 @@ predicted:
     held output: 512
   checkpointing_peak_bytes: 727437228  # 727.4 MB
   checkpointing_overhead: 0.18288
-  priced_for: sha256-001a475c5ed83fbe
+  priced_for: sha256-051247d9cfac94b7
 assumptions:
   inputs:
   - input_ids int64[6x96]

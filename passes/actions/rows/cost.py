@@ -24,13 +24,16 @@ from ...ir.graph import (
     op_nodes,
     rewired,
 )
+from ...lower.problem import host_share
 from .analysis import Computation, Outcome, Source
 from .forms import Form
 from .likelihood import BYTES_PER_LABEL
 from .program import Program, adds_in_place, total_dtype
 
 # An assumption: with its views, an op in a slice takes the host as long as this many launches.
-_LAUNCHES_PER_OP, _LEAST_LAUNCH_SECONDS = 4, 2e-6
+_LAUNCHES_PER_OP = 4
+# Measured on the CPU, in `record_seconds`: to defer an op, and to run it on one slice.
+_TO_DEFER, _PER_SLICE = 4, 0.25
 _INDEX_BYTES = 48
 _IN_SLICES = "it is computed in slices"
 
@@ -41,16 +44,16 @@ class Seconds(NamedTuple):
     per_slice: float
 
 
-def seconds_of(program: Program, costs: Sequence[Cost], hardware: Hardware) -> Seconds:
+def seconds_of(
+    program: Program, costs: Sequence[Cost], hardware: Hardware, record_seconds: float
+) -> Seconds:
     """Each slice is launched, reads the weights again, and adds to their gradients."""
     bandwidth = hardware.efficiency * hardware.memory_bandwidth
-    launch = _LAUNCHES_PER_OP * max(hardware.launch_seconds, _LEAST_LAUNCH_SECONDS)
-    if hardware.kind.is_host:  # No queue hides that Python, and its kernels leave it cold.
-        launch = max(launch, hardware.record_seconds)
+    launch = max(_LAUNCHES_PER_OP * hardware.launch_seconds, _PER_SLICE * record_seconds)
     whole = per_slice = 0.0
     for each in program.instructions:
         if each.inner:
-            inner = seconds_of(each.inner, costs, hardware)
+            inner = seconds_of(each.inner, costs, hardware, record_seconds)
             whole, per_slice = whole + inner.whole, per_slice + inner.per_slice
             whole += 2 * each.form.results[0].spec.dense_bytes / bandwidth
             continue
@@ -134,19 +137,23 @@ def with_rows_deferred(trace: Trace, outcome: Outcome, hardware: Hardware) -> Tr
     ops, costs = [node.meta["op"] for node in op_nodes(trace.graph)], costs_of(trace.graph)
     graph, twins = rewired(trace.graph, _rewirings(ops, outcome))
     metas = [node.meta for node in op_nodes(graph)]
+    record_seconds = host_share(costs, hardware) * hardware.record_seconds
     changed = replace(trace, graph=graph, needs_recorder=True)
     for op_index in outcome.deferred:
         metas[op_index]["cost"] = costs[op_index]._replace(scratch_bytes=0, replay_bytes=0)
         op = metas[op_index]["op"]
         op.call, op.tape_bytes, op.refusal, op.is_merged = None, 0, _IN_SLICES, True
-        changed.added_seconds += hardware.kind.is_host * hardware.record_seconds
+        changed.added_seconds += _TO_DEFER * record_seconds
         changed.added_seconds -= costs[op_index].seconds
     for storage in map(twins.__getitem__, outcome.spared):
         storage.nbytes, storage.saves = 0, []
     for storage, released in outcome.held.items():
         twins[storage].freed = max(storage.freed, released)
     for computation in outcome.computations:
-        changed.added_seconds += _place(computation, ops, costs, metas, twins, hardware)
+        whole, per_slice = seconds_of(computation.program, costs, hardware, record_seconds)
+        seconds = whole + per_slice * (len(computation.program.bounds) - 1)
+        _place(computation, seconds, ops, costs, metas, twins, hardware)
+        changed.added_seconds += seconds
     watched = _hold_sources(outcome, ops, twins)
     changed.added_seconds += 2 * checksum_seconds(sum(s.nbytes for s in watched), hardware)
     # Small constants are copied, and on a GPU each checksum is a tensor.
@@ -178,17 +185,15 @@ def _rewirings(ops: Sequence[Op], outcome: Outcome) -> dict[int, Rewiring]:
 
 def _place(
     computation: Computation,
+    seconds: float,
     ops: Sequence[Op],
     costs: Sequence[Cost],
     metas: Sequence[dict[str, Any]],
     twins: dict[Storage, Storage],
     hardware: Hardware,
-) -> float:
-    """Returns its seconds."""
+) -> None:
     at, program, sources, made, _ = computation
     scratch = scratch_bytes(program, costs, hardware)
-    whole, per_slice = seconds_of(program, costs, hardware)
-    seconds = whole + per_slice * (len(program.bounds) - 1)
     if (call := ops[at].call) and call.name.startswith("nll_loss") and "forward" in call.name:
         scratch += BYTES_PER_LABEL * call.inputs[1].numel
     cost = metas[at]["cost"]
@@ -207,7 +212,6 @@ def _place(
         cost = metas[maker]["cost"]
         scratch = max(cost.scratch_bytes, scratch)
         metas[maker]["cost"] = cost._replace(scratch_bytes=scratch, replay_seconds=seconds)
-    return seconds
 
 
 def _hold_sources(

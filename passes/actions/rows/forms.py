@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from torch import Tensor
 from cost_models.call import Call, TensorSpec
 
 from ...devices.base import Device
+from ...introspect.ops import OPS
 from ...introspect.tensors import map_items, tensors_in
 from ...torch_compat.autocast import without_autocast
 from ...torch_compat.modes import modes_set_aside
@@ -27,14 +29,20 @@ _LEAST_ROWS = 2
 _STRUCTURED = {"aten::_log_softmax_backward_data", "aten::mm", "aten::addmm"}
 
 
-class Access(NamedTuple):
-    """How an op reads an operand."""
+@dataclass(frozen=True)
+class Access:
+    """How an op reads an operand. Each slice asks again, so its answers are cached."""
 
     spec: TensorSpec
     dims: range = range(0)
     """Those that run over the rows. There are none if all rows share it."""
+    _sliced: dict[int, TensorSpec] = field(default_factory=dict, init=False, compare=False)
 
-    @property
+    @cached_property
+    def is_contiguous(self) -> bool:
+        return self.spec.is_contiguous
+
+    @cached_property
     def row_stride(self) -> int | None:
         """None unless the rows are evenly spaced."""
         steps = [(self.spec.shape[d], self.spec.stride[d]) for d in self.dims]
@@ -42,7 +50,7 @@ class Access(NamedTuple):
         is_even = all(outer == size * inner for (_, outer), (size, inner) in pairwise(steps))
         return steps[-1][1] if is_even else None
 
-    @property
+    @cached_property
     def row(self) -> TensorSpec:
         return self.of_rows(1, 0)
 
@@ -56,7 +64,10 @@ class Access(NamedTuple):
     def sliced(self, count: int) -> TensorSpec:
         if not self.dims:
             return self.spec
-        return self.of_rows(count, self.row.numel if self.row_stride is None else self.row_stride)
+        if count not in self._sliced:
+            stride = self.row.numel if self.row_stride is None else self.row_stride
+            self._sliced[count] = self.of_rows(count, stride)
+        return self._sliced[count]
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +84,7 @@ class Form:
     least_rows: int = _LEAST_ROWS
     aligned_rows: int = 1
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return math.prod(self.lead)
 
@@ -86,11 +97,15 @@ class Form:
         outputs = tuple(result.sliced(count) for result in self.results)
         return self.on_rows(count)._replace(outputs=outputs)
 
-    @property
+    @cached_property
     def takes_out(self) -> bool:
         """Whether its own kernel can write to a given tensor."""
-        is_usual = self.call.op.name() in _STRUCTURED and self.results[0].spec.is_contiguous
+        is_usual = self.call.op.name() in _STRUCTURED and self.results[0].is_contiguous
         return is_usual and bool(self.results[0].dims)
+
+    @cached_property
+    def writes_in_place(self) -> bool:
+        return bool(OPS[self.call.op].written)
 
     def run(
         self, operands: Iterable[Tensor], count: int, out: Tensor | None = None
@@ -107,8 +122,13 @@ def filled_in(values: Any, items: Iterable[Any]) -> Any:
         return next(iter(items))
     if not isinstance(values, (list, tuple)):
         return values
-    remaining = iter(items)
-    return tuple([filled_in(value, remaining) for value in values])
+    remaining, filled = iter(items), list(values)
+    for at, value in enumerate(values):
+        if type(value) is TensorSpec:
+            filled[at] = next(remaining)
+        elif isinstance(value, (list, tuple)) and value:
+            filled[at] = filled_in(value, remaining)
+    return tuple(filled)
 
 
 def _with_operands(

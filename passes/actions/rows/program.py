@@ -13,7 +13,6 @@ from torch import Tensor
 
 from cost_models.call import TensorSpec
 
-from ...introspect.ops import OPS
 from .forms import Access, Form
 from .steps import Move, Operand, Result, Step
 
@@ -157,17 +156,21 @@ class _Slice:
 
     def run(self, outputs: dict[Slot, Tensor], totals: dict[Slot, Tensor | None]) -> None:
         """Write its part of each output, and add to each total."""
+        live = self._live
         for number, each in enumerate(self._program.instructions):
-            out = self._part_of(outputs.get((number, 0)), each) if each.takes_out else None
-            if not (each.runs_once or self._adds_in_place(each, totals.get((number, 0)))):
+            if each.runs_once:
+                continue
+            output, total = outputs.get((number, 0)), totals.get((number, 0))
+            out = self._part_of(output, each) if output is not None and each.takes_out else None
+            if total is None or not self._adds_in_place(each, total):
                 self._execute(number, each, out)
-            for slot in ((number, at) for at in range(len(each.form.results))):
-                if slot in outputs and out is None:
-                    self._write(outputs[slot], self._live[slot])
-                elif slot in totals and slot in self._live:
-                    totals[slot] = self._added(totals[slot], self._live[slot], each)
+                for at in range(len(each.form.results)):
+                    if (slot := (number, at)) in outputs and out is None:
+                        self._write(outputs[slot], live[slot])
+                    elif slot in totals:
+                        totals[slot] = self._added(totals[slot], live[slot], each)
             for slot in each.frees:
-                self._live.pop(slot, None)
+                live.pop(slot, None)
 
     def only_result(self) -> Tensor:
         (wanted,) = self._program.wanted
@@ -177,9 +180,9 @@ class _Slice:
                 del self._live[slot]
         return self._live[wanted]
 
-    def _part_of(self, output: Tensor | None, instruction: Instruction) -> Tensor | None:
+    def _part_of(self, output: Tensor, instruction: Instruction) -> Tensor | None:
         rows, result = self._rows_of(instruction), instruction.form.results[0]
-        if output is None or not isinstance(rows, range):
+        if not isinstance(rows, range):
             return None
         return _view(output, result.sliced(len(rows)), rows.start * result.row.numel)
 
@@ -190,11 +193,11 @@ class _Slice:
             self._live[number, 0] = self._moved(form, instruction.inner, rows)
             return
         operands = [self._operand(operand, rows) for operand in instruction.operands]
-        if OPS[form.call.op].written:
+        if form.writes_in_place:
             operands[0] = operands[0].clone()
         made = form.run(operands, len(rows), out)
         for position, (tensor, result) in enumerate(zip(made, form.results, strict=True)):
-            if result.dims and result.spec.is_contiguous:
+            if result.dims and result.is_contiguous:
                 tensor = tensor.contiguous()
             elif result.dims and tensor.stride() != (spec := result.sliced(len(rows))).stride:
                 tensor = _empty(spec, self._device).copy_(tensor)
@@ -202,6 +205,8 @@ class _Slice:
 
     def _rows_of(self, instruction: Instruction) -> Rows:
         rows, scale = self._rows, instruction.form.rows // self._program.rows
+        if scale == 1:
+            return rows
         if isinstance(rows, range):
             return range(scale * rows.start, scale * rows.stop)
         return (scale * rows[:, None] + torch.arange(scale, device=self._device)).flatten()
@@ -220,7 +225,7 @@ class _Slice:
             return _view(self._live[origin], access.sliced(len(rows)), offset)
         source, stride = self._sources[origin], access.row_stride
         if isinstance(rows, range) and stride is not None:
-            return _view(source, access.of_rows(len(rows), stride), rows.start * stride)
+            return _view(source, access.sliced(len(rows)), rows.start * stride)
         if isinstance(rows, range):
             rows = torch.arange(rows.start, rows.stop, device=self._device)
         lead = access.spec.shape[: access.dims.stop]
@@ -232,9 +237,9 @@ class _Slice:
         start = self._rows.start * output.numel() // self._program.rows
         output.as_strided((part.numel(),), (1,), start).copy_(_flat(part))
 
-    def _adds_in_place(self, instruction: Instruction, total: Tensor | None) -> bool:
+    def _adds_in_place(self, instruction: Instruction, total: Tensor) -> bool:
         """A product in the total's own type needs no pass over a partial result."""
-        if total is None or not adds_in_place(instruction):
+        if not adds_in_place(instruction):
             return False
         rows = self._rows_of(instruction)
         total.addmm_(*(self._operand(operand, rows) for operand in instruction.operands))
@@ -258,7 +263,7 @@ def adds_in_place(instruction: Instruction) -> bool:
 def _whole(
     operand: Operand, made: dict[Slot, Tensor], sources: Sequence[Tensor], device: torch.device
 ) -> Tensor:
-    origin, (spec, _), offset = operand
+    origin, spec, offset = operand.origin, operand.access.spec, operand.offset
     if origin is None:
         return torch.empty(0, dtype=spec.dtype, device=device)
     return _view(made[origin] if isinstance(origin, tuple) else sources[origin], spec, offset)

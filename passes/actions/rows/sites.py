@@ -25,6 +25,7 @@ from ...ir.graph import (
     results_of,
 )
 from ...ir.names import enclosing, module_in, node_name
+from ...lower.problem import host_share
 from .analysis import Outcome, Source, follow, start_of
 from .cost import seconds_of
 from .matcher import Found, RowsCall
@@ -169,8 +170,8 @@ class Sites:
         return any(site.is_wide(s) and op.reads[at] is source.storage for s, (at, _) in pairs)
 
     def _candidate(self, name: str, outcome: Outcome, tokens: int, cached: int = 0) -> Candidate:
-        costs = self._costs
-        prices = [seconds_of(c.program, costs, self._hardware) for c in outcome.computations]
+        costs, host = self._costs, (self._hardware, self._record_seconds)
+        prices = [seconds_of(c.program, costs, *host) for c in outcome.computations]
         whole, per_slice = (sum(price[part] for price in prices) for part in (0, 1))
         affordable = int(_AFFORDABLE * whole / max(per_slice, 1e-9))
         count = min(_MOST_SLICES, max(_FEWEST_SLICES, min(_USUAL_SLICES, affordable), cached))
@@ -186,6 +187,10 @@ class Sites:
     @cached_property
     def _costs(self) -> list[Cost]:
         return costs_of(self._trace.graph)
+
+    @cached_property
+    def _record_seconds(self) -> float:
+        return host_share(self._costs, self._hardware) * self._hardware.record_seconds
 
     def _refusal(self, outcome: Outcome) -> str | None:
         made = [storage for each in outcome.computations for storage, _ in each.made]
