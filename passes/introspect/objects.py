@@ -81,11 +81,18 @@ def is_plumbing(kind: type) -> bool:
 
 def attributes_of(thing: Any) -> dict[str, Any] | None:
     """Its `__dict__` itself."""
-    base: Any = next((b for b in type(thing).__mro__ if b.__module__ == "_thread"), object)
-    with suppress(AttributeError, TypeError):
-        if type(own := base.__getattribute__(thing, "__dict__")) is dict:
-            return own
-    return None
+    try:
+        own = _getattribute(type(thing))(thing, "__dict__")
+    except (AttributeError, TypeError):
+        return None
+    return own if type(own) is dict else None
+
+
+@_per_class
+def _getattribute(kind: type) -> Callable[[Any, str], Any]:
+    """A thread-local object has a `__dict__` for each thread, which only its base class finds."""
+    base: Any = next((b for b in kind.__mro__ if b.__module__ == "_thread"), object)
+    return base.__getattribute__
 
 
 def entries_of(thing: Any) -> dict[Any, Any] | None:

@@ -84,6 +84,8 @@ class Replayable(NamedTuple):
 
     @property
     def results(self) -> tuple[int, ...]:
+        if not self.overwrites:
+            return self.makes
         return self.makes + tuple(new for _, new in self.overwrites)
 
     def renumbered(self, value_at: Mapping[int, int]) -> "Replayable":

@@ -64,6 +64,7 @@ class _Simulation:
     def __init__(self, problem: Problem, choices: Choices) -> None:
         self.problem, self.choices = problem, choices
         self.outcome = Outcome([], 0.0, Counter(), set(), problem.op_count)
+        self.sizes = [problem.nodes[value.node].nbytes for value in problem.values]
         self.value_refs = [1] * len(problem.values)  # Python's own, until `Value.until`.
         self.op_refs: dict[int, int] = defaultdict(int)
         self.on_tape: set[int] = set()
@@ -93,19 +94,22 @@ class _Simulation:
                 self.value_refs[read] += 1
 
     def run(self) -> Outcome:
-        problem = self.problem
+        problem, refs = self.problem, self.value_refs
         events = [(value.until, _RELEASE, number) for number, value in enumerate(problem.values)]
         for number, node in enumerate(problem.nodes):
-            self.value_refs[node.final] += len(node.releases)
-            events += [(op_index, _RELEASE, node.final) for op_index in node.releases]
-            events += [(op_index, _UNPACK, node.final) for op_index in node.unpacks]
+            for op_index in node.releases:
+                refs[node.final] += 1
+                self.outcome.needed.add(number)
+                events.append((op_index, _RELEASE, node.final))
+            for op_index in node.unpacks:
+                events.append((op_index, _UNPACK, node.final))
             if node.evictions and self.choices[number].action is not KEEP:
                 events += [(op_index, _EVICT, node.final) for op_index in node.evictions]
-            if node.releases:
-                self.outcome.needed.add(number)
         for op_index, event, value in sorted(events):
-            if event == _RELEASE:
-                self._release(value, op_index)
+            if event == _RELEASE and refs[value] > 1:  # Most events free nothing.
+                refs[value] -= 1
+            elif event == _RELEASE:
+                self._release([value], op_index)
             elif event == _EVICT:
                 self._evict(value, op_index)
             elif value not in self.resident:
@@ -144,26 +148,26 @@ class _Simulation:
         if start < end:
             self.outcome.lifetimes.append(Lifetime(nbytes, start, end, node))
 
-    def _release(self, value: int, op_index: int) -> int:
-        """Drop one reference, and return the bytes that this frees."""
-        freed, waiting = 0, [value]
+    def _release(self, waiting: list[int], op_index: int) -> int:
+        """Drop one reference to each of these values, and return the bytes that this frees."""
+        freed, refs = 0, self.value_refs
         while waiting:
             value = waiting.pop()
-            self.value_refs[value] -= 1
-            if self.value_refs[value]:
+            refs[value] -= 1
+            if refs[value]:
                 continue
             if value in self.resident:
-                node = self.problem.values[value].node
-                start, nbytes = self.resident.pop(value), self.problem.nodes[node].nbytes
-                self._hold(nbytes, start, op_index, node)
+                start, nbytes = self.resident.pop(value), self.sizes[value]
+                self._hold(nbytes, start, op_index, self.problem.values[value].node)
                 freed += nbytes if start <= op_index else 0
-            freed += self._forget_recipe(value, op_index, waiting)
+            if value in self.on_tape or value in self.packed:
+                freed += self._forget_recipe(value, op_index, waiting)
         return freed
 
     def _evict(self, value: int, op_index: int) -> None:
         if value in self.resident and (value in self.on_tape or value in self.packed):
             node = self.problem.values[value].node
-            self._hold(self.problem.nodes[node].nbytes, self.resident.pop(value), op_index, node)
+            self._hold(self.sizes[value], self.resident.pop(value), op_index, node)
 
     def _forget_recipe(self, number: int, op_index: int, released: list[int]) -> int:
         value = self.problem.values[number]
@@ -183,34 +187,33 @@ class _Simulation:
 
     def _rebuild(self, target: int, op_index: int) -> None:
         """One replay. What it leaves behind counts from the next op. Its own peak is a spike."""
-        problem, outcome = self.problem, self.outcome
+        problem, outcome, sizes = self.problem, self.outcome, self.sizes
+        resident, on_tape = self.resident, self.on_tape
         ops, uses = self._ops_leading_to(target)
-        stage = self.choices[problem.values[target].node].stage
+        stages = 0, self.choices[problem.values[target].node].stage
         evictions = problem.nodes[problem.values[target].node].evictions
         keeps_graph = bool(evictions) and op_index < evictions[-1]
         in_passing: set[int] = set()
         level = spike = 0
 
-        def size(value: int) -> int:
-            return problem.nodes[problem.values[value].node].nbytes
-
         def place(value: int) -> int:
-            """Let a fresh value stay, pass or go, and return the bytes that this frees."""
+            """Let a fresh value that has a recipe stay, pass or go. Returns the bytes freed."""
+            if value in resident:
+                return sizes[value]
             node = problem.values[value].node
-            wanted = (value in self.on_tape or value in self.packed) and value not in self.resident
-            may_stay = problem.nodes[node].final == value and self.choices[node].stage in (0, stage)
-            if wanted and may_stay and keeps_graph and problem.nodes[node].releases:
-                self.resident[value] = op_index + 1  # Its recipe stays too.
+            may_stay = problem.nodes[node].final == value and self.choices[node].stage in stages
+            if may_stay and keeps_graph and problem.nodes[node].releases:
+                resident[value] = op_index + 1  # Its recipe stays too.
                 return 0
-            if wanted and may_stay and not keeps_graph:
-                self.resident[value] = op_index + 1
+            if may_stay and not keeps_graph:
+                resident[value] = op_index + 1
                 released: list[int] = []
                 freed = self._forget_recipe(value, op_index + 1, released)
-                return freed + sum(self._release(read, op_index + 1) for read in released)
-            if wanted and uses[value]:
+                return freed + self._release(released[::-1], op_index + 1)
+            if uses[value]:
                 in_passing.add(value)
                 return 0
-            return size(value)
+            return sizes[value]
 
         def fetch(value: int) -> None:
             nonlocal level, spike
@@ -219,8 +222,8 @@ class _Simulation:
             if packed_cost.host_bytes:
                 outcome.fetches.append((op_index, value))
                 outcome.fetch_seconds += packed_cost.link_seconds[1]
-            spike = max(spike, level + size(value) + packed_cost.scratch_bytes[1])
-            level += size(value) - place(value)
+            spike = max(spike, level + sizes[value] + packed_cost.scratch_bytes[1])
+            level += sizes[value] - place(value)
 
         if target in self.packed:
             fetch(target)
@@ -228,18 +231,25 @@ class _Simulation:
             op = problem.ops[number]
             for read in op.reads:
                 outcome.needed.add(problem.values[read].node)
-                if read not in self.resident and read not in in_passing:
+                if read not in resident and read not in in_passing:
                     fetch(read)
                 uses[read] -= 1
-            done = {read for read in op.reads if read in in_passing and not uses[read]}
-            in_passing -= done
-            # An op that works in place takes over its input if that is about to go.
-            taken = {old for old, _ in op.overwrites} & done
-            level += sum(map(size, op.results)) - sum(map(size, taken))
+            results = op.results
+            for result in results:
+                level += sizes[result]
+            done = [read for read in in_passing.intersection(op.reads) if not uses[read]]
+            for old, _ in op.overwrites:
+                if old in done:  # An op that works in place takes over an input that is to go.
+                    done.remove(old)
+                    in_passing.remove(old)
+                    level -= sizes[old]
             spike = max(spike, level + op.scratch_bytes + op.tape_bytes)
-            level -= sum(map(size, done - taken))
-            # A result that was packed comes back from there, even if its op runs again.
-            level -= sum(place(r) if r in self.on_tape else size(r) for r in op.results)
+            for read in done:
+                in_passing.remove(read)
+                level -= sizes[read]
+            for result in results:
+                # One that was packed comes back from there, even if its op runs again.
+                level -= place(result) if result in on_tape else sizes[result]
             outcome.seconds += op.seconds + problem.record_seconds
             outcome.runs[number] += 1
         self._hold(spike, op_index, op_index + 1)
@@ -247,13 +257,12 @@ class _Simulation:
     def _ops_leading_to(self, target: int) -> tuple[list[int], dict[int, int]]:
         ops: set[int] = set()
         uses: dict[int, int] = defaultdict(int)
-        waiting = [target]
-        while waiting:
-            value = waiting.pop()
-            op = self.problem.values[value].op
-            if value in self.on_tape and op not in ops and value not in self.resident:
+        missing = [target]
+        for value in missing:
+            if value in self.on_tape and (op := self.problem.values[value].op) not in ops:
                 ops.add(op)
                 for read in self.problem.ops[op].reads:
                     uses[read] += 1
-                waiting += self.problem.ops[op].reads
+                    if read not in self.resident:
+                        missing.append(read)
         return sorted(ops), uses

@@ -100,8 +100,9 @@ class BackwardWatch:
     @unwatched()
     def _after(self, number: int, kind: str, made: Any, given: Any) -> None:
         builder, self._observer.between_nodes = self._observer.builder, True
-        plain = (each for each in given if each is not None and is_plain(each))
-        known = tuple(filter(None, (builder.known(each.untyped_storage()) for each in plain)))
+        with without_function_modes():
+            plain = (each for each in given if each is not None and is_plain(each))
+            known = tuple(filter(None, (builder.known(each.untyped_storage()) for each in plain)))
         when = self._start, builder.op_index, current_backward()
         self.runs.append(NodeRun(number, *when, kind, known, torch.is_grad_enabled()))
         if not backward_keeps_graph():
