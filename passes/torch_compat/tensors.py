@@ -27,6 +27,8 @@ has_storage: Callable[[Tensor], bool] = C._has_storage
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 address_of: Callable[[UntypedStorage], int] = operator.attrgetter("_cdata")
 """Tells storages apart while they live, fake ones too."""
+storage_address: Callable[[Tensor], int] = C._storage_address
+"""That of a tensor's storage, which gets no Python object by this."""
 
 
 class Composed(Tensor):

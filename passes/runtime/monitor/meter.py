@@ -6,15 +6,18 @@ from collections.abc import Iterable
 
 from torch import Tensor, UntypedStorage
 
+from cost_models.call import TensorSpec
+
 from ...devices.base import Device
-from ...introspect.tensors import all_storages, is_offloaded
-from ...torch_compat.tensors import address_of
+from ...introspect.tensors import all_storages, is_bare, is_offloaded
+from ...torch_compat.tensors import address_of, base_of, storage_address
 
 
-class _Noted(weakref.ref[UntypedStorage]):
-    __slots__ = ("address", "nbytes")
+class _Owner(weakref.ref[UntypedStorage | Tensor]):
+    """A storage, or a tensor that keeps it alive."""
+
+    __slots__ = ("address",)
     address: int
-    nbytes: int
 
 
 class LiveStorages:
@@ -22,8 +25,10 @@ class LiveStorages:
 
     def __init__(self, device: Device) -> None:
         self._device, self._total = device, 0
-        self._noted: dict[int, _Noted] = {}
-        self._dead: deque[_Noted] = deque()
+        self._sizes: dict[int, int] = {}
+        self._owners: dict[int, list[_Owner]] = {}
+        """Both go by address. Where the storage itself is followed, it is the last owner."""
+        self._dead: deque[_Owner] = deque()
 
     @property
     def nbytes(self) -> int:
@@ -36,24 +41,50 @@ class LiveStorages:
     def note_storages(self, storages: Iterable[UntypedStorage]) -> None:
         self._forget_the_dead()
         for storage in storages:
-            if (address := address_of(storage)) not in self._noted and self._device.holds(storage):
-                noted = self._noted[address] = _Noted(storage, self._dead.append)
-                noted.address, noted.nbytes = address, _size(storage)
-                self._total += noted.nbytes
+            if self._is_new(storage, address := address_of(storage)):
+                self._follow(storage, address, _size(storage))
+
+    def note_gradients(self, gradients: Iterable[Tensor]) -> None:
+        """Autograd would not add into one whose storage has ever had a Python object."""
+        for gradient in gradients:
+            self._forget_the_dead()
+            if not is_bare(base := base_of(gradient)):
+                self.note([gradient])
+            elif self._is_new(base, address := storage_address(base)):
+                span = int(base.storage_offset()) + TensorSpec.of(base).span
+                self._follow(base, address, max(span * base.itemsize, self._sizes.get(address, 0)))
+
+    def _is_new(self, owner: UntypedStorage | Tensor, address: int) -> bool:
+        if address not in self._owners:
+            return self._device.holds(owner)
+        last = self._owners[address][-1]()
+        return not (last is owner or isinstance(last, UntypedStorage))
+
+    def _follow(self, owner: UntypedStorage | Tensor, address: int, nbytes: int) -> None:
+        reference = _Owner(owner, self._dead.append)
+        reference.address = address
+        self._owners.setdefault(address, []).append(reference)
+        self._total += nbytes - self._sizes.get(address, 0)
+        self._sizes[address] = nbytes
 
     def storages(self) -> list[UntypedStorage]:
-        return [storage for noted in self._noted.values() if (storage := noted()) is not None]
+        last = (owners[-1]() for owners in self._owners.values())
+        return [owner for owner in last if isinstance(owner, UntypedStorage)]
 
     def recount(self) -> None:
         """FSDP shrinks a storage in place, and an offloaded state leaves while it lives."""
         self._forget_the_dead()
-        for noted in self._noted.values():
-            noted.nbytes = 0 if (storage := noted()) is None else _size(storage)
-        self._total = sum(noted.nbytes for noted in self._noted.values())
+        self._sizes.update((address_of(storage), _size(storage)) for storage in self.storages())
+        self._total = sum(self._sizes.values())
 
     def _forget_the_dead(self) -> None:
         while self._dead:
-            self._total -= self._noted.pop(self._dead.pop().address).nbytes
+            dead = self._dead.pop()
+            owners = self._owners[dead.address]
+            owners[:] = (owner for owner in owners if owner is not dead)
+            if not owners:
+                del self._owners[dead.address]
+                self._total -= self._sizes.pop(dead.address)
 
 
 def _size(storage: UntypedStorage) -> int:

@@ -99,7 +99,7 @@ class Graph:
 
 
 class Step:
-    """The autograd graph holds it, so it holds no node and no tensor."""
+    """The autograd graph holds it, so it holds no node, and no tensor of that graph."""
 
     def __init__(
         self,
@@ -120,6 +120,8 @@ class Step:
         self._first_node, self._followed = next_sequence_number(), set[int]()
         self._newest = 0
         """The nodes that backward made before this number are followed already."""
+        self._leaves: list[Tensor] = []
+        """Those that have got gradients since the last sample."""
         self._tape: Callable[[], Tape | None] = lambda: None
         self._earlier_peak = self._allocators_peak()
 
@@ -241,22 +243,30 @@ class Step:
         self._meter.note_storages(storages_held_by(new))
         for node in new:
             if not count_compiled([node]):  # A hook would keep it from freeing gradients early.
-                node.register_hook(self._after_node)
+                inner = (each for each, _ in node.next_functions if hasattr(each, "variable"))
+                node.register_hook(partial(self._after_node, [each.variable for each in inner]))
 
     @never_a_compiled_frame
-    def _after_node(self, *gradients: tuple[Tensor | None, ...]) -> None:
-        """Its saves, and the gradients on both of its sides, are all still there."""
+    def _after_node(self, leaves: list[Tensor], *gradients: tuple[Tensor | None, ...]) -> None:
+        """Its saves, and the gradients on both of its sides, are all still there.
+
+        `leaves` get theirs from it, as new tensors, before the next node runs.
+        """
         with Unobserved():
             tensors = [tensor for side in gradients for tensor in side if tensor is not None]
             if torch.is_grad_enabled():  # Backward is making a graph of its own.
                 self._follow(autograd_nodes(tensors, self._newest))
                 self._newest = next_sequence_number()
-            self.sample(tensors)
+            if not self._meter.reads_the_allocator:
+                self._meter.note_gradients(tensors)
+            self.sample(())
+            self._leaves = leaves
 
     def sample(self, tensors: Iterable[Tensor], extra_bytes: int = 0) -> None:
         record, meter = self.record, self._meter
         if not meter.reads_the_allocator:
-            meter.note(tensors)
+            meter.note([*tensors, *gradients_of(self._leaves)])
+        self._leaves = []
         level = self._level() + extra_bytes
         goes_over = not record.is_over and level > record.budget_bytes
         if goes_over or level > record.peak_bytes + self._part:

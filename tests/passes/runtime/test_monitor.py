@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from planner import PlanWarning, optimize
-from tests.meter import allocator_peak, mean_square, seed
+from tests.meter import Job, allocator_peak, assert_holds, mean_square, seed, train
 
 
 class Net(nn.Module):
@@ -223,3 +223,26 @@ def test_only_a_loop_that_piles_up_graphs_is_told_to_detach(detaches):
     told = [str(each.message) for each in caught if "detach()" in str(each.message)]
     assert len(caught) - 1 == len(told) == (0 if detaches else 1)
     assert all("graphs of 8 earlier forwards" in message for message in told)
+
+
+class RowByRow(nn.Module):
+    """Each row's gradient is as large as the whole table, so the peak is where two are summed."""
+
+    def __init__(self):
+        super().__init__()
+        self.widen = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 1024))
+
+    def forward(self, x):
+        table = self.widen(x)
+        return sum(table[row].tanh() for row in range(4))
+
+
+@pytest.mark.parametrize("budget", ["100%", "min"])
+def test_a_measured_step_still_sums_gradients_in_place(budget):
+    def build():
+        seed(0)
+        return Job(RowByRow(), torch.randn(2000, 16))
+
+    plan = (job := build()).plan(budget)
+    plan.apply(job.model)
+    assert_holds(plan, train(job), train(build()))
