@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
@@ -86,9 +87,13 @@ def follow(
     device: Device,
     losses: Sequence[Loss] = (),
     tiles: Iterable[tuple[RowsCall, Site]] = (),
+    most_runs: float = math.inf,
 ) -> Outcome:
-    """`ops` are consecutive, and need not be all."""
-    return _Follower(trace, found, device, losses, tiles).run(ops)
+    """`ops` are consecutive, and need not be all.
+
+    The outcome is empty if the deferred ops come to run over `most_runs` times each, on average.
+    """
+    return _Follower(trace, found, device, losses, tiles).run(ops, most_runs)
 
 
 class _Follower:
@@ -112,9 +117,9 @@ class _Follower:
         self._gated: list[_Region] = []
         self._read: set[Storage] = set()
         self._until: dict[Step, int] = defaultdict(int)
-        self._number = -1
+        self._number, self._instructions = -1, 0
 
-    def run(self, ops: Sequence[Op]) -> Outcome:
+    def run(self, ops: Sequence[Op], most_runs: float) -> Outcome:
         runs = deque(self._found.runs if ops and ops[-1].is_backward else ())
         for op in ops:
             while runs and runs[0].start <= op.op_index:
@@ -123,6 +128,8 @@ class _Follower:
                 self._in_backward(op)
             else:
                 self._in_forward(op)
+            if self._instructions > most_runs * max(1, len(self._outcome.deferred)):
+                return Outcome()
         last = ops[-1].op_index if ops else 0
         while runs:
             self._enter_node(runs.popleft(), last)
@@ -266,6 +273,7 @@ class _Follower:
             made = [(by_result[result], result.step.op_index) for result in results]
             when = max(at, *(op_index for _, op_index in made))
             self._outcome.computations.append(Computation(when, program, sources, made, cause))
+            self._instructions += len(program.instructions)
             for result in results:
                 self._keep(result.step, when + 1)
         for storage, content in contents.items():

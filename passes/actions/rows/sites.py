@@ -43,6 +43,8 @@ _AFFORDABLE = 0.05
 # A CPU passes over each slice several times, which costs least while it stays in a core's cache.
 _CACHED_BYTES = 768 << 10
 _LEAST_TOKENS = 16
+# A loss's ops run once or twice each. A recurrence would start over for each of its results.
+_MOST_RUNS = 8
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ class Sites:
         tiles: Iterable[tuple[RowsCall, Site]] = (),
         ops: Sequence[Op] | None = None,
         outside: bool = False,
+        most_runs: float = math.inf,
     ) -> Outcome:
         """With `outside`, as if the loss function were a part of the forward."""
 
@@ -95,7 +98,7 @@ class Sites:
 
         own = [(site, starting(site, starts)) for site, starts in losses]
         device = device_at(self._hardware.device)
-        return follow(self._trace, self._found, ops or self._ops, device, own, tiles)
+        return follow(self._trace, self._found, ops or self._ops, device, own, tiles, most_runs)
 
     def _is_in_a_forward(self, op: Op) -> bool:
         return op.op_index in forward_at(self._trace, op.op_index).op_indices
@@ -141,7 +144,8 @@ class Sites:
                     wide.append(op)
         if not any(op.call and op.call.name in _OVER_CLASSES for op in wide):
             return None
-        free = self.follow([(site, set(map(start_of, wide)))], outside=not in_forward)
+        anywhere = site, set(map(start_of, wide))
+        free = self.follow([anywhere], outside=not in_forward, most_runs=_MOST_RUNS)
         first = {source.op_index for source in free.sources if self._is_wide(source, site)}
         starts = frozenset(start_of(op) for op in wide if op.op_index in first)
         last = wide[-1].scope if in_forward else "loss_fn"

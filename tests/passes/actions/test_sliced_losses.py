@@ -335,3 +335,31 @@ def test_a_reference_model_under_no_grad_is_sliced_too(monkeypatch):
     plan = job.plan(int(2.6 * 2 * 1024 * 1000))
     plan.apply(job.model)
     assert_holds(plan, train(job), train(build()))
+
+
+class RunningSoftmax(nn.Module):
+    """Its last `exp` is followed by no matmul, just like that of a loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.keys, self.head = nn.Linear(8, 64), nn.Linear(64, 8)
+
+    def forward(self, x):
+        keys = self.keys(x)
+        total, output = torch.ones_like(keys[0]), torch.zeros_like(keys)
+        for position, key in enumerate(keys):
+            output[position] = key / total
+            total = 0.5 * total + key.exp()
+        return self.head(output)
+
+
+def test_a_recurrence_is_not_sliced_from_its_start_for_each_result():
+    def build():
+        seed(0)
+        return Job(RunningSoftmax(), torch.randn(48, 64, 8))
+
+    plan = (job := build()).plan("min")
+    assert not any("slice_rows" in decision.details for decision in plan.decisions)
+    assert not Losses.of(plan).losses
+    plan.apply(job.model)
+    assert_holds(plan, train(job), train(build()))
