@@ -27,7 +27,7 @@ STEP, MAP_NORESERVE = 256, 0x4000
 # The preset, the host's budget, and the lengths to start the four searches from.
 CARDS = {
     "24 GB": ("rtx4090", "32GB", (3328, 9728, 25600, 71168)),
-    "80 GB": ("h100", "64GB", (30720, 98304, 124672, 481024)),
+    "80 GB": ("h100", "64GB", (30720, 98304, 124672, 484096)),
 }
 CONFIG = hf.LlamaConfig(
     num_hidden_layers=32,

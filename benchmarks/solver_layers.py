@@ -28,7 +28,6 @@ LAYERS = {
         candidates._FRONT_POINTS[:1],
     ),
     "Local search": (candidates, "local_search", lambda *_: []),
-    "A front that prices host memory": (candidates, "_HOST_PRICE", 0.0),
     "Rebuilding nodes twice": (nesting, "_descend", lambda *_: []),
     "Spans of over 4 segments": (candidates, "_long_lengths", lambda _: []),
     "CP-SAT over the fronts (its hint alone)": (

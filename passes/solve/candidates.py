@@ -25,9 +25,6 @@ from .similar_spans import SolvedSpans, exemplars
 # Points on the front of a span of one, two, ... segments. Longer ones serve only near the floor.
 _FRONT_POINTS = (16, 6, 4, 3)
 _MOST_NODES_IN_AN_ILP = 250
-# A hidden copy is free, so where the host's memory is short, a second front charges this share of
-# its time. That is above recomputing an elementwise op.
-_HOST_PRICE = 0.15
 _NODE_TRIALS_PER_SECOND = 2000
 _QUICK_LENGTH, _LONGEST_BLOCK = 2, 24
 # The shares of `time_limit`: for the spans' ILPs, for simulated trials, and for all picks. Once a
@@ -97,16 +94,13 @@ class Candidates:
         singles = sum(len(span.segments) == 1 for span, _ in self._short_kinds)
         trials = int(min(self._fronts.time_limit, 30) * _NODE_TRIALS_PER_SECOND / max(8, singles))
 
-        fronts, task = self._fronts, self._prices_the_host
+        fronts = self._fronts
 
         def by_ilp(span: Span, work: Work) -> list[Choices]:
             problem, length = span.problem, len(span.segments)
             if len(problem.nodes) > _MOST_NODES_IN_AN_ILP:
                 return greedy_front(problem) if length == 1 else []
-            found = pareto_front(span, _FRONT_POINTS[length - 1], work)
-            if self._prices_the_host:
-                found += pareto_front(span, _FRONT_POINTS[-1], work, _HOST_PRICE)
-            return found
+            return pareto_front(span, _FRONT_POINTS[length - 1], work)
 
         def simple(span: Span) -> list[Choices]:
             found = [span.problem.keep_unless_pinned()] if len(span.segments) == 1 else []
@@ -116,7 +110,7 @@ class Candidates:
             if self._is_quick:
                 yield from map(simple, spans)
                 return
-            known = [fronts.earlier.nearest(task, span) for span in spans]
+            known = [fronts.earlier.nearest(span) for span in spans]
             new = [span for span, own in zip(spans, known, strict=True) if own is None]
             solutions = fronts.work.side_by_side(by_ilp, new)
             for span, found in zip(spans, known, strict=True):
@@ -125,7 +119,7 @@ class Candidates:
                     is_searched = len(span.segments) in (1, self.segments.count)
                     if is_searched and nodes <= _MOST_NODES_IN_AN_ILP:
                         found += local_search(span, found, trials // max(8, nodes), fronts.trials)
-                    fronts.solved.add(task, span, found)
+                    fronts.solved.add(span, found)
                 yield found
 
         found = self._candidates("Solving blocks", self._short_kinds, choices_for)

@@ -17,7 +17,7 @@ _WORK_PER_SOLVE = 0.05
 class NodeIlp:
     """One Boolean for each node and action. `turn` is an op index between forward and backward."""
 
-    def __init__(self, problem: Problem, turn: int, host_price: float = 0.0) -> None:
+    def __init__(self, problem: Problem, turn: int) -> None:
         self.model = model = cp_model.CpModel()
         self._actions = [
             {action: model.new_bool_var("") for action in node.allowed} for node in problem.nodes
@@ -69,9 +69,7 @@ class NodeIlp:
 
         for packed_cost, chosen in packed:
             held.append((packed_cost.device_bytes, chosen))
-            time.append(
-                (sum(packed_cost.seconds) + host_price * packed_cost.link_seconds[0], chosen)
-            )
+            time.append((sum(packed_cost.seconds), chosen))
         for way, hidden in enumerate(problem.hidden_seconds):
             busy = [
                 (nanoseconds(packed_cost.link_seconds[way]), chosen)
@@ -131,17 +129,14 @@ def _columns(terms: list[tuple[int, IntVar]]) -> tuple[list[IntVar], list[int]]:
     return [variable for _, variable in terms], [weight for weight, _ in terms]
 
 
-def pareto_front(span: Span, points: int, work: Work, host_price: float = 0.0) -> list[Choices]:
-    """Walk down the front of time against held bytes, in about `points` steps.
-
-    `host_price` is the share of its time that a copy is charged for the host's memory.
-    """
+def pareto_front(span: Span, points: int, work: Work) -> list[Choices]:
+    """Walk down the front of time against held bytes, in about `points` steps."""
     problem = span.problem
     if all(len(node.allowed) == 1 for node in problem.nodes):
         return []
     if work.remaining <= 0:
         return greedy_front(problem) if len(span.segments) == 1 else []
-    ilp = NodeIlp(problem, span.turn, host_price)
+    ilp = NodeIlp(problem, span.turn)
     for crossing in span.crossings():
         ilp.require_recomputing_one_of(crossing)  # Otherwise shorter spans offer the same.
     least, solution = ilp.least_held(work), ilp.fastest(None, work)

@@ -32,16 +32,16 @@ class SolvedSpans:
     def __init__(self) -> None:
         self._families: dict[Hashable, list[tuple[NDArray[np.float64], list[Choices]]]] = {}
 
-    def add(self, task: Hashable, span: Span, choices: list[Choices]) -> None:
+    def add(self, span: Span, choices: list[Choices]) -> None:
         key, shares = _proportions(span)
-        self._families.setdefault((task, key), []).append((shares, choices))
+        self._families.setdefault(key, []).append((shares, choices))
 
     def update(self, other: "SolvedSpans") -> None:
         self._families |= other._families  # noqa: SLF001
 
-    def nearest(self, task: Hashable, span: Span) -> list[Choices] | None:
+    def nearest(self, span: Span) -> list[Choices] | None:
         key, shares = _proportions(span)
-        family = self._families.get((task, key), ())
+        family = self._families.get(key, ())
         return min(family, key=lambda own: np.abs(own[0] - shares).sum(), default=(0, None))[1]
 
 
