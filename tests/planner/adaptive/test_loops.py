@@ -18,7 +18,8 @@ from passes.introspect.modules import on_module_calls
 from passes.runtime.monitor.step import Step
 from planner import PlanWarning, within
 from tests.meter import assert_same, mean_square, peaks_of_steps, seed, state_of
-from tests.planner.adaptive.test_within import net, rows, unplanned, update
+from tests.planner.adaptive.stories import unplanned, update
+from tests.planner.adaptive.test_within import net, rows
 
 LOOPS = {}
 
