@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from cost_models.call import TensorSpec
+from cost_models.devices import DeviceKind
 from cost_models.hardware import Hardware
 from cost_models.op_facts import ALLOCATIONS, MASK_DRAWS, SCALINGS
 
@@ -59,6 +61,15 @@ class Bits(SavedTensorAction):
             return None
         with Unobserved():
             return PackedMask(tensor)
+
+    def packs_on_return(self, tensor: TensorSpec, kind: DeviceKind) -> bool:
+        """To read a GPU's values would stall its queue."""
+        return tensor.dtype is torch.bool or (kind.is_host and tensor.dtype.is_floating_point)
+
+    def pack_on_return(self, tensor: Tensor) -> PackedMask | None:
+        if tensor.is_cpu and tensor.is_floating_point() and covers(tensor):
+            return _packed_if_two_valued(tensor)
+        return self.pack_result(tensor)
 
     def write(
         self, packed: Packed | None, op: Any, name: str, args: Any, kwargs: dict[str, Any]
@@ -109,20 +120,10 @@ def _seconds(family: str, mask: TensorSpec, more_bytes: int, hardware: Hardware)
 class PackedMask:
     scalings: tuple[tuple[Any, float], ...] = ()
 
-    def __init__(self, mask: Tensor) -> None:
+    def __init__(self, mask: Tensor, bits: Tensor | None = None) -> None:
         """`mask` covers its whole storage."""
-        self._dtype = mask.dtype
-        self.numel = numel = mask.numel()
-        flat = mask.as_strided((numel,), (1,), 0)
-        if mask.is_cpu and mask.dtype in _COMPARED_BY_NUMPY:
-            self._bits = _packed_by_numpy(flat)
-            return
-        if numel % 8:
-            flags = flat.new_zeros(numel + -numel % 8, dtype=torch.bool)
-            flags[:numel] = flat
-        else:
-            flags = flat.to(torch.bool, copy=True)
-        self._bits = flags.view(torch.int64).mul_(_GATHER).view(torch.uint8)[7::8].clone()
+        self._dtype, self.numel = mask.dtype, mask.numel()
+        self._bits = _bits_of(mask) if bits is None else bits
 
     def then(self, op: Any, scalar: float) -> PackedMask:
         """The mask after `op(mask, scalar)` in place. Only the lookup table needs to know."""
@@ -145,15 +146,43 @@ class PackedMask:
         return mask
 
 
-def _packed_by_numpy(flat: Tensor) -> Tensor:
-    """In a third less time than torch takes. It goes by parts, since no plan counts its flags."""
-    bits = flat.new_empty(-(-len(flat) // 8), dtype=torch.uint8)
-    source = _array(flat.untyped_storage(), _COMPARED_BY_NUMPY[flat.dtype])
+def _bits_of(mask: Tensor) -> Tensor:
+    if mask.is_cpu and mask.dtype in _COMPARED_BY_NUMPY:  # It takes a third less time than torch.
+        source = _array(mask.untyped_storage(), _COMPARED_BY_NUMPY[mask.dtype])
+        return _packed_by_numpy(mask, source)[0]
+    flat = mask.as_strided((numel := mask.numel(),), (1,), 0)
+    if numel % 8:
+        flags = flat.new_zeros(numel + -numel % 8, dtype=torch.bool)
+        flags[:numel] = flat
+    else:
+        flags = flat.to(torch.bool, copy=True)
+    return flags.view(torch.int64).mul_(_GATHER).view(torch.uint8)[7::8].clone()
+
+
+def _packed_if_two_valued(mask: Tensor) -> PackedMask | None:
+    """None unless each element has the very bits of zero, or of one scale that is at least one."""
+    words = _array(mask.untyped_storage(), f"u{mask.element_size()}")
+    first = int(words[:64].argmax())
+    first = first if words[first] else int(words.argmax())
+    scale = mask.as_strided((), (), first).item() if words[first] else 1.0
+    bits, others = _packed_by_numpy(mask, words, words[first] or None)
+    if others or not 1 <= scale < math.inf:
+        return None
+    packed = PackedMask(mask, bits)
+    packed.scalings = ((Tensor.mul_, scale),)
+    return packed
+
+
+def _packed_by_numpy(mask: Tensor, source: Any, scale: Any = None) -> tuple[Tensor, int]:
+    """Also counts what is neither zero nor `scale`. It goes by parts, as no plan counts flags."""
+    bits, others = mask.new_empty(-(-len(source) // 8), dtype=torch.uint8), 0
     target = _array(bits.untyped_storage(), np.uint8)
     for start in range(0, len(source), _PART):
-        part = np.packbits(source[start : start + _PART] != 0, bitorder="little")
-        target[start // 8 : start // 8 + len(part)] = part
-    return bits
+        flags = (part := source[start : start + _PART]) != 0
+        target[start // 8 : (start + _PART) // 8] = np.packbits(flags, bitorder="little")
+        if scale is not None:
+            others += int(np.count_nonzero(flags) - np.count_nonzero(part == scale))
+    return bits, others
 
 
 def _array(storage: UntypedStorage, dtype: Any) -> Any:

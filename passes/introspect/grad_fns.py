@@ -24,6 +24,11 @@ def context_of(node: Any) -> dict[str, Any]:
     return getattr(node, "__dict__", {})
 
 
+def leaf_of(node: Any) -> Tensor | None:
+    """The tensor whose gradient it accumulates, if it is such a node."""
+    return getattr(node, "variable", None)
+
+
 def saved_by(node: Any) -> Iterator[Any]:
     """What an autograd node holds, without unpacking."""
     return (save.data for save in saves_of([node]))
@@ -70,11 +75,17 @@ RECIPES = {
     "SinBackward0": Recipe(aten.sin.default),
     "SoftplusBackward0": Recipe(aten.softplus.default, scalars=("beta", "threshold")),
 }
+MASK_SAVES = {"MulBackward0": "other", "NativeDropoutBackward0": "result1"}
+"""Where dropout leaves its mask: on the CPU, and on a GPU."""
+_NAMED = frozenset({*RECIPES, *MASK_SAVES})
+_SAVING_THEIR_RESULT = frozenset(
+    f"{op}Backward0" for op in ("Exp", "Relu", "SafeSoftmax", "Sigmoid", "Softmax", "Tanh")
+)
 
 
-def with_recipes(nodes: Iterable[Any]) -> dict[str, Any]:
-    """In the order in which they were made, by names such as `MulBackward0 2/3`."""
-    own = sorted((node for node in nodes if type(node).__name__ in RECIPES), key=sequence_number)
+def by_name(nodes: Iterable[Any]) -> dict[str, Any]:
+    """Those with a recipe or a mask, oldest first, by names such as `MulBackward0 2/3`."""
+    own = sorted((node for node in nodes if type(node).__name__ in _NAMED), key=sequence_number)
     kinds = [type(node).__name__ for node in own]
     totals, seen, named = Counter(kinds), dict.fromkeys(kinds, 0), {}
     for kind, node in zip(kinds, own, strict=True):
@@ -83,16 +94,45 @@ def with_recipes(nodes: Iterable[Any]) -> dict[str, Any]:
     return named
 
 
+def mask_name(name: str) -> str | None:
+    """What a plan calls the mask of the node with this name, if such a node can have one."""
+    save = MASK_SAVES.get(name.split()[0])
+    return save and f"{name} {save}"
+
+
+def names_a_mask(name: str) -> bool:
+    return name.count(" ") == 2
+
+
+def mask_of(node: Any) -> Any:
+    """The save in which it may hold one. None if autograd would refuse it, for a later write."""
+    name = MASK_SAVES[type(node).__name__]
+    if (save := save_named(node, name)).unpack_hook is not None:
+        return None
+    try:
+        saved_scalar(node, name)
+    except RuntimeError:
+        return None
+    return save
+
+
 def call_of(
-    node: Any, operand_in: Callable[[Any], Any]
+    node: Any, operand_in: Callable[[Any], Any], first: int
 ) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
-    """The op that made it, with its arguments. None unless `operand_in` finds each in its save."""
-    recipe, args = RECIPES[type(node).__name__], []
+    """The op that made it, with its arguments. None unless `operand_in` finds each in a save.
+
+    No node from before the sequence number `first` is asked.
+    """
+    if (recipe := RECIPES.get(type(node).__name__)) is None:
+        return None
+    args: list[Any] = []
     for name in recipe.tensors:
         if name is _BIAS:  # It is not saved, but a weight's own node holds it.
-            operand = getattr(node.next_functions[0][0], "variable", None)
-        else:
-            operand = operand_in(save_named(node, name))
+            operand = leaf_of(node.next_functions[0][0])
+        elif (operand := operand_in(save_named(node, name))) is None:
+            maker = node.next_functions[len(args)][0]
+            if type(maker).__name__ in _SAVING_THEIR_RESULT and sequence_number(maker) >= first:
+                operand = operand_in(save_named(maker, "result"))
         if operand is None:
             return None
         args.append(operand)

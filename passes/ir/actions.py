@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 if TYPE_CHECKING:
     from torch import Tensor, UntypedStorage
 
+    from cost_models.call import TensorSpec
+    from cost_models.devices import DeviceKind
     from cost_models.hardware import Hardware
 
     from ..devices.base import Device
@@ -107,6 +109,10 @@ class Packer:
         """For an action that `replays`: a result that need not be replayed."""
         return None
 
+    def pack_on_return(self, tensor: Tensor) -> Packed | None:
+        """For an action that `packs_on_return`: a saved tensor whose ops ran unrecorded."""
+        return None
+
     def write(
         self, packed: Packed | None, op: Any, name: str, args: Any, kwargs: dict[str, Any]
     ) -> Packed | None:
@@ -148,6 +154,10 @@ class SavedTensorAction(Technique, Packer):
     def price(self, saved: SavedStorage) -> PackedCost | None:
         """None if the action is not legal for this storage."""
         return None
+
+    def packs_on_return(self, tensor: TensorSpec, kind: DeviceKind) -> bool:
+        """Whether it can pack such a mask from its values alone, once its module has returned."""
+        return False
 
     def simulate(self, lowered: Lowered, choices: Choices, outcome: Outcome) -> None:
         """Add what the prices of single nodes leave out."""

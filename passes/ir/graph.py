@@ -125,6 +125,12 @@ class Cost(NamedTuple):
     """What the tape holds for a cheaper replay."""
 
 
+class GradFn(NamedTuple):
+    name: str
+    can_replay: bool
+    """The module's graph holds all that it takes to make this node's result again."""
+
+
 class ModuleCall(NamedTuple):
     path: str
     kind: str
@@ -134,9 +140,9 @@ class ModuleCall(NamedTuple):
     """The position of the call around it, or -1."""
     movable: tuple[Storage, ...]
     """Its positional inputs, if `save_on_cpu` would give them back as they are."""
-    grad_fns: Mapping[int, str] | None = None
-    """By sequence number, the autograd nodes that can make their results again. None if its
-    outputs do not lead to all that it saves."""
+    grad_fns: Mapping[int, GradFn] | None = None
+    """By sequence number, the autograd nodes that a plan can name. None if its outputs do not lead
+    to all that it saves."""
 
 
 class GraphSize(NamedTuple):

@@ -54,6 +54,7 @@ class Lowered:
     """Unplanned nanoseconds at the start of each op."""
     changes_of_scope: dict[int, str]
     """By the op index of the forward at which each begins."""
+    kind: DeviceKind
     window: int = 0
     """The bytes that may be in flight to or from the host. With 0, copies are synchronous."""
     lasting: Lasting | None = None
@@ -165,6 +166,7 @@ def lower(
         fixed_memory(trace, hardware, optimizer),
         np.cumsum([0, *(round(1e9 * cost.seconds) for cost in costs), 0]),
         {op.op_index: op.scope for last, op in pairwise(forward) if op.scope != last.scope},
+        hardware.kind,
     )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..introspect.grad_fns import call_of, maker_of, with_recipes
+from ..introspect.grad_fns import by_name, call_of, maker_of, mask_name, mask_of
 from ..introspect.ops import OPS, OpInfo
 from ..introspect.routes import Hop, Walk, followed
 from ..introspect.tensors import find_tensors
@@ -26,7 +26,7 @@ from .hooks import unpack
 from .policy import Drops, Policy
 from .recorder import Recorder
 from .tape import Tape
-from .values import view_of
+from .values import Tracked, view_of
 
 _MOST_ROUTES = 4
 
@@ -40,6 +40,8 @@ class _Route:
     """Those of dropped tensors."""
     drops: list[tuple[int, int, str, Choice, Any, OpInfo]]
     """Each node, where its result is among the outputs and then those saves, and its op."""
+    masks: list[tuple[int, str, Choice]]
+    """Each node that has saved one."""
     tracked: int | None = None
     """How many dropped tensors were alive afterwards."""
 
@@ -89,11 +91,14 @@ def _drop(
     if route is None or (nodes := followed(route.hops, outputs, first)) is None:
         route = _route(drops, outputs, first, tape)
         nodes = followed(route.hops, outputs, first) or []
-    dropped = _follow(route, nodes, outputs, recorder)
+    dropped, masks = _follow(route, nodes, outputs, first, recorder)
+    for mask in masks:
+        assert mask.original
+        mask.original.needs_checksum = mask() is not None
     # If more of them live on than before, something off the route has saved one.
     if route.tracked in (None, len(tape.tracked)) and len(routes) < _MOST_ROUTES:
         route.tracked, routes[kind] = len(tape.tracked), route
-    return dropped == len(drops)
+    return dropped + len(masks) == len(drops)
 
 
 def _route(drops: Drops, outputs: list[Tensor], first: int, tape: Tape) -> _Route:
@@ -102,10 +107,11 @@ def _route(drops: Drops, outputs: list[Tensor], first: int, tape: Tape) -> _Rout
     saves = {own: t for own in named if (t := _unwritten(_tensor_in(save_at(*own)))) is not None}
     given = (t for t in outputs if t.requires_grad and _unwritten(t) is not None)
     results = {maker_of(tensor): tensor for tensor in (*saves.values(), *given)}
+    candidates = by_name(walk.nodes)
     calls = {
         node: (results[node], *drops[name], kernel_of(call[0]), OPS[call[0]])
-        for name, node in with_recipes(walk.nodes).items()
-        if name in drops and node in results and (call := call_of(node, _tensor_in))
+        for name, node in candidates.items()
+        if name in drops and node in results and (call := call_of(node, _tensor_in, first))
     }
     addresses = {*tape.tracked, *(_address(result) for result, *_ in calls.values())}
     own = {key: tensor for key, tensor in saves.items() if _address(tensor) in addresses}
@@ -114,28 +120,44 @@ def _route(drops: Drops, outputs: list[Tensor], first: int, tape: Tape) -> _Rout
         walk.hops,
         [(walk.place_of(node), name) for node, name in own],
         [(walk.place_of(node), places[id(call[0])], *call[1:]) for node, call in calls.items()],
+        [
+            (walk.place_of(node), *drops[own_name])
+            for name, node in candidates.items()
+            if (own_name := mask_name(name)) in drops
+        ],
     )
 
 
-def _follow(route: _Route, nodes: list[Any], outputs: list[Tensor], recorder: Recorder) -> int:
-    """Returns how many results it has dropped."""
-    tape, dropped = recorder.tape, 0
+def _follow(
+    route: _Route, nodes: list[Any], outputs: list[Tensor], first: int, recorder: Recorder
+) -> tuple[int, list[Tracked]]:
+    """Returns how many results it has dropped, and the masks that it has packed."""
+    tape, dropped, masks = recorder.tape, 0, []
     saves = [save_at(nodes[place], name) for place, name in route.saves]
     tensors = [_unwritten(_tensor_in(save)) for save in saves]
     results = [*map(_unwritten, outputs), *tensors]
+    for place, name, choice in route.masks:
+        saved = _tensor_in(save := mask_of(nodes[place]))
+        if saved is not None and (mask := tape.adopt_packed(saved, name, choice)):
+            saves.append(save)
+            tensors.append(saved)
+            masks.append(mask)
     for place, at, name, choice, kernel, info in route.drops:
         node, result = nodes[place], results[at]
         if result is None:
             continue
         is_as_made = result.grad_fn is node  # Otherwise it is a view.
-        if (is_as_made or maker_of(result) is node) and (call := call_of(node, _tensor_in)):
+        if (is_as_made or maker_of(result) is node) and (call := call_of(node, _tensor_in, first)):
             view = view_of(result) if is_as_made else None
             dropped += tape.adopt(kernel, call[1], call[2], result, name, choice, info, view)
     pack = recorder.hooks.pack
     for save, tensor in zip(saves, tensors, strict=True):
         if tensor is not None and _address(tensor) in tape.tracked:
             save.register_hooks(pack, unpack)
-    return dropped
+    for mask in masks:  # Unless something else holds it, this function's end frees it.
+        assert mask.original
+        mask.original.needs_checksum = False
+    return dropped, masks
 
 
 def _tensor_in(save: Any) -> Tensor | None:

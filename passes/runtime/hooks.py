@@ -64,7 +64,7 @@ def _check(node: Tracked, storage: UntypedStorage) -> None:
     assert node.original
     if node.original.is_rebound:
         raise mismatch(node.value.name)
-    if storage is not node():
+    if node.original.needs_checksum and storage is not node():
         found = checksum(storage, node.nbytes) if node.written is None else node.written
         if not (type(last := node.original.checksum()) is int and last == found):
             error = functools.partial(mismatch, node.value.name)

@@ -19,7 +19,10 @@ _ON_THE_HOST: Hashable = object()
 
 
 class Original:
-    __slots__ = ("__weakref__", "_storage", "inputs", "is_rebound", "last_checksum", "stream")
+    __slots__ = (
+        *("__weakref__", "_storage", "inputs", "is_rebound", "last_checksum", "needs_checksum"),
+        "stream",
+    )
 
     def __init__(self, storage: UntypedStorage) -> None:
         self._storage, self.stream = weakref.ref(storage), _ON_THE_HOST
@@ -30,6 +33,8 @@ class Original:
         self.is_rebound = False
         """Autograd holds those themselves, so it would have followed `tensor.data = other`."""
         self.last_checksum: Checksum | None = None
+        self.needs_checksum = True
+        """It needs none if it is freed just as it is packed, since nothing can write in between."""
 
     @staticmethod
     def of(saved: Tensor, is_an_input: bool) -> "Original":
@@ -74,7 +79,7 @@ class _Watched(UntypedStorage):
 
     @never_a_compiled_frame
     def __del__(self) -> None:
-        if original := _original_of(self):
+        if (original := _original_of(self)) and original.needs_checksum:
             if original.stream is _ON_THE_HOST:
                 original.last_checksum = checksum(self)
                 return

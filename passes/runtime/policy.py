@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..introspect.grad_fns import names_a_mask
 from ..ir.actions import KEEP, Choice
 from ..ir.names import enclosing, is_passive, module_of, split_name
 from ..ir.plan import Decision, Layout, PlanData
@@ -99,11 +100,11 @@ def _from_graph(layout: Layout, dropped: Mapping[Decision, Choice]) -> dict[str,
     on_tape = set()
     for decision, choice in dropped.items():
         scope = split_name(decision.node)[0]
-        path = module_of(scope)
+        path, name = module_of(scope), decision.grad_fn
         for outer in (each for each in (path, *enclosing(path)) if each in calls):
-            if decision.grad_fn and choice.action.only_replays:
+            if choice.action.replays and name and names_a_mask(name) == choice.action.packs:
                 drops = calls.setdefault(outer + scope[len(path) :], {})
-                drops[decision.grad_fn] = decision.node, choice
+                drops[name] = decision.node, choice
             else:
                 on_tape.add(outer)
     return {call: drops for call, drops in calls.items() if module_of(call) not in on_tape}

@@ -161,6 +161,16 @@ class Tape:
         value = Value(self, scope, key, 0, choice.stage, view)
         return self._track(result.untyped_storage(), result, value, choice, entry, info) is not None
 
+    def adopt_packed(self, saved: Tensor, name: str, choice: Choice) -> Tracked | None:
+        """Follow a tensor whose ops ran unrecorded, if its action can pack it as it is."""
+        if not (is_plain(saved) and self._is_on_device(saved) and saved.numel()):
+            return None
+        if address_of(storage := saved.untyped_storage()) in self.tracked:
+            return None
+        value = Value(self, *split_name(name), choice.stage)
+        value.packed = self.packers[choice.action].pack_on_return(saved)
+        return self._follow(storage, saved, value, choice) if value.packed else None
+
     def _ran_in_a_packer(
         self, op: Any, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> bool:
@@ -336,16 +346,19 @@ class Tape:
             entry.results += (weakref.ref(value),)
             if info.only_allocates:
                 entry.args = [nbytes, storage.device]
-        address = address_of(storage)
-        node = Tracked(
-            storage, partial(self.tracked.pop, address)
-        )  # No Python runs as it is freed.
-        node.choice, node.value = choice, value
-        node.nbytes, node.version, node.is_a_weight = nbytes, version_of(tensor), False
-        node.run = node.original = node.written = None
-        self.tracked[address] = node
+        node = self._follow(storage, tensor, value, choice)
         if self.unplanned and choice is self.unplanned[0]:
             node.run = self._run_of(nbytes, self.unplanned[1])
+        return node
+
+    def _follow(
+        self, storage: UntypedStorage, tensor: Tensor, value: Value, choice: Choice
+    ) -> Tracked:
+        forget = partial(self.tracked.pop, address := address_of(storage))
+        node = self.tracked[address] = Tracked(storage, forget)  # No Python runs as it is freed.
+        node.choice, node.value = choice, value
+        node.nbytes, node.version, node.is_a_weight = storage.nbytes(), version_of(tensor), False
+        node.run = node.original = node.written = None
         return node
 
     def _run_of(self, nbytes: int, most_bytes: int) -> int:

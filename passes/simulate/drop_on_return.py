@@ -3,13 +3,16 @@
 import functools
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Container
 
 import numpy as np
 
-from ..introspect.grad_fns import RECIPES
+from cost_models.devices import DeviceKind
+
+from ..introspect.grad_fns import RECIPES, mask_name
 from ..introspect.ops import OPS
-from ..ir.actions import KEEP
-from ..ir.graph import NEVER, ModuleCall, Op, Storage, forward_ops, ops_of, readers_of
+from ..ir.actions import KEEP, SavedTensorAction
+from ..ir.graph import NEVER, GradFn, ModuleCall, Op, Storage, forward_ops, ops_of, readers_of
 from ..ir.names import enclosing, module_of, numbered
 from ..lower.fixed import freed_without_our_saves, is_ours
 from . import Solution
@@ -30,18 +33,21 @@ def modules_that_drop_on_return(solution: Solution) -> tuple[list[str], dict[Sto
         if storage in actions and is_ours(storage, save)
     )
 
-    def has_room(op_indices: range) -> bool:
-        """One that packs what it saves has none, since that must start early."""
+    def has_room(op_indices: range, found: Container[Storage]) -> bool:
+        """One that offloads what it saves has none, since that must start early."""
         own = saves[
             bisect_left(saves, (op_indices.start,)) : bisect_left(saves, (op_indices.stop + 1,))
         ]
-        late = np.zeros(len(op_indices) + 1, np.int64)
+        late, scratch = np.zeros(len(op_indices) + 1, np.int64), 0
         for number in {number for _, number in own}:
-            storage = storages[number]
-            if not actions[storage].replays or storage in written:
+            storage, node = storages[number], lowered.problem.nodes[number]
+            if storage not in found and (not actions[storage].replays or storage in written):
                 return False
+            if storage in found and (cost := node.packed_cost(actions[storage], node.final)):
+                scratch = max(scratch, cost.scratch_bytes[0])
             if (freed := freed_without_our_saves(storage)) <= op_indices.stop:
-                late[max(0, freed - op_indices.start)] += lowered.problem.nodes[number].nbytes
+                late[max(0, freed - op_indices.start)] += node.nbytes
+        late[-1] += scratch
         return bool(
             (profile[op_indices.start : op_indices.stop + 1] + np.cumsum(late)).max() <= peak
         )
@@ -50,18 +56,21 @@ def modules_that_drop_on_return(solution: Solution) -> tuple[list[str], dict[Sto
         """An op without a call may be FSDP's, which frees the weights when the module returns."""
         found = {}
         for op in ops[call.op_indices.start : call.op_indices.stop]:
-            path, name = module_of(op.scope), (call.grad_fns or {}).get(op.sequence_number, "")
+            path = module_of(op.scope)
             if op.call is None or op.side_stream or call.path not in (path, *enclosing(path)):
                 return None
             if any(storage.rebound is not None for storage in op.reads):
                 return None  # Its node would hold other operands by then.
             for storage in actions.keys() & op.makes:
-                is_its_op = name and op.call.op is RECIPES[name.split()[0]].op
-                is_plain = actions[storage].only_replays and storage not in written
-                if not (is_its_op and is_plain and op.scope == path + suffix):
+                action = actions[storage]
+                if action.packs:
+                    name = _mask_in(call, storage, action, lowered.kind)
+                else:
+                    name = None if storage in written else _result_in(call, op)
+                if not (name and op.scope == path + suffix):
                     return None
                 found[storage] = name
-        return found if call.grad_fns is not None and has_room(call.op_indices) else None
+        return found if call.grad_fns is not None and has_room(call.op_indices, found) else None
 
     watched = (
         *trace.intercepted,
@@ -86,6 +95,37 @@ def modules_that_drop_on_return(solution: Solution) -> tuple[list[str], dict[Sto
     drop_on_return = {call.path for call in trace.calls if len(call.op_indices) > 1} - taped
     outermost = [path for path in drop_on_return if drop_on_return.isdisjoint(enclosing(path))]
     return outermost, {s: name for path in outermost for s, name in drops[path].items()}
+
+
+def _result_in(call: ModuleCall, op: Op) -> str | None:
+    """The node that can make this op's result again."""
+    node = (call.grad_fns or {}).get(op.sequence_number)
+    is_its_op = node and node.can_replay and op.call and op.call.op is _op_of(node)
+    return node.name if node and is_its_op else None
+
+
+def _mask_in(
+    call: ModuleCall, storage: Storage, action: SavedTensorAction, kind: DeviceKind
+) -> str | None:
+    """The one save of a mask: as the second result of a fused dropout, or as a second factor."""
+    maker = storage.node.meta["op"]
+    readers = [op for op in readers_of(storage) if not (op.writes or op.is_backward)]
+    is_fused = maker.call.name == "native_dropout"
+    if len({save.order for save in storage.saves}) != 1 or len(readers) != (not is_fused):
+        return None
+    op = maker if is_fused else readers[0]
+    node = (call.grad_fns or {}).get(op.sequence_number)
+    if not (node and op.call and (name := mask_name(node.name))):
+        return None
+    if not (is_fused or (op.call.op is _op_of(node) and op.reads[1:] == (storage,))):
+        return None
+    mask = (op.call.outputs if is_fused else op.call.inputs)[1]
+    is_whole = kind.allocated_bytes(mask.dense_bytes) == storage.nbytes and mask.is_dense
+    return name if is_whole and action.packs_on_return(mask, kind) else None
+
+
+def _op_of(node: GradFn) -> object:
+    return (recipe := RECIPES.get(node.name.split()[0])) and recipe.op
 
 
 def _callers(calls: list[ModuleCall], call: ModuleCall) -> list[str]:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..introspect.grad_fns import call_of, with_recipes
+from ..introspect.grad_fns import by_name, call_of
 from ..introspect.modules import on_module_calls
 from ..introspect.tensors import find_tensors
-from ..ir.graph import ModuleCall
+from ..ir.graph import GradFn, ModuleCall
 from ..sandbox.journal import unwatched
 from ..step.checkpointing import survives_the_host
 from ..torch_compat.autograd import autograd_nodes, next_sequence_number, saves_of, sequence_number
@@ -58,13 +58,15 @@ def module_calls(observer: Observer) -> Iterator[list[ModuleCall]]:
 
 
 @unwatched()
-def _grad_fns(output: Any, first_node: int, saves: int) -> dict[int, str] | None:
+def _grad_fns(output: Any, first_node: int, saves: int) -> dict[int, GradFn] | None:
     with without_function_modes():
         nodes = autograd_nodes(find_tensors(output), first_node)
     if sum(_traced(save) is not None for save in saves_of(nodes)) != saves:
         return None
-    named = with_recipes(nodes).items()
-    return {sequence_number(node): name for name, node in named if call_of(node, _traced)}
+    return {
+        sequence_number(node): GradFn(name, call_of(node, _traced, first_node) is not None)
+        for name, node in by_name(nodes).items()
+    }
 
 
 def _traced(save: Any) -> Packed | None:
