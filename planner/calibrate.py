@@ -181,8 +181,8 @@ Clock = Callable[[Callable[[], object]], float]
 def _packing_rates(clock: Clock) -> dict[str, float]:
     mask = torch.rand(1 << 20).round()
     return {
-        "pack_mask": mask.numel() / clock(partial(PackedMask, mask)),
-        "unpack_mask": mask.numel() / clock(PackedMask(mask).unpack),
+        "pack_mask": mask.numel() / clock(partial(PackedMask.of, mask)),
+        "unpack_mask": mask.numel() / clock(PackedMask.of(mask).unpack),
     }
 
 
