@@ -3,14 +3,14 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import compress
 from typing import Any
 
 import torch
 
-from ..torch_compat.autograd import node_class, results_metadata, save_named, saved_scalar
-from ..torch_compat.backends import convolution_backend
+from ..torch_compat.autograd import node_class, results_metadata, save_named, saved_scalars
+from ..torch_compat.backends import backend_flags, convolution_backend
 
 # Autocast caches casts, and tiles add nodes that make nothing.
 _OPTIONAL = ("ToCopy", "_Rows", "AccumulateGrad")
@@ -19,7 +19,9 @@ VIEW_NODES = (
     *("Slice", "Select", "Squeeze", "Unsqueeze", "AsStrided", "Split", "Unbind"),
 )
 _CONVOLUTION = node_class("ConvolutionBackward0")
-_SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+_settings_of = saved_scalars(
+    "stride", "padding", "dilation", "transposed", "output_padding", "groups"
+)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -34,8 +36,8 @@ def node_sizes(
 
     `shape_of` takes what a pack hook returned.
     """
-    sizes, unfolded = [], 0
-    for node in compress(nodes, map(_is_counted, map(type, nodes))):
+    sizes, kinds = [], list(map(type, nodes))
+    for node in compress(nodes, map(_is_counted, kinds)):
         nbytes = 0
         for made in results_metadata(node):
             try:
@@ -43,20 +45,28 @@ def node_sizes(
             except (RuntimeError, TypeError, AttributeError):  # It is undefined, or ragged.
                 continue
         sizes.append(nbytes)
-        if on_host and type(node) is _CONVOLUTION:
-            unfolded = max(unfolded, _unfolded_by(node, shape_of))
-    return sizes, unfolded
+    if not (on_host and _CONVOLUTION in kinds):
+        return sizes, 0
+    backend = torch.get_num_threads(), *backend_flags()  # These decide which kernel runs.
+    convolutions = (node for node in nodes if type(node) is _CONVOLUTION)
+    return sizes, max(_unfolded_by(node, shape_of, backend) for node in convolutions)
 
 
-def _unfolded_by(node: Any, shape_of: Callable[[Any], Any]) -> int:
+def _unfolded_by(node: Any, shape_of: Callable[[Any], Any], backend: Hashable) -> int:
     try:
         saved = [save_named(node, operand).data for operand in ("input", "weight")]
     except RuntimeError:  # A backward pass has released them.
         return 0
     if not all(shapes := list(map(shape_of, saved))):
         return 0
-    settings = [saved_scalar(node, setting) for setting in _SETTINGS]
-    return unfolded_bytes(shapes[0], shapes[1], results_metadata(node)[0].dtype, settings)
+    settings = _settings_of(node)
+    dtype = results_metadata(node)[0].dtype
+    return _known_unfolded_bytes(backend, shapes[0], shapes[1], dtype, settings)
+
+
+@functools.lru_cache(maxsize=1024)
+def _known_unfolded_bytes(backend: Hashable, *convolution: Any) -> int:
+    return unfolded_bytes(*convolution)
 
 
 def unfolded_bytes(

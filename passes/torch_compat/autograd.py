@@ -148,6 +148,11 @@ def saved_scalar(node: Any, name: str) -> Any:
     return getattr(node, _attribute("_saved_", name))
 
 
+def saved_scalars(*names: str) -> Callable[[Any], tuple[Any, ...]]:
+    """Reads these from a node in one call."""
+    return operator.attrgetter(*(f"_saved_{name}" for name in names))
+
+
 results_metadata: Callable[[Any], Any] = operator.attrgetter("_input_metadata")
 """The shape and dtype of each result of a node's op."""
 
