@@ -20,20 +20,27 @@ TAKING_OUT: dict[Any, Callable[..., Tensor]] = {
         *(_aten.add.Tensor, _aten.sub.Tensor, _aten.mul.Tensor, _aten.div.Tensor),
         *(_aten.pow.Tensor_Scalar, _aten.tanh.default, _aten.exp.default, _aten.neg.default),
     )
-}
+} | {kernel_of(_aten.relu.default): lambda _, out: out.relu_(), torch.softmax: torch.softmax}
 """These can write over an operand, which is in the cache. A chain of them takes half as long."""
 LEAST_FOR_OUT = 32 << 10
 """In bytes. A smaller result is in the cache wherever it goes."""
 
 
-def shortcut(op: Any, name: str, args: tuple[Any, ...], result: Any) -> Callable[..., Any]:
-    """What to replay in the op's place, with its arguments."""
-    specs = tuple(TensorSpec.of(arg) if isinstance(arg, Tensor) else arg for arg in args)
-    if not args[0].is_cpu or not _applies(name, specs):
-        return op
-    if name == "_safe_softmax":
-        return partial(_softmax, op)
-    return partial(_batch_norm, result[1].clone(), result[2].clone())
+def run(op: Any, name: str, args: tuple[Any, ...]) -> tuple[Any, Callable[..., Any]]:
+    """The op's result, and what to replay in its place, with the same arguments."""
+    x = args[0]
+    specs = (TensorSpec.of(x), *args[1:])
+    if not (type(x) is Tensor and x.is_cpu and _applies(name, specs)):
+        return op(*args), op
+    if name == "native_batch_norm":
+        result = normalized, mean, inverse_std = op(*args)
+        return result, partial(_batch_norm, normalized.stride(), mean.clone(), inverse_std.clone())
+    # The safe kernel is this one, and three more passes to put zeros in rows that are all masked.
+    result = torch.softmax(*args)
+    if not result.select(args[1], 0).sum().isnan():
+        return result, torch.softmax
+    del result
+    return op(*args), op
 
 
 def replayed_as(call: Call) -> tuple[Call, int]:
@@ -48,24 +55,21 @@ def replayed_as(call: Call) -> tuple[Call, int]:
 def _applies(name: str, args: tuple[Any, ...]) -> bool:
     x = args[0]
     if name == "_safe_softmax":
-        return len(args) == 2 and x.numel > 0 and len(x.shape) > 0
+        return len(args) == 2 and x.numel > 0 and len(x.shape) > 0 and x.is_contiguous
     rows_first = x.is_dense and list(x.stride) == sorted(x.stride, reverse=True)
     return bool(args[5]) and args[1] is not None and x.dtype is torch.float32 and rows_first
 
 
-def _softmax(safe_softmax: Any, x: Tensor, dim: int) -> Tensor:
-    """The safe kernel differs only in rows that are all masked, where the plain one gives NaN."""
-    result = x.softmax(dim)
-    if not result.select(dim, 0).isnan().any():
-        return result
-    del result
-    return safe_softmax(x, dim)
-
-
 def _batch_norm(
-    mean: Tensor, inverse_std: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any
+    stride: tuple[int, ...],
+    mean: Tensor,
+    inverse_std: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *_: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Skip the statistics. With a variance of one, the kernel's scale is the weight it is given."""
     scale, variance = inverse_std * weight, torch.ones_like(mean)
     normalized = torch.native_batch_norm(x, scale, bias, mean, variance, False, 0.0, 0.0)[0]
-    return normalized, mean.clone(), inverse_std.clone()
+    return normalized.as_strided(x.shape, stride), mean.clone(), inverse_std.clone()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..devices.cpu_shortcuts import LEAST_FOR_OUT, TAKING_OUT
 from ..introspect.checksums import checksum_of_elements
-from ..introspect.tensors import tensors_in
+from ..introspect.tensors import covers, tensors_in
 from ..ir.errors import PlannerError
 from ..torch_compat.autograd import backward_keeps_graph
 from ..torch_compat.modes import run_as_inside_a_mode, set_grad_enabled
@@ -90,12 +90,12 @@ class _Replay:
         result = entry.results[0]() if spare and entry.op in TAKING_OUT and entry.results else None
         if not (result and self._stays(result)):  # Otherwise the entry may be played again.
             return None
-        for value in (value for value in spare if value.view == result.view):
+        for value in spare:
             place = entry.reads.index(value)
             pairs = zip(entry.args, args, strict=True)
-            own = [arg for item, arg in pairs if type(item) is Argument and item.read == place]
-            if all(arg is value.data for arg in own) and own[0].is_cpu:
-                return own[0]
+            own = [pair for pair in pairs if type(pair[0]) is Argument and pair[0].read == place]
+            if own and all(item.view == result.view for item, _ in own) and covers(own[0][1]):
+                return own[0][1]
         return None
 
     def _stays(self, value: Value) -> bool:
@@ -144,9 +144,9 @@ class _Replay:
 
 def _is_spare(value: Value, data: Data) -> bool:
     """Whether its one reader may write over it, and would gain by that."""
-    if value.saves or value.view is None or value.tape.tracked:
+    if value.saves or value.tape.tracked or not value.tape.is_on_host:
         return False
-    return type(data) is Tensor and data.nbytes >= LEAST_FOR_OUT
+    return (data.nbytes if isinstance(data, Tensor) else data.nbytes()) >= LEAST_FOR_OUT
 
 
 def _check_borrowed(value: Value, target: Value) -> None:

@@ -89,7 +89,7 @@ class Tape:
         """Run an op that writes in place, or whose results have `choices` by their position."""
         if info.written and self._ran_in_a_packer(op, info, args, kwargs):
             return args[0]
-        replayed = False
+        replayed = overwrites_a_node = False
         for choice in choices.values():
             replayed = replayed or choice.action.replays
         targets: dict[UntypedStorage, tuple[Tensor, Tracked | None]] = {}
@@ -97,6 +97,7 @@ class Tape:
             for storage in storages_of(tensor):
                 node = self.tracked.get(address_of(storage))
                 targets[storage] = tensor, node
+                overwrites_a_node = overwrites_a_node or node is not None
                 replayed = replayed or (node is not None and node.choice.action.replays)
         places: dict[int, int] = {}
         entry = self._record(op, info, args, kwargs, scope, places) if replayed else None
@@ -106,12 +107,11 @@ class Tape:
         if entry and (info.is_foreign or (info.is_random and info.draws(args))):
             draw = RandomOp(info, args, kwargs)
             entry.draw = draw if draw.ran(result := op(*args, **kwargs)) else None
+        elif entry and info.name in cpu_shortcuts.NAMES and not (kwargs or overwrites_a_node):
+            result, entry.op = cpu_shortcuts.run(op, info.name, args)
         else:
             result = op(*args, **kwargs) if kwargs else op(*args)
 
-        has_shortcut = info.name in cpu_shortcuts.NAMES and not kwargs
-        if entry and has_shortcut and not any(node for _, node in targets.values()):
-            entry.op = cpu_shortcuts.shortcut(op, info.name, args, result)
         for storage, (tensor, node) in targets.items() if targets else ():
             new = self._overwrite(node, storage, entry, info, tensor) if node else None
             if entry:
@@ -129,7 +129,11 @@ class Tape:
                 address = address_of(storage := tensor.untyped_storage())
                 if address in given or address in self.tracked or not self._is_on_device(tensor):
                     continue
-                view = view_of(tensor) if entry and entry.op is op else None
+                view = (
+                    view_of(tensor)
+                    if entry and not (info.only_allocates or info.is_foreign)
+                    else None
+                )
                 value = Value(self, scope, key, position, choice.stage, view)
                 node = self._track(storage, tensor, value, choice, entry, info)
                 is_whole = (not position or info.fills_results) and covers(tensor)
