@@ -47,9 +47,9 @@ class Hardware(BaseModel):
     offload_bandwidth: Rate
     fetch_bandwidth: Rate
     launch_seconds: Seconds
-    record_seconds: Seconds = 90e-6
+    record_seconds: Seconds = 45e-6
     """The host's time to put one op on the tape, and again to replay it."""
-    region_seconds: Seconds = 250e-6
+    region_seconds: Seconds = 100e-6
     """What it takes to start one replay, besides its ops."""
 
     @property

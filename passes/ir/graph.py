@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import sys
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -41,9 +41,14 @@ class Save:
     released: int = NEVER
     unpacked: list[int] = field(default_factory=list)
     order: int = 0
-    """Among the saves of one op."""
+    """Among the saves of the step."""
     is_retained: bool = False
     """It stands for the copy that a backward pass got, and that pass keeps the graph."""
+
+
+def count_of(saves: Iterable[Save]) -> int:
+    """The copy that backward gets has a record of its own, but is the same save."""
+    return len({(save.packed, save.order) for save in saves})
 
 
 @dataclass(slots=True, eq=False)

@@ -25,6 +25,7 @@ from ..ir.graph import (
     Storage,
     Trace,
     costs_of,
+    count_of,
     forward_at,
     forward_ops,
     results_of,
@@ -152,7 +153,7 @@ def lower(
                 unpacks=tuple(sorted(op_index for save in saves for op_index in save.unpacked)),
                 allowed=tuple(action for action in actions if action is KEEP or action in legal),
                 packed_costs=tuple(packed_costs),
-                watch_seconds=record_seconds * (len(saves) + _WATCH_SHARE * watched)
+                watch_seconds=record_seconds * (count_of(saves) + _WATCH_SHARE * watched)
                 + bool(saves) * 2 * checksum_seconds(storage.nbytes, hardware),
                 evictions=_evictions(saves, op_count),
             )

@@ -12,7 +12,17 @@ from cost_models.devices import DeviceKind
 from ..introspect.grad_fns import RECIPES, mask_name
 from ..introspect.ops import OPS
 from ..ir.actions import KEEP, SavedTensorAction
-from ..ir.graph import NEVER, GradFn, ModuleCall, Op, Storage, forward_ops, ops_of, readers_of
+from ..ir.graph import (
+    NEVER,
+    GradFn,
+    ModuleCall,
+    Op,
+    Storage,
+    count_of,
+    forward_ops,
+    ops_of,
+    readers_of,
+)
 from ..ir.names import enclosing, module_of, numbered
 from ..lower.fixed import freed_without_our_saves, is_ours
 from . import Solution
@@ -111,7 +121,7 @@ def _mask_in(
     maker = storage.node.meta["op"]
     readers = [op for op in readers_of(storage) if not (op.writes or op.is_backward)]
     is_fused = maker.call.name == "native_dropout"
-    if len({save.order for save in storage.saves}) != 1 or len(readers) != (not is_fused):
+    if count_of(storage.saves) != 1 or len(readers) != (not is_fused):
         return None
     op = maker if is_fused else readers[0]
     node = (call.grad_fns or {}).get(op.sequence_number)

@@ -14,7 +14,7 @@ from passes.simulate import Solution
 from .surroundings import Needs, needs_of
 
 # In units of the hardware's `record_seconds`: to drop a node, and to plan again, for each op.
-_PER_DROP, _PER_PLANNED_OP = 2, 15
+_PER_DROP, _PER_PLANNED_OP = 4, 30
 
 
 class Cost(NamedTuple):

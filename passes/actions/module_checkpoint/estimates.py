@@ -17,6 +17,8 @@ from ..rows import ROWS
 
 # A member of a list whose own blocks make this share of its ops is a stage, and no block.
 _STAGE_SHARE = 0.8
+# To start `torch.utils.checkpoint` again takes the host as long as this many of our replays.
+_REPLAYS_PER_CHECKPOINT = 2.5
 
 Saving = tuple[int, int, int]
 """Bytes that are not held from one op index to just before another. Below zero, they newly are."""
@@ -41,6 +43,10 @@ class ModuleEstimate:
     copy_seconds: float = 0.0
     host_bytes: int = 0
     """These three are for offloading its inputs too."""
+
+
+def checkpoint_seconds(hardware: Hardware) -> float:
+    return _REPLAYS_PER_CHECKPOINT * hardware.region_seconds
 
 
 def estimates_of(trace: Trace, hardware: Hardware) -> list[ModuleEstimate]:
@@ -80,7 +86,7 @@ def estimates_of(trace: Trace, hardware: Hardware) -> list[ModuleEstimate]:
             continue
         again, done = min(unpacks), max(unpacks) + 1
         rerun = costs[start : min(end, max(save.packed for save in saves) + 1)]
-        estimate.seconds += hardware.region_seconds + sum(cost.seconds for cost in rerun)
+        estimate.seconds += checkpoint_seconds(hardware) + sum(cost.seconds for cost in rerun)
         estimate.flops += sum(cost.flops for cost in rerun)
         estimate.reruns.append((call.op_indices, again))
         for storage in (s for s in touched if s.made_by_step):

@@ -26,7 +26,7 @@ from ...solve.search import Search
 from ..offload import OFFLOAD
 from ..recompute import RECOMPUTE
 from . import MODULE_CHECKPOINT, ModuleOptions
-from .estimates import ModuleEstimate, estimates_of, peak_and_seconds
+from .estimates import ModuleEstimate, checkpoint_seconds, estimates_of, peak_and_seconds
 from .nodes import WORDS, Regions, regions_in
 
 _ATTEMPTS = 4
@@ -153,7 +153,7 @@ class ModuleSearch(Search):
             sent = [estimate for estimate in estimates if regions[estimate.path]]
             host = space.host_budget and max(0, space.host_budget - sum(o.host_bytes for o in sent))
             apart = sum(o.copy_seconds for o in sent)
-            apart += sum(len(o.reruns) for o in estimates) * space.hardware.region_seconds
+            apart += sum(len(o.reruns) for o in estimates) * checkpoint_seconds(space.hardware)
             trace = replace(trace, added_seconds=trace.wrapped_seconds + apart)
             trace.added_host_bytes = sum(estimate.host_bytes for estimate in sent)
             space = replace(space, trace=trace, host_budget=host)

@@ -53,7 +53,7 @@ class Offload(SavedTensorAction):
         return PackedCost(
             self,
             host_bytes=nbytes,
-            seconds=(2 * saved.record_seconds, 0.0),
+            seconds=(4 * saved.record_seconds, 0.0),
             link_seconds=(offload_seconds(nbytes, hardware), fetch_seconds(nbytes, hardware)),
         )
 

@@ -33,7 +33,7 @@ from .program import Program, adds_in_place, total_dtype
 # An assumption: with its views, an op in a slice takes the host as long as this many launches.
 _LAUNCHES_PER_OP = 4
 # Measured on the CPU, in `record_seconds`: to defer an op, and to run it on one slice.
-_TO_DEFER, _PER_SLICE = 4, 0.25
+_TO_DEFER, _PER_SLICE = 8, 0.5
 _INDEX_BYTES = 48
 _IN_SLICES = "it is computed in slices"
 
