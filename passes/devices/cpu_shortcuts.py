@@ -11,7 +11,9 @@ from cost_models.call import Call, TensorSpec
 
 from ..torch_compat.ops import kernel_of
 
-NAMES = frozenset({"native_batch_norm", "_safe_softmax"})
+SAFE_SOFTMAX = "_safe_softmax"
+"""Its shortcut needs nothing from an earlier run, so the forward can take it too."""
+NAMES = frozenset({"native_batch_norm", SAFE_SOFTMAX})
 
 _aten = torch.ops.aten
 TAKING_OUT: dict[Any, Callable[..., Tensor]] = {
@@ -47,14 +49,14 @@ def replayed_as(call: Call) -> tuple[Call, int]:
     """A call that costs what the CPU's replay does, and the bytes that the tape holds for it."""
     if call.name not in NAMES or not _applies(call.name, call.args):
         return call, 0
-    if call.name == "_safe_softmax":
+    if call.name == SAFE_SOFTMAX:
         return call._replace(name="softmax"), 0
     return call._replace(name="mul"), 4 * call.outputs[1].dense_bytes
 
 
 def _applies(name: str, args: tuple[Any, ...]) -> bool:
     x = args[0]
-    if name == "_safe_softmax":
+    if name == SAFE_SOFTMAX:
         return len(args) == 2 and x.numel > 0 and len(x.shape) > 0 and x.is_contiguous
     rows_first = x.is_dense and list(x.stride) == sorted(x.stride, reverse=True)
     return bool(args[5]) and args[1] is not None and x.dtype is torch.float32 and rows_first

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..devices import cpu_shortcuts
 from ..introspect.ops import OPS, Launch, OpInfo
 from ..introspect.saved_tensor_hooks import rejects_hooks
 from ..introspect.scopes import Scopes
@@ -192,4 +193,6 @@ class Recorder(DispatchMode):
                 choices = _NOTHING if is_kept or info.only_allocates else unseen
         if choices or info.written:
             return self.tape.run(op, info, args, kwargs or {}, choices, self.scopes.current, key)
+        if info.name == cpu_shortcuts.SAFE_SOFTMAX and not kwargs:
+            return cpu_shortcuts.run(op, info.name, args)[0]
         return op(*args, **kwargs) if kwargs else op(*args)

@@ -2,13 +2,14 @@
 
 import functools
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Container
+from collections import Counter, defaultdict
+from collections.abc import Container, Set
 
 import numpy as np
 
 from cost_models.devices import DeviceKind
 
+from ..devices.cpu_shortcuts import SAFE_SOFTMAX
 from ..introspect.grad_fns import RECIPES, mask_name
 from ..introspect.ops import OPS
 from ..ir.actions import KEEP, SavedTensorAction
@@ -26,6 +27,9 @@ from ..ir.graph import (
 from ..ir.names import enclosing, module_of, numbered
 from ..lower.fixed import freed_without_our_saves, is_ours
 from . import Solution
+
+# What the dispatch mode costs for an op and its views, in `record_seconds`.
+_RECORDS_PER_OP = 2
 
 
 def modules_that_drop_on_return(solution: Solution) -> tuple[list[str], dict[Storage, str]]:
@@ -87,6 +91,7 @@ def modules_that_drop_on_return(solution: Solution) -> tuple[list[str], dict[Sto
         *trace.unhooked,
         *trace.wrapped,
         *solution.outcome.watched.values(),
+        *_faster_on_the_tape(forward, actions.keys(), lowered.problem.record_seconds),
         "",
     )
     taped = {module_of(scope) for scope in (*watched, *writing_scopes(forward))}
@@ -105,6 +110,18 @@ def modules_that_drop_on_return(solution: Solution) -> tuple[list[str], dict[Sto
     drop_on_return = {call.path for call in trace.calls if len(call.op_indices) > 1} - taped
     outermost = [path for path in drop_on_return if drop_on_return.isdisjoint(enclosing(path))]
     return outermost, {s: name for path in outermost for s, name in drops[path].items()}
+
+
+def _faster_on_the_tape(
+    forward: list[Op], dropped: Set[Storage], record_seconds: float
+) -> set[str]:
+    """Scopes that drop something, and where the recorder's shortcuts save more than it costs."""
+    gains: defaultdict[str, float] = defaultdict(float)
+    for op in forward:
+        gains[op.scope] -= _RECORDS_PER_OP * record_seconds
+        if op.call and op.call.name == SAFE_SOFTMAX:
+            gains[op.scope] += op.node.meta["cost"].seconds - op.node.meta["cost"].replay_seconds
+    return {op.scope for op in forward if gains[op.scope] > 0 and not dropped.isdisjoint(op.makes)}
 
 
 def _result_in(call: ModuleCall, op: Op) -> str | None:
