@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from passes.devices.base import Device
+from passes.introspect.grad_fns import leaves_of
 from passes.introspect.tensors import all_storages, tensors_of_batch
 from passes.ir.errors import PlannerError
 from passes.patches import Slot, replaced
@@ -78,9 +79,7 @@ class Loop:
         for _ in range(2 if self.workload.grad_accumulation else 1):
             self._output = self.workload.forward()
             self.loss = self.workload.loss(self._output)
-            leaves = (
-                node.variable for node in autograd_nodes([self.loss]) if hasattr(node, "variable")
-            )
+            leaves = leaves_of(autograd_nodes([self.loss]))
             foreign = [leaf for leaf in leaves if id(leaf) not in self._ours]
             self._release_casts()
             with outside_autocast(), gradients_restored(foreign):

@@ -102,14 +102,20 @@ def on_two_ranks(tmp_path_factory):
 @pytest.fixture
 def adopted(monkeypatch):
     """Each node that is dropped from an autograd graph. Without any, such a test shows nothing."""
-    nodes, adopt = [], Tape.adopt
+    nodes, adopt, adopt_packed = [], Tape.adopt, Tape.adopt_packed
 
     def noting(tape, *args):
         is_done = adopt(tape, *args)
         nodes.extend([args[4]] * is_done)
         return is_done
 
+    def noting_masks(tape, saved, name, choice):
+        node = adopt_packed(tape, saved, name, choice)
+        nodes.extend([name] * (node is not None))
+        return node
+
     monkeypatch.setattr(Tape, "adopt", noting)
+    monkeypatch.setattr(Tape, "adopt_packed", noting_masks)
     return nodes
 
 

@@ -29,6 +29,10 @@ def leaf_of(node: Any) -> Tensor | None:
     return getattr(node, "variable", None)
 
 
+def leaves_of(nodes: Iterable[Any]) -> list[Tensor]:
+    return [leaf for leaf in map(leaf_of, nodes) if leaf is not None]
+
+
 def saved_by(node: Any) -> Iterator[Any]:
     """What an autograd node holds, without unpacking."""
     return (save.data for save in saves_of([node]))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..introspect.grad_fns import leaf_of
 from ..introspect.tensors import is_bare
 from ..ir.errors import PlannerError
 from ..patches import Patch
@@ -98,7 +99,7 @@ class StandIns(TorchFunctionMode):
         with ExitStack() as stack:
             with without_function_modes():
                 nodes = autograd_nodes(t for t in outputs if accumulates and isinstance(t, Tensor))
-                for node in (n for n in nodes if id(getattr(n, "variable", None)) in self._known):
+                for node in (n for n in nodes if id(leaf_of(n)) in self._known):
                     hook = partial(_divert, self.of(node.variable), threading.get_ident())
                     stack.enter_context(node.register_prehook(hook))
             with self:

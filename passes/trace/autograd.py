@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cost_models.call import TensorSpec
 
+from ..introspect.grad_fns import leaf_of
 from ..introspect.tensors import is_plain, storages_of
 from ..ir.graph import Op, Save, Storage
 from ..sandbox.journal import unwatched
@@ -71,7 +72,7 @@ class BackwardWatch:
         ours, foreign, outer = set(map(id, self.leaves)), [], (self._start, observer.between_nodes)
         with ExitStack() as stack:
             for node in nodes:
-                leaf = getattr(node, "variable", None)
+                leaf = leaf_of(node)
                 if leaf is None:
                     stack.enter_context(node.register_prehook(self._before))
                     after = partial(self._after, sequence_number(node), type(node).__name__)

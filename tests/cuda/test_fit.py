@@ -38,6 +38,16 @@ def test_steps_that_drop_from_their_graphs_fit(dtype, adopted):
     assert adopted
 
 
+def test_dropouts_masks_are_packed_from_the_graph(adopted):
+    with torch.device("cuda"):
+        blocks = (nn.Sequential(nn.Linear(2048, 2048), nn.Dropout()) for _ in range(6))
+        job = Job(nn.Sequential(*blocks), torch.randn(20_000, 2048))
+    plan = job.plan("100%", pin={"*": "keep", "[0-3].1:dropout.1": "checkpoint"})
+    assert_fits(plan, job)
+    masks = [d.node for d in plan.decisions if d.details.get("as_bits")]
+    assert masks and sorted(set(adopted)) == masks
+
+
 def test_a_region_whose_inner_modules_could_drop_from_their_graphs():
     job = decoder(rows=2, length=512, vocabulary=2000)
     plan = job.plan("min", time_limit=1)

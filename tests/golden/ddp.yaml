@@ -7,7 +7,7 @@ predicted:
   peak_bytes: 31492008  # 31.49 MB
   baseline_peak_bytes: 39831464  # 39.83 MB
   host_bytes: 0
-  overhead: 0.12343
+  overhead: 0.08287
   solver_gap: 0.0
   peak_breakdown:
     activations: 14589952  # 14.59 MB
@@ -20,7 +20,7 @@ predicted:
     inputs: 520192  # 520.2 kB
   checkpointing_peak_bytes: 23154080  # 23.15 MB
   checkpointing_overhead: 0.38237
-  priced_for: sha256-48d0a6020b49892b
+  priced_for: sha256-5b33331c28130f8a
 assumptions:
   inputs:
   - input float32[1024x127]

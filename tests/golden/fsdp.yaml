@@ -7,7 +7,7 @@ predicted:
   peak_bytes: 17334112  # 17.33 MB
   baseline_peak_bytes: 29843296  # 29.84 MB
   host_bytes: 0
-  overhead: 0.20009
+  overhead: 0.15257
   solver_gap: 0.0
   peak_breakdown:
     activations: 10420224  # 10.42 MB
@@ -20,7 +20,7 @@ predicted:
     gradients: 259080  # 259.1 kB
   checkpointing_peak_bytes: 13298272  # 13.30 MB
   checkpointing_overhead: 0.38237
-  priced_for: sha256-c8f541eaad7a110e
+  priced_for: sha256-c71649d2cc1af88b
 assumptions:
   inputs:
   - input float32[1024x127]

@@ -7,7 +7,7 @@ predicted:
   peak_bytes: 3367432  # 3.37 MB
   baseline_peak_bytes: 5637000  # 5.64 MB
   host_bytes: 0
-  overhead: 1.68519
+  overhead: 0.86779
   solver_gap: 0.0
   peak_breakdown:
     temporaries: 2363972  # 2.36 MB
@@ -19,7 +19,7 @@ predicted:
     held output: 516
   checkpointing_peak_bytes: 5194120  # 5.19 MB
   checkpointing_overhead: 0.1291
-  priced_for: sha256-ee296d77c51a746a
+  priced_for: sha256-f0210aedaf7a2eb5
 assumptions:
   inputs:
   - input float32[8x3x24x24]

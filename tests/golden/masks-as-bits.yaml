@@ -7,7 +7,7 @@ predicted:
   peak_bytes: 2819368  # 2.82 MB
   baseline_peak_bytes: 5938472  # 5.94 MB
   host_bytes: 0
-  overhead: 1.06789
+  overhead: 0.56145
   solver_gap: 0.0
   peak_breakdown:
     activations: 1894400  # 1.89 MB
@@ -19,7 +19,7 @@ predicted:
     gradients: 9312  # 9.31 kB
   checkpointing_peak_bytes: 2596136  # 2.60 MB
   checkpointing_overhead: 0.81218
-  priced_for: sha256-5c12515fd729f2cf
+  priced_for: sha256-09740ea8cdbc42e7
 assumptions:
   inputs:
   - input float32[1024x24]

@@ -7,7 +7,7 @@ predicted:
   peak_bytes: 3273048  # 3.27 MB
   baseline_peak_bytes: 6680920  # 6.68 MB
   host_bytes: 3670016  # 3.67 MB
-  overhead: 1.30024
+  overhead: 0.71219
   solver_gap: 0.0
   peak_breakdown:
     activations: 1835008  # 1.84 MB
@@ -16,7 +16,7 @@ predicted:
     optimizer state: 84560  # 84.56 kB
     parameters: 42240  # 42.24 kB
     held output: 4
-  priced_for: sha256-31907a79421e97ee
+  priced_for: sha256-530815d9067aa4be
 assumptions:
   inputs:
   - input float32[2048x32]

@@ -6,8 +6,8 @@ budget_bytes: 15423508  # 15.42 MB
 predicted:
   peak_bytes: 15423508  # 15.42 MB
   baseline_peak_bytes: 74096404  # 74.10 MB
-  host_bytes: 21765888  # 21.77 MB
-  overhead: 1.33459
+  host_bytes: 20733696  # 20.73 MB
+  overhead: 1.10041
   solver_gap: 0.0
   peak_breakdown:
     temporaries: 9492996  # 9.49 MB
@@ -20,7 +20,7 @@ predicted:
     held output: 4
   checkpointing_peak_bytes: 71488276  # 71.49 MB
   checkpointing_overhead: 0.06303
-  priced_for: sha256-f37f33d09c10fa51
+  priced_for: sha256-6f6164674728c4db
 assumptions:
   inputs:
   - input_ids int64[6x96]
@@ -58,14 +58,23 @@ decisions:
     self_attn:add#2: {action: offload, size_bytes: 27648, recompute_flops: 13824, reason: copying is its cheapest way off the device}  # 27.65 kB
     self_attn:attention: {action: offload, size_bytes: 55296, recompute_flops: 10616832, reason: copying is its cheapest way off the device}  # 55.30 kB
     self_attn:attention.1: {action: offload, size_bytes: 9216, recompute_flops: 10616832, reason: copying is its cheapest way off the device}  # 9.22 kB
-    post_attention_layernorm:to_copy: {action: offload, size_bytes: 110592, recompute_flops: 27648, reason: copying is its cheapest way off the device}  # 110.6 kB
     post_attention_layernorm:rsqrt: {action: offload, size_bytes: 2304, recompute_flops: 576, reason: copying is its cheapest way off the device}  # 2.30 kB
     post_attention_layernorm:to_copy#2: {action: offload, size_bytes: 55296, recompute_flops: 27648, reason: copying is its cheapest way off the device}  # 55.30 kB
+  model.layers.0:
+    post_attention_layernorm:to_copy: {action: offload, size_bytes: 110592, recompute_flops: 27648, reason: copying is its cheapest way off the device}  # 110.6 kB
     post_attention_layernorm:mul#2: {action: offload, size_bytes: 55296, recompute_flops: 27648, reason: copying is its cheapest way off the device}  # 55.30 kB
     mlp.gate_proj:mm: {action: offload, size_bytes: 184320, recompute_flops: 8847360, reason: copying is its cheapest way off the device}  # 184.3 kB
     mlp.act_fn:silu: {action: offload, size_bytes: 184320, recompute_flops: 92160, reason: copying is its cheapest way off the device}  # 184.3 kB
     mlp.up_proj:mm: {action: offload, size_bytes: 184320, recompute_flops: 8847360, reason: copying is its cheapest way off the device}  # 184.3 kB
-    mlp:mul: {action: offload, size_bytes: 184320, recompute_flops: 92160, reason: copying is its cheapest way off the device}  # 184.3 kB
+    mlp:mul: {action: checkpoint, size_bytes: 184320, recompute_flops: 92160, reason: cheap for its size}  # 184.3 kB
+  model.layers.1:
+    :add: {action: offload, size_bytes: 55296, recompute_flops: 27648, reason: copying is its cheapest way off the device}  # 55.30 kB
+    post_attention_layernorm:to_copy: {action: checkpoint, size_bytes: 110592, recompute_flops: 27648, reason: cheap for its size}  # 110.6 kB
+    post_attention_layernorm:mul#2: {action: checkpoint, size_bytes: 55296, recompute_flops: 27648, reason: cheap for its size}  # 55.30 kB
+    mlp.gate_proj:mm: {action: checkpoint, size_bytes: 184320, recompute_flops: 8847360, grad_fn: MmBackward0 1/3, reason: cheap for its size}  # 184.3 kB
+    mlp.act_fn:silu: {action: checkpoint, size_bytes: 184320, recompute_flops: 92160, grad_fn: SiluBackward0 1/1, reason: cheap for its size}  # 184.3 kB
+    mlp.up_proj:mm: {action: checkpoint, size_bytes: 184320, recompute_flops: 8847360, grad_fn: MmBackward0 2/3, reason: cheap for its size}  # 184.3 kB
+    mlp:mul: {action: checkpoint, size_bytes: 184320, recompute_flops: 92160, grad_fn: MulBackward0 1/1, reason: cheap for its size}  # 184.3 kB
 
 # How the plan finds its way in the model. Not for editing.
 layout:
@@ -74,11 +83,14 @@ layout:
     model.layers.{0-1}: {.: LlamaDecoderLayer, self_attn: LlamaAttention, self_attn.q_proj: Linear 48x48, self_attn.k_proj: Linear 24x48, self_attn.v_proj: Linear 24x48, self_attn.o_proj: Linear 48x48, mlp: LlamaMLP, mlp.gate_proj: Linear 160x48, mlp.up_proj: Linear 160x48, mlp.down_proj: Linear 48x160, mlp.act_fn: SiLUActivation, input_layernorm: LlamaRMSNorm 48, post_attention_layernorm: LlamaRMSNorm 48}
   unneeded:
     .: [':constant_pad_nd', ':to_copy', 'model.embed_tokens:embedding', 'model.norm:add', 'model.norm:mean', 'model.norm:mul', 'model.norm:pow', 'model.rotary_emb:cat', 'model.rotary_emb:cos', 'model.rotary_emb:mul', 'model.rotary_emb:mul#2', 'model.rotary_emb:mul#3', 'model.rotary_emb:sin', 'model.rotary_emb:to_copy', 'model.rotary_emb:to_copy#2', 'model:add', 'model:arange', 'model:eq', 'model:sum', 'model:to_copy']
-    model.layers.{0-1}: ['input_layernorm:add', 'input_layernorm:mean', 'input_layernorm:mul', 'input_layernorm:pow', 'mlp.down_proj:mm', 'post_attention_layernorm:add', 'post_attention_layernorm:mean', 'post_attention_layernorm:mul', 'post_attention_layernorm:pow', 'self_attn.k_proj:mm', 'self_attn.o_proj:mm', 'self_attn.q_proj:mm', 'self_attn:cat', 'self_attn:cat#2', 'self_attn:mul', 'self_attn:mul#2', 'self_attn:mul#3', 'self_attn:mul#4', 'self_attn:neg', 'self_attn:neg#2', ':add', ':add#2']
+    model.layers.{0-1}: ['input_layernorm:add', 'input_layernorm:mean', 'input_layernorm:mul', 'input_layernorm:pow', 'mlp.down_proj:mm', 'post_attention_layernorm:add', 'post_attention_layernorm:mean', 'post_attention_layernorm:mul', 'post_attention_layernorm:pow', 'self_attn.k_proj:mm', 'self_attn.o_proj:mm', 'self_attn.q_proj:mm', 'self_attn:cat', 'self_attn:cat#2', 'self_attn:mul', 'self_attn:mul#2', 'self_attn:mul#3', 'self_attn:mul#4', 'self_attn:neg', 'self_attn:neg#2', ':add#2']
+    model.layers.0: [':add']
   writers:
     .: [model]
   intercepted:
     .: [.]
+  drop_on_return:
+    model.layers.1: [mlp]
   sections:
     rows: {losses: {':cross_entropy': {width: 8192, starts: [':to_copy']}}}
   graph_size: [78, 32779012, 18874368, 0]

@@ -4,13 +4,13 @@ budget_bytes: 2809943416  # 2.81 GB
 # Predictions for the plan as it was written. Any edit voids them; to price it
 # again, run `python -m planner check model.py plan.yaml`.
 predicted:
-  peak_bytes: 2569312883  # 2.57 GB
+  peak_bytes: 2770639987  # 2.77 GB
   baseline_peak_bytes: 4683239027  # 4.68 GB
-  host_bytes: 2113929216  # 2.11 GB
-  overhead: 3.78798
+  host_bytes: 1912602624  # 1.91 GB
+  overhead: 3.35359
   solver_gap: 0.0
   peak_breakdown:
-    activations: 1811942400  # 1.81 GB
+    activations: 2013269504  # 2.01 GB
     temporaries: 555800179  # 555.8 MB
     held output: 100663808  # 100.7 MB
     inputs: 100663296  # 100.7 MB
@@ -19,7 +19,7 @@ predicted:
     gradients: 9728  # 9.73 kB
   checkpointing_peak_bytes: 2137558639  # 2.14 GB
   checkpointing_overhead: 0.38537
-  priced_for: sha256-c21373be985b8c68
+  priced_for: sha256-9918adc9b1de69cb
 assumptions:
   inputs:
   - input float32[1048576x24]
@@ -34,17 +34,18 @@ notes: []
 # Each action is one of: keep, offload, checkpoint. A layer may be in several groups
 # such as {0-7}. To change it alone, copy the group and split its numbers.
 decisions:
-  '{0-3}':
-    2:dropout.1: {action: keep, size_bytes: 100663296, recompute_flops: 100663296, reason: fits the budget}  # 100.7 MB
   '{0-2}':
     0:addmm: {action: offload, size_bytes: 402653184, recompute_flops: 4831838208, reason: copying is its cheapest way off the device}  # 402.7 MB
-  '{0-1}':
-    2:dropout: {action: offload, size_bytes: 402653184, recompute_flops: 100663296, reason: copying is its cheapest way off the device}  # 402.7 MB
-    3:addmm: {action: keep, size_bytes: 100663296, recompute_flops: 4831838208, reason: fits the budget}  # 100.7 MB
-  '{2-3}':
-    2:dropout: {action: keep, size_bytes: 402653184, recompute_flops: 100663296, reason: fits the budget}  # 402.7 MB
-  '2':
+  '{0,2}':
     3:addmm: {action: offload, size_bytes: 100663296, recompute_flops: 4831838208, reason: copying is its cheapest way off the device}  # 100.7 MB
+  '0':
+    2:dropout: {action: offload, size_bytes: 402653184, recompute_flops: 100663296, reason: copying is its cheapest way off the device}  # 402.7 MB
+    2:dropout.1: {action: offload, size_bytes: 100663296, recompute_flops: 100663296, reason: copying is its cheapest way off the device}  # 100.7 MB
+  '{1-3}':
+    2:dropout: {action: keep, size_bytes: 402653184, recompute_flops: 100663296, reason: fits the budget}  # 402.7 MB
+    2:dropout.1: {action: keep, size_bytes: 100663296, recompute_flops: 100663296, reason: fits the budget}  # 100.7 MB
+  '1':
+    3:addmm: {action: keep, size_bytes: 100663296, recompute_flops: 4831838208, reason: fits the budget}  # 100.7 MB
   '3':
     0:addmm: {action: keep, size_bytes: 402653184, recompute_flops: 4831838208, reason: fits the budget}  # 402.7 MB
 
@@ -57,7 +58,7 @@ layout:
     '{0-3}': ['1:gelu']
     '3': ['3:addmm']
   sections:
-    offload: {window_bytes: 402653184, fetch_order: ['2.3:addmm', '2.0:addmm', '1.2:dropout', '1.0:addmm', '0.2:dropout', '0.0:addmm']}
+    offload: {window_bytes: 402653184, fetch_order: ['2.3:addmm', '2.0:addmm', '1.0:addmm', '0.3:addmm', '0.2:dropout', '0.2:dropout.1', '0.0:addmm']}
   graph_size: [16, 5234491392, 402653184, 0]
   transient_bytes: [301989888, 532414980]
 end: of plan

@@ -7,7 +7,7 @@ predicted:
   peak_bytes: 4070696  # 4.07 MB
   baseline_peak_bytes: 5938472  # 5.94 MB
   host_bytes: 1966080  # 1.97 MB
-  overhead: 0.62932
+  overhead: 0.38047
   solver_gap: 0.0
   peak_breakdown:
     activations: 3244032  # 3.24 MB
@@ -19,7 +19,7 @@ predicted:
     held output: 4
   checkpointing_peak_bytes: 2596136  # 2.60 MB
   checkpointing_overhead: 0.81218
-  priced_for: sha256-901babdfe5dde87a
+  priced_for: sha256-db07b2fc27a294a2
 assumptions:
   inputs:
   - input float32[1024x24]

@@ -7,7 +7,7 @@ predicted:
   peak_bytes: 2554584  # 2.55 MB
   baseline_peak_bytes: 5307096  # 5.31 MB
   host_bytes: 0
-  overhead: 1.60578
+  overhead: 0.8185
   solver_gap: 0.0
   peak_breakdown:
     activations: 1572864  # 1.57 MB
@@ -19,7 +19,7 @@ predicted:
     gradients: 9312  # 9.31 kB
   checkpointing_peak_bytes: 2031096  # 2.03 MB
   checkpointing_overhead: 0.67599
-  priced_for: sha256-5702d4b25043e3c0
+  priced_for: sha256-72891bf10f13e570
 assumptions:
   inputs:
   - input float32[1024x24]

@@ -7,7 +7,7 @@ predicted:
   peak_bytes: 29000912  # 29.00 MB
   baseline_peak_bytes: 48509644  # 48.51 MB
   host_bytes: 0
-  overhead: 0.5398
+  overhead: 0.41941
   solver_gap: 0.0
   peak_breakdown:
     temporaries: 11010564  # 11.01 MB
@@ -19,7 +19,7 @@ predicted:
     buffers: 48
   checkpointing_peak_bytes: 43763404  # 43.76 MB
   checkpointing_overhead: 0.11951
-  priced_for: sha256-23e83f48d1c00992
+  priced_for: sha256-5c413130aee59437
 assumptions:
   inputs:
   - input_ids int64[6x96]

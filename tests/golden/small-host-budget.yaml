@@ -7,7 +7,7 @@ predicted:
   peak_bytes: 1483026543  # 1.48 GB
   baseline_peak_bytes: 4730162803  # 4.73 GB
   host_bytes: 301989888  # 302.0 MB
-  overhead: 1.69459
+  overhead: 1.65619
   solver_gap: 0.0
   peak_breakdown:
     temporaries: 878761583  # 878.8 MB
@@ -19,7 +19,7 @@ predicted:
     held output: 512
   checkpointing_peak_bytes: 2187628143  # 2.19 GB
   checkpointing_overhead: 0.43761
-  priced_for: sha256-cfd4e3514c1f2049
+  priced_for: sha256-1321606a446ab081
 assumptions:
   inputs:
   - input float32[1048576x24]

@@ -6,8 +6,8 @@ budget_bytes: 235550357  # 235.6 MB
 predicted:
   peak_bytes: 235550357  # 235.6 MB
   baseline_peak_bytes: 734156716  # 734.2 MB
-  host_bytes: 385496576  # 385.5 MB
-  overhead: 9.87604
+  host_bytes: 384022016  # 384.0 MB
+  overhead: 7.85367
   solver_gap: 0.0
   peak_breakdown:
     temporaries: 184827541  # 184.8 MB
@@ -21,7 +21,7 @@ predicted:
     held output: 512
   checkpointing_peak_bytes: 727437228  # 727.4 MB
   checkpointing_overhead: 0.18288
-  priced_for: sha256-051247d9cfac94b7
+  priced_for: sha256-281f5023e33209f4
 assumptions:
   inputs:
   - input_ids int64[6x96]
@@ -70,9 +70,9 @@ decisions:
     post_attention_layernorm:rsqrt: {action: offload, size_bytes: 2560, recompute_flops: 576, reason: copying is its cheapest way off the device}  # 2.56 kB
     post_attention_layernorm:mul: {action: offload, size_bytes: 110592, recompute_flops: 27648, reason: copying is its cheapest way off the device}  # 110.6 kB
     post_attention_layernorm:mul#2: {action: offload, size_bytes: 110592, recompute_flops: 27648, reason: copying is its cheapest way off the device}  # 110.6 kB
-    mlp.gate_proj:mm: {action: offload, size_bytes: 368640, recompute_flops: 8847360, reason: copying is its cheapest way off the device}  # 368.6 kB
+    mlp.gate_proj:mm: {action: checkpoint, size_bytes: 368640, recompute_flops: 8847360, reason: cheap for its size}  # 368.6 kB
     mlp.act_fn:silu: {action: offload, size_bytes: 368640, recompute_flops: 92160, reason: copying is its cheapest way off the device}  # 368.6 kB
-    mlp.up_proj:mm: {action: offload, size_bytes: 368640, recompute_flops: 8847360, reason: copying is its cheapest way off the device}  # 368.6 kB
+    mlp.up_proj:mm: {action: checkpoint, size_bytes: 368640, recompute_flops: 8847360, reason: cheap for its size}  # 368.6 kB
     mlp:mul: {action: offload, size_bytes: 368640, recompute_flops: 92160, reason: copying is its cheapest way off the device}  # 368.6 kB
     :add#2: {action: offload, size_bytes: 110592, recompute_flops: 27648, reason: copying is its cheapest way off the device}  # 110.6 kB
     :weights: {action: offload, size_bytes: 119808, recompute_flops: 0, only: [keep, offload], reason: copying is its cheapest way off the device}  # 119.8 kB

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...introspect.grad_fns import leaf_of, leaves_of
 from ...introspect.graph_size import node_sizes
 from ...introspect.modules import on_module_calls
 from ...introspect.tensors import tensors_of_batch
@@ -237,14 +238,14 @@ class Step:
         self.sample(outputs)
 
     def _follow(self, nodes: list[Any]) -> None:
-        ops = (node for node in nodes if not hasattr(node, "variable"))
+        ops = (node for node in nodes if leaf_of(node) is None)
         new = [node for node in ops if sequence_number(node) not in self._followed]
         self._followed.update(map(sequence_number, new))
         self._meter.note_storages(storages_held_by(new))
         for node in new:
             if not count_compiled([node]):  # A hook would keep it from freeing gradients early.
-                inner = (each for each, _ in node.next_functions if hasattr(each, "variable"))
-                node.register_hook(partial(self._after_node, [each.variable for each in inner]))
+                leaves = leaves_of(each for each, _ in node.next_functions)
+                node.register_hook(partial(self._after_node, leaves))
 
     @never_a_compiled_frame
     def _after_node(self, leaves: list[Tensor], *gradients: tuple[Tensor | None, ...]) -> None:

@@ -1,6 +1,7 @@
 """Modules that run unrecorded, and drop their saves from the autograd graph."""
 
 import gc
+from functools import partial
 
 import pytest
 import torch
@@ -56,6 +57,17 @@ OPS = {
 def test_each_kind_of_node_gives_its_result_again(op, adopted):
     assert_same(run(dropping(network(OPS[op]), op), steps=1), run(network(OPS[op]), steps=1))
     assert adopted == [f"{layer}:{op}" for layer in range(4)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("before", [torch.sigmoid, torch.relu, partial(torch.softmax, dim=1)])
+def test_an_unsaved_operand_is_the_result_that_the_node_before_has_saved(before, dtype, adopted):
+    def twist(layer, h):
+        return (before(h.to(dtype)) * torch.rand_like(h, dtype=dtype)).cos().float()
+
+    plan = plan_for(network(twist), "100%", pin={"*": "keep", "[0-3]:mul": "checkpoint"})
+    assert_same(run(plan.apply(network(twist)), steps=1), run(network(twist), steps=1))
+    assert adopted == [d.node for d in plan.decisions if d.action == "checkpoint"] != []
 
 
 def test_no_mode_and_no_hook_runs_inside():

@@ -194,6 +194,9 @@ CHAINS = {
     "a chain": lambda layer, h: ((2 * h + 1).neg() / 3 - h).exp(),
     "read twice": lambda layer, h: ((g := h + 1) * 2 + g).exp(),
     "with itself": lambda layer, h: ((g := h + 1) + g[:1]).exp(),
+    "reshaped": lambda layer, h: ((h + 1).view(-1, 8) * 2).relu().view_as(h),
+    "a part": lambda layer, h: (torch.cat([h, h])[: len(h)] + 1).neg().exp(),
+    "attention": lambda layer, h: F.scaled_dot_product_attention(h, h, h, is_causal=True),
     "saved too": lambda layer, h: ((g := h + 1).sin() + (g + 2)).exp(),
 }
 
@@ -211,6 +214,9 @@ def test_a_replay_writes_only_over_what_nothing_reads_again(name, retains_graph,
     in_place = {op: mock.Mock(wraps=function) for op, function in TAKING_OUT.items()}
     monkeypatch.setattr("passes.runtime.replay.TAKING_OUT", in_place)
     model = network(CHAINS[name])
-    plan_for(model, "1GB", pin={"*": "checkpoint"}).apply(model)
+    plan = plan_for(model, "min", offload=False)
+    # Only what is rebuilt just once can be overwritten, so no replay is left nested.
+    once = tuple(decision.model_copy(update={"stage": 0}) for decision in plan.decisions)
+    plan.model_copy(update={"decisions": once, "budget_bytes": 10**9}).apply(model)
     assert_same(run(model, step, 2), run(network(CHAINS[name]), step, 2))
     assert any(function.called for function in in_place.values())
