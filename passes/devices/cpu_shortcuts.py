@@ -31,8 +31,8 @@ LEAST_FOR_OUT = 32 << 10
 def run(op: Any, name: str, args: tuple[Any, ...]) -> tuple[Any, Callable[..., Any]]:
     """The op's result, and what to replay in its place, with the same arguments."""
     x = args[0]
-    specs = (TensorSpec.of(x), *args[1:])
-    if not (type(x) is Tensor and x.is_cpu and _applies(name, specs)):
+    is_dense = type(x) is Tensor and x.is_cpu and x.layout is torch.strided and not x.is_nested
+    if not (is_dense and _applies(name, (TensorSpec.of(x), *args[1:]))):
         return op(*args), op
     if name == "native_batch_norm":
         result = normalized, mean, inverse_std = op(*args)

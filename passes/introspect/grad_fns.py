@@ -111,10 +111,10 @@ def names_a_mask(name: str) -> bool:
 def mask_of(node: Any) -> Any:
     """The save in which it may hold one. None if autograd would refuse it, for a later write."""
     name = MASK_SAVES[type(node).__name__]
-    if (save := save_named(node, name)).unpack_hook is not None:
-        return None
     try:
-        saved_scalar(node, name)
+        if (save := save_named(node, name)).unpack_hook is not None:
+            return None
+        saved_scalar(node, name)  # This unpacks it, which checks its version.
     except RuntimeError:
         return None
     return save

@@ -146,7 +146,9 @@ def _is_spare(value: Value, data: Data) -> bool:
     """Whether its one reader may write over it, and would gain by that."""
     if value.saves or value.tape.tracked or not value.tape.is_on_host:
         return False
-    return (data.nbytes if isinstance(data, Tensor) else data.nbytes()) >= LEAST_FOR_OUT
+    if isinstance(data, Tensor):  # It has no view if a custom op made it, which may still hold it.
+        return value.view is not None and data.nbytes >= LEAST_FOR_OUT
+    return data.nbytes() >= LEAST_FOR_OUT
 
 
 def _check_borrowed(value: Value, target: Value) -> None:

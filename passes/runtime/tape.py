@@ -167,9 +167,11 @@ class Tape:
 
     def adopt_packed(self, saved: Tensor, name: str, choice: Choice) -> Tracked | None:
         """Follow a tensor whose ops ran unrecorded, if its action can pack it as it is."""
-        if not (is_plain(saved) and self._is_on_device(saved) and saved.numel()):
+        is_constant = type(saved) is Tensor and not saved.requires_grad
+        if not (is_constant and is_plain(saved) and self._is_on_device(saved) and saved.numel()):
             return None
-        if address_of(storage := saved.untyped_storage()) in self.tracked:
+        storage = saved.untyped_storage()
+        if address_of(storage) in self.tracked or not storage.resizable():
             return None
         value = Value(self, *split_name(name), choice.stage)
         value.packed = self.packers[choice.action].pack_on_return(saved)

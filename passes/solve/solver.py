@@ -24,7 +24,7 @@ ABOUT_AS_FAST = 0.01
 """A plan may take this share of the step's time longer, if it then needs none of the host."""
 
 # So it may if it then records this share fewer ops, and that adds at most this share to its cost.
-_FEWER, _MOST_FOR_FEWER, _MANY_RECORDS = 1 / 3, 0.2, 32
+_FEWER, _MOST_FOR_FEWER, _MANY_RECORDS = 1 / 3, 0.3, 32
 
 
 class Price(NamedTuple):

@@ -41,15 +41,15 @@ def test_plans_are_made_from_the_graph():
             change(node)
         return analysis.plan("75%")
 
-    def make_gelu_dear(node):
-        if node.target is torch.ops.aten.gelu.default:
+    def make_addmm_dear(node):
+        if node.target is torch.ops.aten.addmm.default:
             node.meta["cost"] = node.meta["cost"]._replace(replay_seconds=10.0)
 
-    def recomputes_gelu(plan):
-        return any("gelu" in d.node and d.action == "checkpoint" for d in plan.decisions)
+    def recomputes_addmm(plan):
+        return any("addmm" in d.node and d.action == "checkpoint" for d in plan.decisions)
 
-    assert recomputes_gelu(plan_after(lambda node: None))
-    assert not recomputes_gelu(plan_after(make_gelu_dear))
+    assert recomputes_addmm(plan_after(lambda node: None))
+    assert not recomputes_addmm(plan_after(make_addmm_dear))
     with pytest.raises((IndexError, ValueError)):
         plan_after(lambda node: node.graph.erase_node(node))
 

@@ -80,9 +80,19 @@ def test_the_masks_and_their_products_are_freed():
     assert freed == 3 * (mask_bytes - mask_bytes / 32) + 2 * mask_bytes
 
 
-def test_a_factor_that_is_no_mask_any_more_is_kept(adopted):
+FACTORS = {
+    "of many values": torch.rand_like,
+    "a weight": lambda h: torch.nn.Parameter(torch.ones_like(h)),
+    "shared with NumPy": lambda h: torch.from_numpy(torch.ones_like(h).numpy()),
+    "broadcast": lambda h: torch.ones(1).expand_as(h),
+    "a number": lambda h: 2,
+}
+
+
+@pytest.mark.parametrize("factor", FACTORS)
+def test_a_factor_that_is_no_mask_any_more_is_kept(factor, adopted):
     def step(model, number):
-        model[1].twist = lambda layer, h: h.relu() * torch.rand_like(h)
+        model[1].twist = lambda layer, h: h.relu() * FACTORS[factor](h)
         return one_step(model, number)
 
     assert_same(run(packing(dropout), step), run(network(dropout), step))

@@ -30,6 +30,7 @@ from tests.meter import (
     states_in,
     train,
 )
+from tests.rig import with_actions
 
 pytestmark = pytest.mark.slow
 
@@ -134,6 +135,12 @@ def plan_for(folder, budget="25%", make=AdamW, **options):
 def fetching(plan):
     """As on a GPU, where states are copied in for their use. Only there is the room planned."""
     return plan.model_copy(update={"notes": ("fetching",), "budget_bytes": 10**9})
+
+
+def only_fetching(plan):
+    """With no replay, whose own checksum could be the first to notice a write."""
+    replayed = (d.node for d in plan.decisions if d.action == "checkpoint")
+    return with_actions(fetching(plan), dict.fromkeys(replayed, "keep"))
 
 
 @pytest.fixture(autouse=True)
@@ -292,7 +299,7 @@ def test_a_write_to_a_fetched_weight_is_kept_or_named(least):
     loop = partial(decaying, False)
     assert_same(run(AdamW, loop, fetching(least).apply)[1], run(AdamW, loop)[1])
     with pytest.raises(PlannerError, match=r"changed through \.data"):
-        run(AdamW, partial(decaying, True), fetching(least).apply)
+        run(AdamW, partial(decaying, True), only_fetching(least).apply)
 
 
 @pytest.mark.parametrize("what", ["the next block's weight", "a gradient that is leaving"])
@@ -309,7 +316,7 @@ def test_an_unseen_write_to_what_is_on_its_way_is_named(least, what):
         update(model, optimizer, 1)
 
     with pytest.raises(PlannerError, match=r"changed through \.data"):
-        run(AdamW, loop, fetching(least).apply)
+        run(AdamW, loop, only_fetching(least).apply)
 
 
 def test_a_full_disk_is_named_and_loses_nothing(least, monkeypatch):
