@@ -23,8 +23,9 @@ _ATTEMPTS = 5
 ABOUT_AS_FAST = 0.01
 """A plan may take this share of the step's time longer, if it then needs none of the host."""
 
-# So it may if it then records this share fewer ops, and that adds at most this share to its cost.
-_FEWER, _MOST_FOR_FEWER, _MANY_RECORDS = 1 / 3, 0.3, 32
+# To record this share fewer ops, it may add these shares of the step's time and of its own cost.
+_FEWER, _OF_THE_STEP, _OF_ITS_COST = 1 / 3, 0.015, 0.3
+_MANY_RECORDS = 32
 
 
 class Price(NamedTuple):
@@ -115,10 +116,10 @@ class Solver:
     ) -> Solution:
         """A plan also serves smaller batches, on which the host's time is all that it costs."""
         records = len(best.outcome.taped)
-        spare = min(ABOUT_AS_FAST * self._lowered.step_seconds, _MOST_FOR_FEWER * best.seconds)
+        spare = min(_OF_THE_STEP * self._lowered.step_seconds, _OF_ITS_COST * best.seconds)
         if records < _MANY_RECORDS or self._fronts.picking.remaining <= 0:
             return best
-        each = ABOUT_AS_FAST * self._lowered.step_seconds / (_FEWER * records)
+        each = _OF_THE_STEP * self._lowered.step_seconds / (_FEWER * records)
         other, _ = self._pick(nests, target, price._replace(record=each))
         is_lighter = len(other.outcome.taped) <= (1 - _FEWER) * records
         is_as_good = other.peak <= budget and other.seconds <= best.seconds + spare
