@@ -61,11 +61,14 @@ def resolve_pins(pins: Mapping[str, str], space: "SearchSpace") -> dict[str, str
 
 
 def with_pins(lowered: Lowered, actions: Mapping[str, str]) -> Lowered:
-    """A node that may not take its pinned action, or that nothing saves, is left to the solver."""
+    """A node that may not take its pinned action is left to the solver.
+
+    One that nothing saves is held only if a replay starts from it, so it cannot be made to replay.
+    """
     nodes = list(lowered.problem.nodes)
     for number, (node, storage) in enumerate(zip(nodes, lowered.storages, strict=True)):
         word = actions.get(storage.name)
-        if word and (node.releases or word == KEEP.word):
-            pinned = tuple(action for action in node.allowed if action.word == word)
-            nodes[number] = node._replace(allowed=pinned or node.allowed)
+        pinned = tuple(action for action in node.allowed if action.word == word)
+        if pinned and (node.releases or not pinned[0].replays):
+            nodes[number] = node._replace(allowed=pinned)
     return replace(lowered, problem=lowered.problem._replace(nodes=tuple(nodes)))

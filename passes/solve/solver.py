@@ -205,12 +205,22 @@ class Solver:
                     choices[node] = choice
         moved = lasting[0].moved
         solution = evaluate(self._lowered, tuple(choices), moved)
+        if idle := self._is_pinned and _packed_in_vain(solution):
+            choices = [KEPT if node in idle else choice for node, choice in enumerate(choices)]
+            solution = evaluate(self._lowered, tuple(choices), moved)
         seconds = sum(candidate.seconds for candidate in picked)
         if self._fronts.work.remaining <= 0 and not moved:
             op_index, excess = int(self.baseline.profile.argmax()), self.baseline.peak - target
             bound = least_seconds(self._lowered.problem, op_index, excess)
         solution.gap = max(0.0, seconds - bound) / max(seconds, solution.seconds, 1e-9)
         return solution, modelled, counted
+
+
+def _packed_in_vain(solution: Solution) -> set[int]:
+    """Nodes that a pin would move, but that neither autograd nor a replay needs."""
+    actions = enumerate(choice.action for choice in solution.choices)
+    moved = {node for node, action in actions if action.packs and not action.replays}
+    return moved - solution.outcome.needed
 
 
 def _priced(candidates: list[Candidate], price: Price) -> list[Candidate]:

@@ -13,9 +13,9 @@ from cost_models.hardware import Hardware
 from planner import BudgetError, Plan, PlannerError, PlanWarning
 from planner.batch_size import largest_size
 from planner.files.plan_file import to_yaml
-from tests import models
+from tests import models, rig
 from tests.conftest import MODEL
-from tests.meter import assert_holds, train
+from tests.meter import assert_holds, assert_same, train
 
 
 def edit(old, new, count=1):
@@ -83,6 +83,18 @@ def test_pins_hold_and_the_solver_plans_the_rest(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("after", "expected"), [("checkpoint", "offload"), ("keep", None)])
+def test_an_unsaved_tensor_pinned_to_offload_is_copied_only_for_a_replay(after, expected, tmp_path):
+    def build():
+        return rig.network(lambda layer, h: (h + 1).relu())
+
+    pin = {"*": "keep", "1:add": "offload", "1:relu": after}
+    plan = rig.plan_for(build(), "100%", pin=pin, offload_dir=tmp_path)
+    assert {d.node: d.action for d in plan.decisions}.get("1:add") == expected
+    assert (plan.predicted_host_bytes > 0) == bool(expected)
+    assert_same(rig.run(plan.apply(build(), offload_dir=tmp_path)), rig.run(build()))
+
+
 def test_a_pin_holds_even_when_the_model_fits_and_may_rule_out_a_budget():
     assert models.mlp().plan("1GB", pin={"2": "checkpoint"}).predicted_overhead > 0
     with pytest.raises(BudgetError):
