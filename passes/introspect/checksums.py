@@ -31,8 +31,12 @@ _MOST_LOOSE = 8
 def checksum(storage: UntypedStorage, nbytes: int | None = None) -> Checksum:
     """Of its first `nbytes`, or of all."""
     if storage.device == HOST:
-        return xxh3_64_intdigest(memory_of(storage, nbytes))
+        return host_checksum(storage, nbytes)
     return device_checksum(storage, storage.nbytes() if nbytes is None else nbytes)
+
+
+def host_checksum(storage: UntypedStorage, nbytes: int | None = None) -> int:
+    return xxh3_64_intdigest(memory_of(storage, nbytes))
 
 
 def checksum_of_elements(tensor: Tensor) -> Checksum:

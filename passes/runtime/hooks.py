@@ -11,7 +11,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from ..introspect.checksums import checksum
+from ..introspect.checksums import checksum, host_checksum
 from ..introspect.grad_fns import is_saved_by_its_maker
 from ..introspect.saved_tensor_hooks import HookSwitch
 from ..introspect.tensors import DATA, is_plain
@@ -65,7 +65,8 @@ def _check(node: Tracked, storage: UntypedStorage) -> None:
     if node.original.is_rebound:
         raise mismatch(node.value.name)
     if node.original.needs_checksum and storage is not node():
-        found = checksum(storage, node.nbytes) if node.written is None else node.written
+        of = host_checksum if node.value.tape.is_on_host else checksum
+        found = of(storage, node.nbytes) if node.written is None else node.written
         if not (type(last := node.original.checksum()) is int and last == found):
             error = functools.partial(mismatch, node.value.name)
             node.value.tape.comparisons.compare(last, found, error)
@@ -92,28 +93,31 @@ def _pack(tape: Tape, tensor: Tensor) -> Kept | Dropped:
     if kind is not Tensor or not has_storage(tensor):
         with Unobserved():  # A subclass that only wraps Python's calls is plain underneath.
             if not tensor.is_leaf and is_plain(tensor):
-                return _pack_strided(tape, tensor, is_saved_by_its_maker(tensor))
+                storage = tensor.untyped_storage()
+                return _pack_strided(tape, tensor, storage, is_saved_by_its_maker(tensor))
         return tensor if tensor.is_leaf else tensor.detach(), version_of(tensor)
-    is_a_result = is_saved_by_its_maker(tensor)
-    if not (is_a_result or address_of(tensor.untyped_storage()) in tape.tracked):
+    is_a_result, storage = is_saved_by_its_maker(tensor), tensor.untyped_storage()
+    if not (is_a_result or address_of(storage) in tape.tracked):
         return tensor, version_of(tensor)
     if has_dispatch_mode():
         with without_dispatch_modes():
-            return _pack_strided(tape, tensor, is_a_result)
-    return _pack_strided(tape, tensor, is_a_result)
+            return _pack_strided(tape, tensor, storage, is_a_result)
+    return _pack_strided(tape, tensor, storage, is_a_result)
 
 
-def _pack_strided(tape: Tape, tensor: Tensor, is_a_result: bool) -> Kept | Dropped:
+def _pack_strided(
+    tape: Tape, tensor: Tensor, storage: UntypedStorage, is_a_result: bool
+) -> Kept | Dropped:
     """`is_a_result` if the op that saves it has made it."""
-    storage = tensor.untyped_storage()
-    is_tracked = address_of(storage) in tape.tracked and is_plain(tensor)
-    node = tape.tracked_of(tensor, storage) if is_tracked else None
+    node = tape.tracked.get(address_of(storage))
+    if node and not (is_plain(tensor) and tape.is_current(node, tensor, storage)):
+        node = None
     if node is None:
         return tensor.detach() if is_a_result else tensor, version_of(tensor)
     node.value.saves += 1
     if not node.choice.action.replays:
         tape.pack(node, storage)
-    node.original = Original.of(tensor, not is_a_result)
+    node.original = Original.of(tensor, storage, not is_a_result)
     return Dropped(node, tensor)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from ..devices import device_at
-from ..introspect.checksums import HOST, Checksum, checksum
+from ..introspect.checksums import Checksum, checksum, host_checksum
 from ..introspect.tensors import DATA, as_bytes
 from ..ir.errors import PlannerError
 from ..patches import Patch, attribute_set
@@ -24,10 +24,9 @@ class Original:
         "stream",
     )
 
-    def __init__(self, storage: UntypedStorage) -> None:
-        self._storage, self.stream = weakref.ref(storage), _ON_THE_HOST
-        if (place := storage.device) != HOST:
-            self.stream = device_at(place).stream()
+    def __init__(self, storage: UntypedStorage, is_on_host: bool) -> None:
+        self._storage = weakref.ref(storage)
+        self.stream = _ON_THE_HOST if is_on_host else device_at(storage.device).stream()
         self.inputs: list[weakref.ref[Tensor]] = []
         """The tensors that view it, and that an op has saved as its inputs."""
         self.is_rebound = False
@@ -37,11 +36,10 @@ class Original:
         """It needs none if it is freed just as it is packed, since nothing can write in between."""
 
     @staticmethod
-    def of(saved: Tensor, is_an_input: bool) -> "Original":
+    def of(saved: Tensor, storage: UntypedStorage, is_an_input: bool) -> "Original":
         """`is_an_input` of the op that saves it, and not one of its results."""
-        storage = saved.untyped_storage()
         if not (type(storage) is _Watched and (original := _original_of(storage))):
-            vars(storage)["original"] = weakref.ref(original := Original(storage))
+            vars(storage)["original"] = weakref.ref(original := Original(storage, saved.is_cpu))
             storage.__class__ = _Watched
         if is_an_input:
             original.inputs.append(weakref.ref(saved))
@@ -81,7 +79,7 @@ class _Watched(UntypedStorage):
     def __del__(self) -> None:
         if (original := _original_of(self)) and original.needs_checksum:
             if original.stream is _ON_THE_HOST:
-                original.last_checksum = checksum(self)
+                original.last_checksum = host_checksum(self)
                 return
             with device_at(self.device).on_stream(original.stream):
                 original.last_checksum = checksum(self)

@@ -235,7 +235,8 @@ class Tape:
                 address, view = address_of(storage := item.untyped_storage()), view_of(item)
                 if address not in places:
                     places[address] = len(reads)
-                    node = self.tracked_of(item, storage) if address in self.tracked else None
+                    if node := self.tracked.get(address):
+                        node = node if self.is_current(node, item, storage) else None
                     if node is None or (node.run is not None and node.run < self._run):
                         reads.append(self._held_value(item, storage, view, scope))
                     else:
@@ -259,10 +260,10 @@ class Tape:
             self._held[address_of(storage)].append(weakref.ref(value))
         return value
 
-    def tracked_of(self, tensor: Tensor, storage: UntypedStorage) -> Tracked | None:
-        node = self.tracked.get(address_of(storage))
-        if node is None or (version_of(tensor) <= node.version and storage.resizable()):
-            return node
+    def is_current(self, node: Tracked, tensor: Tensor, storage: UntypedStorage) -> bool:
+        """Whether the tape has seen all writes to it. If not, it is no longer followed."""
+        if version_of(tensor) <= node.version and storage.resizable():
+            return True
         if version_of(tensor) > node.version and not node.is_a_weight:
             # Once it is a weight's `data`, as after `Module.to`, it has that weight's counter.
             node.is_a_weight = isinstance(base_of(tensor), nn.Parameter)
@@ -271,8 +272,8 @@ class Tape:
         if version_of(tensor) > node.version or not storage.resizable():
             node.value = node.value.successor()
             self._hold_instead(node, storage)
-            return None
-        return node
+            return False
+        return True
 
     def pack(self, node: Tracked, storage: UntypedStorage) -> None:
         """Its present value is needed in backward."""

@@ -191,7 +191,8 @@ class _Call:
             base = base_of(tensor)
             is_watched = is_plain(tensor) and not isinstance(base, nn.Parameter) and covers(base)
             is_an_input = is_watched and not is_saved_by_its_maker(tensor)
-            original = Original.of(tensor, is_an_input) if is_watched else None
+            storage = tensor.untyped_storage() if is_watched else None
+            original = None if storage is None else Original.of(tensor, storage, is_an_input)
             nbytes = tensor.untyped_storage().nbytes() if is_watched else 0
         return _Saved(pack(tensor), original, nbytes, tensor.requires_grad)
 

@@ -195,7 +195,7 @@ def test_a_gpus_comparisons_raise_before_backward_returns():
 
 def test_a_watched_tensor_can_be_copied_and_saved():
     x = nn.init.normal_(torch.empty(9))
-    original = Original.of(x, is_an_input=False)
+    original = Original.of(x, x.untyped_storage(), is_an_input=False)
     torch.save([x, x.untyped_storage()], file := io.BytesIO())
     assert_same(torch.load(io.BytesIO(file.getvalue()), weights_only=False)[0], copy.deepcopy(x))
     before = original.checksum()
