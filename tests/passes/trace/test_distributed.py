@@ -230,7 +230,8 @@ def applied_and_then_wrapped(rank, path, wrap, settings):
     plan.apply(job.model)
     run = train(wrap(job, **settings), steps=3)
     assert_same(run.results, train(wrap(job_of(rank, "llama"), **settings), steps=3).results)
-    assert 0.92 * plan.predicted_peak_bytes <= run.peak <= plan.budget_bytes
+    figures = plan.predicted_peak_bytes, run.peak, plan.budget_bytes
+    assert 0.92 * plan.predicted_peak_bytes <= run.peak <= plan.budget_bytes, figures
 
 
 @pytest.mark.parametrize(
