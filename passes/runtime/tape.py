@@ -89,7 +89,7 @@ class Tape:
         """Run an op that writes in place, or whose results have `choices` by their position."""
         if info.written and self._ran_in_a_packer(op, info, args, kwargs):
             return args[0]
-        replayed = overwrites_a_node = False
+        replayed = False
         for choice in choices.values():
             replayed = replayed or choice.action.replays
         targets: dict[UntypedStorage, tuple[Tensor, Tracked | None]] = {}
@@ -97,17 +97,17 @@ class Tape:
             for storage in storages_of(tensor):
                 node = self.tracked.get(address_of(storage))
                 targets[storage] = tensor, node
-                overwrites_a_node = overwrites_a_node or node is not None
                 replayed = replayed or (node is not None and node.choice.action.replays)
         places: dict[int, int] = {}
         entry = self._record(op, info, args, kwargs, scope, places) if replayed else None
         for storage in targets:
             self._protect(storage, info.is_custom)
 
+        has_shortcut = info.name in cpu_shortcuts.NAMES and not kwargs
         if entry and (info.is_foreign or (info.is_random and info.draws(args))):
             draw = RandomOp(info, args, kwargs)
             entry.draw = draw if draw.ran(result := op(*args, **kwargs)) else None
-        elif entry and info.name in cpu_shortcuts.NAMES and not (kwargs or overwrites_a_node):
+        elif entry and has_shortcut and not any(node for _, node in targets.values()):
             result, entry.op = cpu_shortcuts.run(op, info.name, args)
         else:
             result = op(*args, **kwargs) if kwargs else op(*args)

@@ -193,7 +193,7 @@ class _Call:
             is_an_input = is_watched and not is_saved_by_its_maker(tensor)
             storage = tensor.untyped_storage() if is_watched else None
             original = None if storage is None else Original.of(tensor, storage, is_an_input)
-            nbytes = tensor.untyped_storage().nbytes() if is_watched else 0
+            nbytes = 0 if storage is None else storage.nbytes()
         return _Saved(pack(tensor), original, nbytes, tensor.requires_grad)
 
     @never_a_compiled_frame
