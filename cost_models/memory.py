@@ -58,5 +58,5 @@ CHECKSUM_BYTES = 8
 
 
 def checksum_scratch(nbytes: int) -> int:
-    """On an accelerator: its column sums, their weights, and the products of the two."""
-    return (64 << 10) + nbytes // 200
+    """On an accelerator: its column sums, and a weight for each half of those."""
+    return (96 << 10) + nbytes // 200

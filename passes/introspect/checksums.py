@@ -56,12 +56,17 @@ def device_checksum(storage: UntypedStorage, nbytes: int) -> Tensor:
     with Unobserved():
         words = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, shape, stride)
         sums = words.sum(1, dtype=dtype).view(-1)
-        return (sums * torch.arange(1, 2 * len(sums) + 1, 2, device=storage.device)).sum()
+        # A sum's top bit is a float's sign. Its high half is weighed apart, so that it cannot wrap.
+        parts = sums.view(torch.int32) if dtype is torch.int64 else sums
+        return torch.arange(1, 2 * len(parts) + 1, 2, device=storage.device).mul_(parts).sum()
 
 
 @functools.lru_cache(maxsize=4096)
 def _layout(nbytes: int) -> tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]:
-    """Batches of rows, which overlap a little so that one kernel reaches the last word."""
+    """Batches of rows, which overlap a little so that one kernel reaches the last word.
+
+    Their height is odd, since an even number of flipped signs in one column would cancel.
+    """
     dtype = next(word for word in _WORDS if nbytes % word.itemsize == 0)
     count = nbytes // dtype.itemsize
     if count < _COLUMNS[-1]:
@@ -69,8 +74,11 @@ def _layout(nbytes: int) -> tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]
     columns = min(_COLUMNS, key=count.__mod__)
     rows, tail = divmod(count, columns)
     batches = -(-rows // _MOST_ROWS)
-    height, extra = divmod(rows, batches)
-    return dtype, (batches, height + extra, columns + tail), (height * columns, columns, 1)
+    batches += batches % 2 and not rows % 2
+    step = rows // batches
+    step -= (rows - (batches - 1) * step) % 2 == 0
+    height = rows - (batches - 1) * step
+    return dtype, (batches, height, columns + tail), (step * columns, columns, 1)
 
 
 class Comparisons:

@@ -181,6 +181,17 @@ def test_a_gpus_checksum_covers_every_byte_and_its_place(nbytes):
         assert of(other) != of(flat)
 
 
+@pytest.mark.parametrize("count", [2, 1000, 2048, 4096, 1 << 16, 50_002, 4_500_006])
+@pytest.mark.parametrize(("dtype", "stride"), [(torch.float64, 1), (torch.float32, 2)], ids=str)
+def test_a_gpus_checksum_sees_an_even_number_of_flipped_signs(count, dtype, stride):
+    values = torch.rand(count * stride, dtype=dtype, generator=torch.Generator().manual_seed(0))
+    storage = values.untyped_storage()
+    before = int(device_checksum(storage, storage.nbytes()))
+    values[stride - 1 :: stride].neg_()
+    after = int(device_checksum(storage, storage.nbytes()))
+    assert after != before
+
+
 def test_a_gpus_comparisons_raise_before_backward_returns():
     x, comparisons = torch.ones(3, requires_grad=True), Comparisons()
 
