@@ -1,25 +1,25 @@
 format: 5
-budget_bytes: 21500399  # 21.50 MB
+budget_bytes: 21532184  # 21.53 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
 # again, run `python -m planner check model.py plan.yaml`.
 predicted:
-  peak_bytes: 21485936  # 21.49 MB
-  baseline_peak_bytes: 22165360  # 22.17 MB
+  peak_bytes: 21518704  # 21.52 MB
+  baseline_peak_bytes: 22198128  # 22.20 MB
   host_bytes: 98304  # 98.30 kB
   overhead: 4.44119
   solver_gap: 0.0
   peak_breakdown:
-    temporaries: 20521840  # 20.52 MB
+    temporaries: 20554608  # 20.55 MB
     activations: 476672  # 476.7 kB
     optimizer state: 270336  # 270.3 kB
     parameters: 135168  # 135.2 kB
     inputs: 49152  # 49.15 kB
     gradients: 32256  # 32.26 kB
     held output: 512
-  checkpointing_peak_bytes: 21292912  # 21.29 MB
+  checkpointing_peak_bytes: 21325680  # 21.33 MB
   checkpointing_overhead: 1.07191
-  priced_for: sha256-47f6df9a8d7c2609
+  priced_for: sha256-a43c25285281a6d4
 assumptions:
   inputs:
   - input float32[8x48x32]

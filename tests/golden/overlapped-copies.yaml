@@ -1,25 +1,25 @@
 format: 5
-budget_bytes: 2809943416  # 2.81 GB
+budget_bytes: 2809963077  # 2.81 GB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
 # again, run `python -m planner check model.py plan.yaml`.
 predicted:
-  peak_bytes: 2770639987  # 2.77 GB
-  baseline_peak_bytes: 4683239027  # 4.68 GB
+  peak_bytes: 2770672755  # 2.77 GB
+  baseline_peak_bytes: 4683271795  # 4.68 GB
   host_bytes: 1912602624  # 1.91 GB
   overhead: 3.35359
   solver_gap: 0.0
   peak_breakdown:
     activations: 2013269504  # 2.01 GB
-    temporaries: 555800179  # 555.8 MB
+    temporaries: 555832947  # 555.8 MB
     held output: 100663808  # 100.7 MB
     inputs: 100663296  # 100.7 MB
     optimizer state: 155648  # 155.6 kB
     parameters: 77824  # 77.82 kB
     gradients: 9728  # 9.73 kB
-  checkpointing_peak_bytes: 2137558639  # 2.14 GB
+  checkpointing_peak_bytes: 2137591407  # 2.14 GB
   checkpointing_overhead: 0.38537
-  priced_for: sha256-9918adc9b1de69cb
+  priced_for: sha256-db269b30368885dc
 assumptions:
   inputs:
   - input float32[1048576x24]

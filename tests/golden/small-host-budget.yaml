@@ -1,25 +1,25 @@
 format: 5
-budget_bytes: 1483026543  # 1.48 GB
+budget_bytes: 1483059311  # 1.48 GB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
 # again, run `python -m planner check model.py plan.yaml`.
 predicted:
-  peak_bytes: 1483026543  # 1.48 GB
-  baseline_peak_bytes: 4730162803  # 4.73 GB
+  peak_bytes: 1483059311  # 1.48 GB
+  baseline_peak_bytes: 4730195571  # 4.73 GB
   host_bytes: 301989888  # 302.0 MB
   overhead: 1.65619
   solver_gap: 0.0
   peak_breakdown:
-    temporaries: 878761583  # 878.8 MB
+    temporaries: 878794351  # 878.8 MB
     activations: 503319040  # 503.3 MB
     inputs: 100663296  # 100.7 MB
     optimizer state: 155648  # 155.6 kB
     parameters: 77824  # 77.82 kB
     gradients: 48640  # 48.64 kB
     held output: 512
-  checkpointing_peak_bytes: 2187628143  # 2.19 GB
+  checkpointing_peak_bytes: 2187660911  # 2.19 GB
   checkpointing_overhead: 0.43761
-  priced_for: sha256-1321606a446ab081
+  priced_for: sha256-e09da2b5960d0ca1
 assumptions:
   inputs:
   - input float32[1048576x24]

@@ -1,16 +1,16 @@
 format: 5
-budget_bytes: 235550357  # 235.6 MB
+budget_bytes: 235583125  # 235.6 MB
 
 # Predictions for the plan as it was written. Any edit voids them; to price it
 # again, run `python -m planner check model.py plan.yaml`.
 predicted:
-  peak_bytes: 235550357  # 235.6 MB
-  baseline_peak_bytes: 734156716  # 734.2 MB
+  peak_bytes: 235583125  # 235.6 MB
+  baseline_peak_bytes: 734189484  # 734.2 MB
   host_bytes: 384022016  # 384.0 MB
   overhead: 7.85367
   solver_gap: 0.0
   peak_breakdown:
-    temporaries: 184827541  # 184.8 MB
+    temporaries: 184860309  # 184.9 MB
     gradients: 25408000  # 25.41 MB
     states in transit: 25165824  # 25.17 MB
     activations: 130560  # 130.6 kB
@@ -19,9 +19,9 @@ predicted:
     parameters: 2560  # 2.56 kB
     buffers: 1024  # 1.02 kB
     held output: 512
-  checkpointing_peak_bytes: 727437228  # 727.4 MB
+  checkpointing_peak_bytes: 727469996  # 727.5 MB
   checkpointing_overhead: 0.18288
-  priced_for: sha256-281f5023e33209f4
+  priced_for: sha256-412d194a78fc5035
 assumptions:
   inputs:
   - input_ids int64[6x96]
