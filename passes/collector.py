@@ -50,5 +50,6 @@ _ALLOWANCE = _Allowance()
 
 def overlook(objects: int, owner: object) -> None:
     """While `owner` lives, that many young objects do not start a collection."""
-    _ALLOWANCE.add(objects)
-    weakref.finalize(owner, _ALLOWANCE.add, -objects).atexit = False
+    if objects > 0:
+        _ALLOWANCE.add(objects)
+        weakref.finalize(owner, _ALLOWANCE.add, -objects).atexit = False

@@ -3,8 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Hashable, Sequence
-from itertools import compress
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -24,32 +23,32 @@ _settings_of = saved_scalars(
 )
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_counted(kind: Any) -> bool:
-    return not kind.__name__.startswith(_OPTIONAL + VIEW_NODES)
+def counted(nodes: list[Any]) -> list[Any]:
+    left_out = _OPTIONAL + VIEW_NODES
+    kinds = {kind for kind in set(map(type, nodes)) if not kind.__name__.startswith(left_out)}
+    return [node for node in nodes if type(node) in kinds]
 
 
-def node_sizes(
-    nodes: list[Any], on_host: bool, shape_of: Callable[[Any], Any]
-) -> tuple[list[int], int]:
-    """The bytes that each node makes, and the most that one unfolds. It may run in each step.
-
-    `shape_of` takes what a pack hook returned.
-    """
-    sizes, kinds = [], list(map(type, nodes))
-    for node in compress(nodes, map(_is_counted, kinds)):
+def result_bytes(nodes: Iterable[Any]) -> list[int]:
+    sizes = []
+    for results in map(results_metadata, nodes):
         nbytes = 0
-        for made in results_metadata(node):
+        for made in results:
             try:
                 nbytes += operator.index(math.prod(made.shape)) * made.dtype.itemsize
             except (RuntimeError, TypeError, AttributeError):  # It is undefined, or ragged.
                 continue
         sizes.append(nbytes)
-    if not (on_host and _CONVOLUTION in kinds):
-        return sizes, 0
+    return sizes
+
+
+def most_unfolded(nodes: list[Any], on_host: bool, shape_of: Callable[[Any], Any]) -> int:
+    """The most bytes that one of them unfolds. `shape_of` takes what a pack hook returned."""
+    if not (on_host and _CONVOLUTION in map(type, nodes)):
+        return 0
     backend = torch.get_num_threads(), *backend_flags()  # These decide which kernel runs.
     convolutions = (node for node in nodes if type(node) is _CONVOLUTION)
-    return sizes, max(_unfolded_by(node, shape_of, backend) for node in convolutions)
+    return max(_unfolded_by(node, shape_of, backend) for node in convolutions)
 
 
 def _unfolded_by(node: Any, shape_of: Callable[[Any], Any], backend: Hashable) -> int:

@@ -4,29 +4,31 @@ A `grad_fn` names its op and holds its operands, which is all that a tape entry 
 and no hook runs meanwhile. Until it returns, the module holds all that it saves.
 """
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from ..introspect.grad_fns import by_name, call_of, maker_of, mask_name, mask_of
 from ..introspect.ops import OPS, OpInfo
 from ..introspect.routes import Hop, Walk, followed
-from ..introspect.tensors import find_tensors
+from ..introspect.tensors import as_bytes, find_tensors
 from ..ir.actions import Choice
 from ..patches import Slot
 from ..torch_compat.autograd import SaveName, next_sequence_number, save_at, save_names
-from ..torch_compat.modes import Unobserved
+from ..torch_compat.modes import Unobserved, has_dispatch_mode, without_function_modes
 from ..torch_compat.modules import call_slot
 from ..torch_compat.ops import kernel_of
-from ..torch_compat.tensors import address_of, has_storage, version_of
-from .hooks import unpack
+from ..torch_compat.tensors import address_of, base_of, has_storage, version_of
+from .hooks import Dropped, drop, unpack
+from .originals import Original
 from .policy import Drops, Policy
 from .recorder import Recorder
 from .tape import Tape
-from .values import Tracked, view_of
+from .values import view_of
 
 _MOST_ROUTES = 4
 
@@ -42,6 +44,8 @@ class _Route:
     """Each node, where its result is among the outputs and then those saves, and its op."""
     masks: list[tuple[int, str, Choice]]
     """Each node that has saved one."""
+    freed: set[int]
+    """The places, among the saves and then the masks, of those that nothing else held last time."""
     tracked: int | None = None
     """How many dropped tensors were alive afterwards."""
 
@@ -73,8 +77,8 @@ def _call(
         output = function(*args, **kwargs)
         if drops or recorder.tape.tracked:
             routes = policy.routes.setdefault(scope, {})
-            with Unobserved():
-                if not _drop(drops, routes, list(find_tensors(output)), first, recorder):
+            with Unobserved() if has_dispatch_mode() else without_function_modes():
+                if not _drop(drops, routes, list(find_tensors(output)), first, recorder.tape):
                     del policy.from_graph[scope]  # It takes another path, which the tape follows.
     finally:
         recorder.step_back()
@@ -82,23 +86,25 @@ def _call(
 
 
 def _drop(
-    drops: Drops, routes: dict[Any, _Route], outputs: list[Tensor], first: int, recorder: Recorder
+    drops: Drops, routes: dict[Any, _Route], outputs: list[Tensor], first: int, tape: Tape
 ) -> bool:
     """False if the graph lacks one of them."""
-    tape = recorder.tape
     kind = next_sequence_number() - first, len(outputs), len(tape.tracked)
     route = routes.pop(kind, None)
     if route is None or (nodes := followed(route.hops, outputs, first)) is None:
         route = _route(drops, outputs, first, tape)
         nodes = followed(route.hops, outputs, first) or []
-    dropped, masks = _follow(route, nodes, outputs, first, recorder)
-    for mask in masks:
-        assert mask.original
-        mask.original.needs_checksum = mask() is not None
+    count, handles = _follow(route, nodes, outputs, first, tape)
+    for place, (saved, *holders) in handles.items():
+        if (storage := saved.node()) is None:
+            route.freed.add(place)
+        elif holders:
+            route.freed.remove(place)
+            _watch_after_all(saved, storage, *holders)
     # If more of them live on than before, something off the route has saved one.
     if route.tracked in (None, len(tape.tracked)) and len(routes) < _MOST_ROUTES:
         route.tracked, routes[kind] = len(tape.tracked), route
-    return dropped + len(masks) == len(drops)
+    return count == len(drops)
 
 
 def _route(drops: Drops, outputs: list[Tensor], first: int, tape: Tape) -> _Route:
@@ -116,32 +122,37 @@ def _route(drops: Drops, outputs: list[Tensor], first: int, tape: Tape) -> _Rout
     addresses = {*tape.tracked, *(_address(result) for result, *_ in calls.values())}
     own = {key: tensor for key, tensor in saves.items() if _address(tensor) in addresses}
     places = {id(tensor): at for at, tensor in enumerate((*outputs, *own.values()))}
+    masks = [
+        (walk.place_of(node), *drops[own_name])
+        for name, node in candidates.items()
+        if (own_name := mask_name(name)) in drops
+    ]
     return _Route(
         walk.hops,
         [(walk.place_of(node), name) for node, name in own],
         [(walk.place_of(node), places[id(call[0])], *call[1:]) for node, call in calls.items()],
-        [
-            (walk.place_of(node), *drops[own_name])
-            for name, node in candidates.items()
-            if (own_name := mask_name(name)) in drops
-        ],
+        masks,
+        set(range(len(own), len(own) + len(masks))),
     )
 
 
 def _follow(
-    route: _Route, nodes: list[Any], outputs: list[Tensor], first: int, recorder: Recorder
-) -> tuple[int, list[Tracked]]:
-    """Returns how many results it has dropped, and the masks that it has packed."""
-    tape, dropped, masks = recorder.tape, 0, []
+    route: _Route, nodes: list[Any], outputs: list[Tensor], first: int, tape: Tape
+) -> tuple[int, dict[int, tuple[Any, ...]]]:
+    """Returns how many results and masks it has dropped, and the handles by their saves' places.
+
+    Watching a tensor is slow, and needless if this function's end frees it. So one that is expected
+    to be freed is not watched. Its handle comes with weak references to it and to its base.
+    """
+    count = 0
     saves = [save_at(nodes[place], name) for place, name in route.saves]
     tensors = [_unwritten(_tensor_in(save)) for save in saves]
     results = [*map(_unwritten, outputs), *tensors]
     for place, name, choice in route.masks:
-        saved = _tensor_in(save := mask_of(nodes[place]))
-        if saved is not None and (mask := tape.adopt_packed(saved, name, choice)):
-            saves.append(save)
-            tensors.append(saved)
-            masks.append(mask)
+        saves.append(mask_of(nodes[place]))
+        mask = _tensor_in(saves[-1])
+        tensors.append(mask if mask is not None and tape.adopt_packed(mask, name, choice) else None)
+        count += tensors[-1] is not None
     for place, at, name, choice, kernel, info in route.drops:
         node, result = nodes[place], results[at]
         if result is None:
@@ -149,15 +160,32 @@ def _follow(
         is_as_made = result.grad_fn is node  # Otherwise it is a view.
         if (is_as_made or maker_of(result) is node) and (call := call_of(node, _tensor_in, first)):
             view = view_of(result) if is_as_made else None
-            dropped += tape.adopt(kernel, call[1], call[2], result, name, choice, info, view)
-    pack = recorder.hooks.pack
-    for save, tensor in zip(saves, tensors, strict=True):
-        if tensor is not None and _address(tensor) in tape.tracked:
-            save.register_hooks(pack, unpack)
-    for mask in masks:  # Unless something else holds it, this function's end frees it.
-        assert mask.original
-        mask.original.needs_checksum = False
-    return dropped, masks
+            count += tape.adopt(kernel, call[1], call[2], result, name, choice, info, view)
+    handles: dict[int, tuple[Any, ...]] = {}
+    for place, tensor in enumerate(tensors):
+        if tensor is None or (type(tensor) is not Tensor and tensor.is_leaf):
+            continue
+        if saved := drop(tape, tensor, storage := tensor.untyped_storage()):
+            saves[place].register_hooks(saved.in_place_of, unpack)
+            if place in route.freed:
+                handles[place] = saved, weakref.ref(tensor), weakref.ref(base_of(tensor))
+                if saved.node.last is None and place < len(route.saves):
+                    saved.node.last = tape.checksum(storage)
+            else:
+                handles[place] = (saved,)
+                saved.watch(tensor, storage, is_an_input=True)
+    return count, handles
+
+
+def _watch_after_all(
+    saved: Dropped, storage: UntypedStorage, own: weakref.ref[Tensor], base: weakref.ref[Tensor]
+) -> None:
+    """If only a detached alias is left, a write to that shows in the checksum alone."""
+    tensor = next((t for t in (own(), base()) if t is not None), None)
+    if tensor is None:
+        saved.node.original = Original.of(as_bytes(storage), storage, is_an_input=False)
+    else:
+        saved.watch(tensor, storage, is_an_input=tensor is own())
 
 
 def _tensor_in(save: Any) -> Tensor | None:

@@ -11,7 +11,6 @@ from typing import NoReturn
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from ..introspect.checksums import checksum, host_checksum
 from ..introspect.grad_fns import is_saved_by_its_maker
 from ..introspect.saved_tensor_hooks import HookSwitch
 from ..introspect.tensors import DATA, is_plain
@@ -37,12 +36,21 @@ class Dropped:
 
     def __init__(self, node: Tracked, tensor: Tensor) -> None:
         self.node, self.view, self.version = node, view_of(tensor), version_of(tensor)
+        self.counter: Tensor | None = None
+
+    def watch(self, tensor: Tensor, storage: UntypedStorage, is_an_input: bool) -> None:
+        """For as long as something else holds the original, which may then still be changed."""
+        self.node.original = Original.of(tensor, storage, is_an_input)
         self.counter = tensor.detach()
         # Only its version counter is kept.
         DATA.__set__(self.counter, nothing(self.view[3], tensor.device))
 
+    def in_place_of(self, tensor: Tensor) -> "Dropped":
+        """As a pack hook."""
+        return self
+
     def unpack(self) -> Tensor:
-        if version_of(self.counter) != self.version:
+        if self.counter is not None and version_of(self.counter) != self.version:
             _changed_in_place(self.counter, self.view[0], self.version)
         node = self.node
         value, tape = node.value, node.value.tape
@@ -61,15 +69,14 @@ class Dropped:
 
 def _check(node: Tracked, storage: UntypedStorage) -> None:
     """Hold what came back to what autograd would have had."""
-    assert node.original
-    if node.original.is_rebound:
+    original, tape = node.original, node.value.tape
+    if original and original.is_rebound:
         raise mismatch(node.value.name)
-    if node.original.needs_checksum and storage is not node():
-        of = host_checksum if node.value.tape.is_on_host else checksum
-        found = of(storage, node.nbytes) if node.written is None else node.written
-        if not (type(last := node.original.checksum()) is int and last == found):
-            error = functools.partial(mismatch, node.value.name)
-            node.value.tape.comparisons.compare(last, found, error)
+    if storage is node() or (last := original.checksum() if original else node.last) is None:
+        return
+    found = tape.checksum(storage, node.nbytes) if node.written is None else node.written
+    if not (type(last) is int and last == found):
+        tape.comparisons.compare(last, found, functools.partial(mismatch, node.value.name))
 
 
 class Hooks(HookSwitch):
@@ -109,15 +116,20 @@ def _pack_strided(
     tape: Tape, tensor: Tensor, storage: UntypedStorage, is_a_result: bool
 ) -> Kept | Dropped:
     """`is_a_result` if the op that saves it has made it."""
-    node = tape.tracked.get(address_of(storage))
-    if node and not (is_plain(tensor) and tape.is_current(node, tensor, storage)):
-        node = None
-    if node is None:
+    if (saved := drop(tape, tensor, storage)) is None:
         return tensor.detach() if is_a_result else tensor, version_of(tensor)
+    saved.watch(tensor, storage, not is_a_result)
+    return saved
+
+
+def drop(tape: Tape, tensor: Tensor, storage: UntypedStorage) -> Dropped | None:
+    """A handle in its place, if the tape can bring it back."""
+    node = tape.tracked.get(address_of(storage))
+    if not (node and is_plain(tensor) and tape.is_current(node, tensor, storage)):
+        return None
     node.value.saves += 1
     if not node.choice.action.replays:
         tape.pack(node, storage)
-    node.original = Original.of(tensor, storage, not is_a_result)
     return Dropped(node, tensor)
 
 

@@ -19,10 +19,7 @@ _ON_THE_HOST: Hashable = object()
 
 
 class Original:
-    __slots__ = (
-        *("__weakref__", "_storage", "inputs", "is_rebound", "last_checksum", "needs_checksum"),
-        "stream",
-    )
+    __slots__ = ("__weakref__", "_storage", "inputs", "is_rebound", "last_checksum", "stream")
 
     def __init__(self, storage: UntypedStorage, is_on_host: bool) -> None:
         self._storage = weakref.ref(storage)
@@ -32,8 +29,6 @@ class Original:
         self.is_rebound = False
         """Autograd holds those themselves, so it would have followed `tensor.data = other`."""
         self.last_checksum: Checksum | None = None
-        self.needs_checksum = True
-        """It needs none if it is freed just as it is packed, since nothing can write in between."""
 
     @staticmethod
     def of(saved: Tensor, storage: UntypedStorage, is_an_input: bool) -> "Original":
@@ -77,7 +72,7 @@ class _Watched(UntypedStorage):
 
     @never_a_compiled_frame
     def __del__(self) -> None:
-        if (original := _original_of(self)) and original.needs_checksum:
+        if original := _original_of(self):
             if original.stream is _ON_THE_HOST:
                 original.last_checksum = host_checksum(self)
                 return

@@ -171,11 +171,11 @@ class Runner:
                     if self.plan.layout.has_forward_in_backward:
                         lasting.enter_context(stack.pop_all())
             output = self._after_forward(output, (args, kwargs))
+            if forwards.recorder:  # Backward frees what the tape is made of.
+                overlook(young_objects() - young, forwards.recorder.tape)
             forwards.finish(output)
             if self.plan.layout.has_forward_in_backward:
                 leave_open(lasting, output)
-            if forwards.recorder:  # Backward frees what the tape is made of.
-                overlook(max(0, young_objects() - young), forwards.recorder.tape)
         if step and not record:
             self._monitor.note_output(output, (args, kwargs))
         return output

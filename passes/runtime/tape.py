@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from ..devices import cpu_shortcuts
 from ..devices.base import Device
-from ..introspect.checksums import Comparisons, checksum, checksum_of_elements
+from ..introspect.checksums import Comparisons, checksum, checksum_of_elements, host_checksum
 from ..introspect.ops import OpInfo
 from ..introspect.tensors import all_storages, covers, is_copied, is_plain, storages_of, tensors_in
 from ..ir.actions import Choice, Packer, SavedTensorAction
@@ -57,6 +57,7 @@ class Tape:
         self._run, self._run_bytes = 0, 0
         self.device, self._stream = device, device.stream()
         self.is_on_host = device.kind.is_host
+        self.checksum = host_checksum if self.is_on_host else checksum
         self._is_on_device = operator.attrgetter(f"is_{device.kind.name}")
         self._held: dict[int, list[weakref.ref[Value]]] = defaultdict(list)
         self.packers = packers
@@ -253,7 +254,9 @@ class Tape:
         """Borrow a storage through an alias that shares its version. A small one is copied."""
         value = Value(self, scope, "", 0, 0, view)
         if is_copied(tensor):
-            value.data = storage.clone()
+            # A tensor is copied in half of the time that its storage takes.
+            is_whole = type(tensor) is Tensor and tensor.is_contiguous() and covers(tensor)
+            value.data = tensor.clone() if is_whole else storage.clone()
         else:
             value.data = alias = versioned_alias(tensor)
             value.borrowed, value.version = storage, version_of(alias)
@@ -365,7 +368,7 @@ class Tape:
         node = self.tracked[address] = Tracked(storage, forget)  # No Python runs as it is freed.
         node.choice, node.value = choice, value
         node.nbytes, node.version, node.is_a_weight = storage.nbytes(), version_of(tensor), False
-        node.run = node.original = node.written = None
+        node.run = node.original = node.written = node.last = None
         return node
 
     def _run_of(self, nbytes: int, most_bytes: int) -> int:

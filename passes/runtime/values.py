@@ -84,13 +84,7 @@ class Tracked(weakref.ref[UntypedStorage]):
     """A storage that the plan drops or offloads. Autograd reads its latest value."""
 
     __slots__ = (
-        "choice",
-        "is_a_weight",
-        "nbytes",
-        "original",
-        "run",
-        "value",
-        "version",
+        *("choice", "is_a_weight", "last", "nbytes", "original", "run", "value", "version"),
         "written",
     )
 
@@ -103,7 +97,9 @@ class Tracked(weakref.ref[UntypedStorage]):
     run: int | None
     """Set if the plan does not know its op."""
     original: Original | None
-    """Set once autograd has saved it."""
+    """Set once autograd has saved it, unless it was freed as it was dropped."""
+    last: Checksum | None
+    """Of one that was freed so. A packed one needs none, since nothing could write in between."""
     written: Checksum | None
     """As its op left it, if that may leave bytes unwritten, which a replay would not match."""
 

@@ -28,18 +28,21 @@ def node_class(name: str) -> type:
 
 
 def autograd_nodes(outputs: Iterable[Tensor], since: int = 0) -> list[Any]:
-    return nodes_from([tensor.grad_fn for tensor in outputs], since)
+    return graph_from([tensor.grad_fn for tensor in outputs], since)[0]
 
 
-def nodes_from(waiting: list[Any], since: int = 0) -> list[Any]:
-    """These, and those that they lead to. A node made before the number `since` ends a path."""
-    found: dict[Any, None] = {None: None}
-    while waiting:
-        if (node := waiting.pop()) not in found and node._sequence_nr() >= since:
-            found[node] = None
+def graph_from(roots: list[Any], since: int = 0) -> tuple[list[Any], list[int | None]]:
+    """These and the nodes that they lead to, and the place among those at which each edge ends.
+
+    A node made before the number `since` ends a path.
+    """
+    places: dict[Any, int] = {}
+    for node in (ends := list(roots)):
+        if node is not None and node not in places and node._sequence_nr() >= since:
+            places[node] = len(places)
             for parent, _ in node.next_functions:
-                waiting.append(parent)
-    return list(found)[1:]
+                ends.append(parent)
+    return list(places), list(map(places.get, ends))
 
 
 push_saved_tensor_hooks = AUTOGRAD._push_saved_tensors_default_hooks

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..introspect.forwards import Forwards
-from ..introspect.graph_size import node_sizes
+from ..introspect.graph_size import counted, most_unfolded, result_bytes
 from ..introspect.saved_tensor_hooks import HookSwitch
 from ..introspect.tensors import tensors_of_batch
 from ..ir.graph import Forward, GraphSize, ops_of
@@ -79,7 +79,8 @@ class TracedForwards(Forwards):
         self.found.append(Forward(range(self._start, builder.op_index), builder.op_index))
         with unwatched(), without_function_modes():
             nodes = autograd_nodes(tensors_of_batch(outputs), self._first_node)
-            self.size = self.size.plus(*node_sizes(nodes, observer.planned.kind.is_host, _shape))
+            unfolded = most_unfolded(nodes, observer.planned.kind.is_host, _shape)
+            self.size = self.size.plus(result_bytes(counted(nodes)), unfolded)
 
     @contextmanager
     def around_backward(self, roots: list[Tensor]) -> Iterator[None]:

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...collector import overlook
 from ...introspect.grad_fns import leaf_of, leaves_of
-from ...introspect.graph_size import node_sizes
+from ...introspect.graph_size import most_unfolded
 from ...introspect.modules import on_module_calls
 from ...introspect.tensors import tensors_of_batch
 from ...ir.graph import GraphSize
@@ -24,9 +24,9 @@ from ...torch_compat.autograd import (
     autograd_nodes,
     backward_keeps_graph,
     current_backward,
+    graph_from,
     in_backward,
     next_sequence_number,
-    nodes_from,
     running_node,
     sequence_number,
 )
@@ -151,16 +151,18 @@ class Step:
         record.departures = tape.departures if tape else {}
         with Unobserved():
             outputs = list(tensors_of_batch(output))
-            nodes = autograd_nodes(outputs, self._first_node)
-            sizes, unfolded = node_sizes(nodes, self._meter.device.kind.is_host, saved_shape)
+            roots = [tensor.grad_fn for tensor in outputs]
+            nodes, edges = graph_from(roots, self._first_node)
+            sizes = self._checked.reader.sizes(nodes, edges)
+            unfolded = most_unfolded(nodes, self._meter.device.kind.is_host, saved_shape)
             record.size = record.size.plus(sizes, unfolded)
             departed = sum(record.departures.values())
-            values = np.array([*self._resident, unfolded, departed, *sizes], np.int64)
-            own = Sizes((self._kind, len(sizes)), values)
+            own = Sizes((self._kind, len(sizes)), [*self._resident, unfolded, departed, *sizes])
             graph = Graph(self, own, self._first_node, is_returned)
-            for node in set(nodes).intersection(tensor.grad_fn for tensor in outputs):
-                node.register_prehook(graph)
+            for place in {place for place in edges[: len(roots)] if place is not None}:
+                nodes[place].register_prehook(graph)
             self._graphs.add(graph)
+            overlook(len(nodes), graph)  # The Python object of each lives as long as its node.
             if self._needs_measuring(graph):
                 self._measure(graph, nodes, tensors_of_batch(inputs), outputs)
                 self._add_what_cannot_be_seen(graph)
@@ -179,7 +181,7 @@ class Step:
             kind = graph.sizes.kind, torch.is_grad_enabled()
             graph.sizes = graph.sizes._replace(kind=kind)
             if not graph.is_measured and self._needs_measuring(graph):
-                self._measure(graph, nodes_from([running_node()], graph.first_node), (), [])
+                self._measure(graph, graph_from([running_node()], graph.first_node)[0], (), [])
         else:
             self._graphs.discard(graph)
         measured = (graph.sizes, graph.held_bytes) if graph.is_measured else None

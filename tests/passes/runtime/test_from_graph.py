@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from planner import Plan
+from planner import Plan, PlannerError
 from tests import models
 from tests.meter import allocator_levels, assert_holds, assert_same, mean_square, train
 from tests.rig import LAYERS, ROWS, WIDE, data, network, one_step, plan_for, run
@@ -160,6 +160,65 @@ def test_another_graph_with_as_many_nodes_stays_exact(other):
     assert_same(run(dropping(network(twist), "silu"), step, 4), run(network(twist), step, 4))
 
 
+def stashing(stash):
+    """Its dropped tensor is freed on return, until a layer is told to stash it."""
+
+    def twist(layer, h):
+        gate = F.silu(h)
+        if getattr(layer, "stashes", False):
+            layer.stash = stash(gate)
+        return (gate.view(-1) * h.view(-1)).view_as(h).cos()
+
+    return network(twist)
+
+
+STASHES = {"itself": lambda t: t, "an alias": torch.Tensor.detach, "its data": lambda t: t.data}
+
+
+@pytest.mark.parametrize("stash", STASHES)
+def test_a_tensor_that_is_suddenly_held_stays_exact(stash, adopted):
+    def step(model, number):
+        model[1].stashes = number in (2, 3)
+        loss = mean_square(model(data(number)))
+        vars(model[1]).pop("stash", None)
+        loss.backward()
+
+    model = dropping(stashing(STASHES[stash]), "silu")
+    assert_same(run(model, step, 6), run(stashing(STASHES[stash]), step, 6))
+    assert len(adopted) == 6 * 4
+
+
+@pytest.mark.parametrize("is_then_freed", [False, True])
+@pytest.mark.parametrize(
+    ("stash", "error"),
+    [("itself", "inplace operation"), ("an alias", "other values"), ("its data", "other values")],
+)
+def test_a_write_to_a_tensor_that_is_suddenly_held_is_seen(stash, error, is_then_freed):
+    model = dropping(stashing(STASHES[stash]), "silu")
+    run(model, steps=2)
+    model[1].stashes = True
+    loss = mean_square(model(data()))
+    with torch.no_grad():
+        model[1].stash.mul_(2)
+    if is_then_freed:
+        del model[1].stash
+    with pytest.raises(RuntimeError, match=error):
+        loss.backward()
+
+
+def test_an_unseen_write_to_an_operand_shows_in_later_steps_too():
+    def twist(layer, h):
+        layer.operand = h
+        return gated(layer, h)
+
+    model = dropping(network(twist), "silu")
+    run(model, steps=2)
+    loss = mean_square(model(data()))
+    model[1].operand.data.mul_(2)
+    with pytest.raises(PlannerError, match="1:silu"):
+        loss.backward()
+
+
 def test_the_collector_rests_only_during_the_forward():
     seen = []
     model = dropping(
@@ -173,7 +232,7 @@ def test_the_collector_rests_only_during_the_forward():
 
 
 @pytest.mark.parametrize("users", [None, 0, 5000])
-def test_the_collector_overlooks_a_tape_only_while_that_lives(users):
+def test_the_collector_overlooks_a_tape_and_a_graph_only_while_they_live(users):
     model, before = dropping(network(gated), "silu"), gc.get_threshold()
     one_step(model, 0)
     gc.collect()
@@ -182,8 +241,8 @@ def test_the_collector_overlooks_a_tape_only_while_that_lives(users):
         assert gc.get_threshold()[0] > before[0]
         if users is not None:
             gc.set_threshold(users)
-        for loss in losses:
-            loss.backward()
+        while losses:
+            losses.pop().backward()
         assert gc.get_threshold() == (before[0] if users is None else users, *before[1:])
     finally:
         gc.set_threshold(*before)
