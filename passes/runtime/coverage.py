@@ -12,7 +12,7 @@ from ..devices import device_of
 from ..introspect.user_code import Warner
 from ..ir.plan import PlanData
 from ..patches import remove_hooks
-from ..torch_compat.modes import Unobserved
+from ..torch_compat.modes import without_function_modes
 from ..torch_compat.tensors import version_of
 
 _WATCHED = 3
@@ -44,7 +44,7 @@ class CoverageWatch:
 
         def hook(parameter: Tensor) -> None:
             if watch := reference():
-                with Unobserved():
+                with without_function_modes():
                     watch.on_backward(parameter)
 
         for parameter in trained[:: 1 + len(trained) // _WATCHED] + trained[-1:]:

@@ -1,6 +1,7 @@
 """What the planner needs of `torch.compile`."""
 
 import copy
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +15,7 @@ import torch
 from ..ir import Result
 from ..ir.errors import PlannerError
 from ..patches import attribute_set
-from . import Missing, Private, needs, unsupported
+from . import Private, needs, unsupported
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -28,16 +29,16 @@ _lacks: list[str] = []
 """What this torch lacks. It is an error only once compiled code is found."""
 
 
-def _marked(function: Function, for_callees: str) -> Function:
+@functools.cache
+def _mark(code: CodeType, for_callees: str) -> None:
     """This runs at import, so a failure waits until the compiler is really used."""
     try:
         with needs(_FEATURE):
             frames: Any = torch._C._dynamo.eval_frame
             actions = frames._FrameAction.SKIP, getattr(frames._FrameAction, for_callees)
-            frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*actions))
+            frames.set_code_exec_strategy(code, frames._FrameExecStrategy(*actions))
     except PlannerError as error:
         _lacks.append(str(error))
-    return function
 
 
 def check_compiler_is_supported() -> None:
@@ -47,12 +48,14 @@ def check_compiler_is_supported() -> None:
 
 def never_a_compiled_frame(function: Function) -> Function:
     """Nor is what it calls. The compiler may still inline it into a frame that it compiles."""
-    return _marked(function, "SKIP")
+    _mark(function.__code__, "SKIP")
+    return function
 
 
 def passed_over(function: Function) -> Function:
     """The compiler leaves its frame alone, but not what it calls."""
-    return _marked(function, "DEFAULT")
+    _mark(function.__code__, "DEFAULT")
+    return function
 
 
 _compiler_is_on: Callable[[], object] = _frames.get_eval_frame_callback
@@ -88,9 +91,10 @@ def compiled_calls_inside(context: Callable[[], AbstractContextManager[bool]]) -
     """
     import torch._dynamo.eval_frame as wrapper
 
-    thread, switch = threading.local(), Private(wrapper.__name__, _FEATURE)._maybe_set_eval_frame
-    if isinstance(switch, Missing):
-        _lacks.append(str(unsupported(_FEATURE, f"it has no {switch.lacks}")))
+    thread, name = threading.local(), "_maybe_set_eval_frame"
+    switch: Any = getattr(wrapper, name, None)
+    if switch is None:
+        _lacks.append(str(unsupported(_FEATURE, f"it has no {wrapper.__name__}.{name}")))
 
     @never_a_compiled_frame
     def switched(callback: Any) -> Any:
@@ -106,7 +110,7 @@ def compiled_calls_inside(context: Callable[[], AbstractContextManager[bool]]) -
                 callback = callback if thread.stack.enter_context(context()) else None
         return switch(callback)
 
-    with nullcontext() if _lacks else attribute_set(wrapper, "_maybe_set_eval_frame", switched):
+    with nullcontext() if _lacks else attribute_set(wrapper, name, switched):
         yield
 
 
