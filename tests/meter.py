@@ -80,7 +80,8 @@ def allocator_levels(work):
     live, changes = {}, []
     for _, block in sorted(events, key=lambda event: event[0]):
         # The profiler may report the end of an older block, at a size left from an earlier run.
-        changes.append(max(0, block.alloc_size) - live.pop(block.ptr, 0) * (block.alloc_size < 0))
+        # It misses what other threads free, until that address is handed out again.
+        changes.append(max(0, block.alloc_size) - live.pop(block.ptr, 0))
         live[block.ptr] = max(0, block.alloc_size)
     return list(accumulate(changes, initial=0))
 

@@ -47,8 +47,8 @@ def test_a_chain_is_read_at_its_end_alone(monkeypatch):
 
 @pytest.mark.parametrize(
     ("known", "later"),
-    [((6, 1), (6, 6)), ((6, 6), (7, 7)), ((1, 1), (9, 1)), ((6, 6), (0, 1))],
-    ids=["no longer broadcast", "larger", "newly broadcast", "an empty result"],
+    [((6, 1), (5, 1)), ((6, 1), (6, 6)), ((6, 6), (7, 7)), ((1, 1), (9, 1)), ((6, 6), (0, 1))],
+    ids=["broadcast", "no longer broadcast", "larger", "newly broadcast", "an empty result"],
 )
 def test_a_change_in_any_node_is_read(known, later):
     said, true = read(knowing(lambda: gated(*known)), gated(*later))
