@@ -183,6 +183,8 @@ def _watch_after_all(
     """If only a detached alias is left, a write to that shows in the checksum alone."""
     tensor = next((t for t in (own(), base()) if t is not None), None)
     if tensor is None:
+        # A write that the tape followed would be replayed, and so would pass the checksum.
+        saved.node.value.tape.tracked.pop(address_of(storage), None)
         saved.node.original = Original.of(as_bytes(storage), storage, is_an_input=False)
     else:
         saved.watch(tensor, storage, is_an_input=tensor is own())

@@ -206,6 +206,22 @@ def test_a_write_to_a_tensor_that_is_suddenly_held_is_seen(stash, error, is_then
         loss.backward()
 
 
+def test_a_recorded_write_to_an_alias_that_is_suddenly_held_is_an_error():
+    class Outer(nn.Sequential):
+        def forward(self, x):
+            x = super().forward(x)
+            if hasattr(self[1], "stash"):
+                self[1].stash.mul_(2)
+            return x
+
+    plain, model = (Outer(*stashing(torch.Tensor.detach)) for _ in range(2))
+    for each in (plain, dropping(model, "silu")):
+        run(each, steps=2)
+        each[1].stashes = True
+        with pytest.raises(RuntimeError, match=r"inplace operation|other values"):
+            one_step(each, 0)
+
+
 def test_an_unseen_write_to_an_operand_shows_in_later_steps_too():
     def twist(layer, h):
         layer.operand = h
