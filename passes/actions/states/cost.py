@@ -66,10 +66,19 @@ class _Stalls(NamedTuple):
 
     forward: float
     first_backward: float
-    prefetching: float
-    """A further backward, which adds to gradients that it copies in one block ahead."""
-    waiting: float
-    """The same, if it copies them in when it needs them."""
+    further_backward: float
+    """One that adds to gradients, which it must copy in."""
+    waits_for_gradients: bool
+    """It is faster to copy them in when they are needed than one block ahead."""
+
+
+class _Sums(NamedTuple):
+    """Bytes, by the kind of state."""
+
+    total: Counter[str]
+    largest: Counter[str]
+    reused: Counter[str]
+    on_the_host: Counter[str]
 
 
 @dataclass
@@ -106,17 +115,20 @@ class LoweredStates:
                 changes[_SHOWN_AS[node.kind]][min(op_index, op_count - 1)] += nbytes
         return {kind: np.cumsum(change) for kind, change in changes.items()}
 
-    def cost(self, moved: Iterable[int], fetch_seconds: float = 0.0) -> LastingCost:
-        total, largest, reused = Counter[str](), Counter[str](), Counter[str]()
-        host_bytes = 0
+    def _sums(self, moved: Iterable[int]) -> _Sums:
+        total, largest, reused, on_the_host = sums = _Sums(*(Counter() for _ in _Sums._fields))
         for node in map(self.nodes.__getitem__, moved):
             total[node.kind] += node.nbytes
             reused[node.kind] += node.reused_bytes
             largest[node.kind] = max(largest[node.kind], node.nbytes)
-            host_bytes += node.host_bytes
+            on_the_host[node.kind] += node.host_bytes
+        return sums
+
+    def cost(self, moved: Iterable[int], fetch_seconds: float = 0.0) -> LastingCost:
+        total, largest, reused, on_the_host = self._sums(moved)
         during, in_update = transit = self._transit(total, largest, reused[WEIGHTS])
         seconds, freed = self._seconds(total, reused, fetch_seconds), total.total()
-        return LastingCost(during - freed, in_update - freed, seconds, host_bytes, transit)
+        return LastingCost(during - freed, in_update - freed, seconds, on_the_host.total(), transit)
 
     def _transit(self, total: Counter[str], largest: Counter[str], trained: int) -> tuple[int, int]:
         update, during = self.update, 0
@@ -133,12 +145,8 @@ class LoweredStates:
         return during, state + sum(others)
 
     def waits_for_gradients(self, moved: Iterable[int], fetch_seconds: float) -> bool:
-        """Whether it is faster to copy gradients in when they are needed than ahead of that."""
-        total = Counter[str]()
-        for node in map(self.nodes.__getitem__, moved):
-            total[node.kind] += node.nbytes
-        stalls = self._stalls(total, fetch_seconds)
-        return self.fetches and stalls.waiting < stalls.prefetching
+        stalls = self._stalls(self._sums(moved).total, fetch_seconds)
+        return self.fetches and stalls.waits_for_gradients
 
     @cached_property
     def _seconds_per_byte(self) -> tuple[float, float]:
@@ -160,8 +168,8 @@ class LoweredStates:
         # The update has next to no compute to hide behind.
         seconds += updated * max(out, back) + reused[OUTPUT] * back
         stalls = self._stalls(total, fetch_seconds)
-        further = min(stalls.prefetching, stalls.waiting)
-        return seconds + stalls.forward + (stalls.first_backward + (passes - 1) * further) / passes
+        backwards = stalls.first_backward + (passes - 1) * stalls.further_backward
+        return seconds + stalls.forward + backwards / passes
 
     def _stalls(self, total: Counter[str], fetch_seconds: float) -> _Stalls:
         """What is copied in early is read over the link again, to see that it has not changed."""
@@ -169,11 +177,14 @@ class LoweredStates:
         weights, gradients = 2 * total[WEIGHTS] * back, total[GRADIENTS] * back
         spare = max(0.0, backward - fetch_seconds) - weights
         leaving = max(0.0, total[GRADIENTS] * out - backward)
+        prefetching = max(leaving, 2 * gradients - spare)
+        waiting = max(leaving, gradients + max(0.0, -spare))
+        further, waits = min((prefetching, False), (waiting, True))
         return _Stalls(
             forward=max(0.0, weights - forward),
             first_backward=max(leaving, -spare),
-            prefetching=max(leaving, 2 * gradients - spare),
-            waiting=max(leaving, gradients + max(0.0, -spare)),
+            further_backward=further,
+            waits_for_gradients=waits,
         )
 
 
