@@ -58,28 +58,30 @@ class Recipe(NamedTuple):
     """An op, with the names under which its node saves all of its arguments."""
 
     op: Any
-    tensors: tuple[str, ...] = ("self",)
-    scalars: tuple[str, ...] = ()
+    arguments: tuple[str, ...] = ("self",)
     keywords: tuple[str, ...] = ()
 
 
-_BIAS, _LAYER_NORM = "unsaved bias", "NativeLayerNormBackward0"
+_BIAS, _EPS, _LAYER_NORM = "unsaved bias", "noted eps", "NativeLayerNormBackward0"
+_SCALARS = frozenset({"beta", "exponent", "negative_slope", "normalized_shape", "threshold"})
 RECIPES = {
-    "AddmmBackward0": Recipe(aten.addmm.default, (_BIAS, "mat1", "mat2"), (), ("beta", "alpha")),
+    "AddmmBackward0": Recipe(aten.addmm.default, (_BIAS, "mat1", "mat2"), ("beta", "alpha")),
     "BmmBackward0": Recipe(aten.bmm.default, ("self", "mat2")),
     "CosBackward0": Recipe(aten.cos.default),
     "DivBackward0": Recipe(aten.div.Tensor, ("self", "other")),
     "GeluBackward0": Recipe(aten.gelu.default, keywords=("approximate",)),
     "HardswishBackward0": Recipe(aten.hardswish.default),
-    "LeakyReluBackward0": Recipe(aten.leaky_relu.default, scalars=("negative_slope",)),
+    "LeakyReluBackward0": Recipe(aten.leaky_relu.default, ("self", "negative_slope")),
     "MishBackward0": Recipe(aten.mish.default),
     "MmBackward0": Recipe(aten.mm.default, ("self", "mat2")),
     "MulBackward0": Recipe(aten.mul.Tensor, ("self", "other")),
-    _LAYER_NORM: Recipe(aten.native_layer_norm.default, ("input", "weight", "bias")),
-    "PowBackward0": Recipe(aten.pow.Tensor_Scalar, scalars=("exponent",)),
+    _LAYER_NORM: Recipe(
+        aten.native_layer_norm.default, ("input", "normalized_shape", "weight", "bias", _EPS)
+    ),
+    "PowBackward0": Recipe(aten.pow.Tensor_Scalar, ("self", "exponent")),
     "SiluBackward0": Recipe(aten.silu.default),
     "SinBackward0": Recipe(aten.sin.default),
-    "SoftplusBackward0": Recipe(aten.softplus.default, scalars=("beta", "threshold")),
+    "SoftplusBackward0": Recipe(aten.softplus.default, ("self", "beta", "threshold")),
 }
 MASK_SAVES = {"MulBackward0": "other", "NativeDropoutBackward0": "result1"}
 """Where dropout leaves its mask: on the CPU, and on a GPU."""
@@ -137,7 +139,7 @@ def note_eps(layer_norm: nn.Module, output: Tensor) -> None:
     with without_function_modes():
         node: Any = output.grad_fn
     if type(node).__name__ == _LAYER_NORM:
-        node.metadata[_LAYER_NORM] = layer_norm.eps
+        node.metadata[_EPS] = layer_norm.eps
 
 
 def call_of(
@@ -147,24 +149,23 @@ def call_of(
 
     No node from before the sequence number `first` is asked.
     """
-    if (recipe := RECIPES.get(kind := type(node).__name__)) is None:
+    if (recipe := RECIPES.get(type(node).__name__)) is None:
         return None
     args: list[Any] = []
-    for name in recipe.tensors:
-        if name is _BIAS:  # It is not saved, but a weight's own node holds it.
-            operand = leaf_of(node.next_functions[0][0])
-        elif (operand := operand_in(save_named(node, name))) is None:
-            maker = node.next_functions[len(args)][0]
+    for name in recipe.arguments:
+        if name in _SCALARS:
+            argument = saved_scalar(node, name)
+        elif name is _EPS:
+            argument = node.metadata.get(_EPS)
+        elif name is _BIAS:  # It is not saved, but a weight's own node holds it.
+            argument = leaf_of(node.next_functions[0][0])
+        elif (argument := operand_in(save_named(node, name))) is None:
+            edge = sum(each not in _SCALARS for each in recipe.arguments[: len(args)])
+            maker = node.next_functions[edge][0]
             if type(maker).__name__ in _SAVING_THEIR_RESULT and sequence_number(maker) >= first:
-                operand = operand_in(save_named(maker, "result"))
-        if operand is None:
+                argument = operand_in(save_named(maker, "result"))
+        if argument is None:
             return None
-        args.append(operand)
-    if kind == _LAYER_NORM:
-        if (eps := node.metadata.get(_LAYER_NORM)) is None:
-            return None
-        args = [args[0], saved_scalar(node, "normalized_shape"), *args[1:], eps]
-    if recipe.scalars:
-        args += [saved_scalar(node, name) for name in recipe.scalars]
+        args.append(argument)
     kwargs = {name: saved_scalar(node, name) for name in recipe.keywords} if recipe.keywords else {}
     return recipe.op, tuple(args), kwargs
