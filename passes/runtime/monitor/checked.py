@@ -23,7 +23,8 @@ class CheckedSteps:
         self._by_kind: dict[Hashable, deque[tuple[list[int], int]]] = {}
 
     def add(self, sizes: Sizes, held_bytes: int) -> None:
-        if sizes.are_bounds:  # They would vouch for steps that are larger than this one.
+        # So it is if only backward found it worth measuring. Bounds would vouch for larger steps.
+        if sizes.are_bounds:
             self.reader = SizeReader()  # A new one reads every node of the next.
             return
         own = self._by_kind.setdefault(sizes.kind, deque(maxlen=_MOST_OF_A_KIND))

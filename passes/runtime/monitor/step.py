@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ...collector import overlook
 from ...introspect.grad_fns import leaf_of, leaves_of
-from ...introspect.graph_size import most_unfolded
+from ...introspect.graph_size import counted, most_unfolded, result_bytes
 from ...introspect.modules import on_module_calls
 from ...introspect.tensors import tensors_of_batch
 from ...ir.graph import GraphSize
@@ -156,15 +156,16 @@ class Step:
             sizes, are_bounds = self._checked.reader.sizes(nodes, edges)
             unfolded = most_unfolded(nodes, self._meter.device.kind.is_host, saved_shape)
             record.size = record.size.plus(sizes, unfolded)
-            departed = sum(record.departures.values())
-            values = [*self._resident, unfolded, departed, *sizes]
-            own = Sizes((self._kind, len(sizes)), values, are_bounds)
+            rest = *self._resident, unfolded, sum(record.departures.values())
+            own = Sizes((self._kind, len(sizes)), [*rest, *sizes], are_bounds)
             graph = Graph(self, own, self._first_node, is_returned)
             for place in {place for place in edges[: len(roots)] if place is not None}:
                 nodes[place].register_prehook(graph)
             self._graphs.add(graph)
             overlook(len(nodes), graph)  # The Python object of each lives as long as its node.
             if self._needs_measuring(graph):
+                if are_bounds:  # A step is remembered only by its true sizes.
+                    graph.sizes = Sizes(own.kind, [*rest, *result_bytes(counted(nodes))])
                 self._measure(graph, nodes, tensors_of_batch(inputs), outputs)
                 self._add_what_cannot_be_seen(graph)
         self._report()

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from passes.runtime.monitor.step import Step
 from planner import PlanWarning, optimize
 from tests.meter import Job, allocator_peak, assert_holds, mean_square, seed, train
 
@@ -184,6 +185,18 @@ def test_a_step_that_broadcasts_does_not_vouch_for_one_that_does_not():
         step(), step()
         assert allocator_peak(with_a_table) > plan.budget_bytes
     assert ["over its budget" in str(warning.message) for warning in caught] == [True]
+
+
+def test_a_step_that_recurs_now_and_then_is_measured_once(monkeypatch):
+    model, x, measured, measure = Gated(), torch.randn(800, 16), [], Step._measure
+    model.register_buffer("table", None)
+    optimize(model, x, "200%", optimizer="none").apply(model)
+    monkeypatch.setattr(Step, "_measure", lambda *args: (measured.append(number), measure(*args)))
+    for number in range(1, 13):
+        model.table = None if number % 4 else torch.zeros(20_000)
+        model(x).backward()
+        model.zero_grad()
+    assert measured == [1, 2, 4]
 
 
 class WritesIntoItsBatch(Net):
