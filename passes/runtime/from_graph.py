@@ -28,7 +28,7 @@ from ..ir.actions import Choice
 from ..patches import Slot
 from ..torch_compat.autograd import SaveName, next_sequence_number, save_at, save_names
 from ..torch_compat.modes import Unobserved, has_dispatch_mode, without_function_modes
-from ..torch_compat.modules import call_slot
+from ..torch_compat.modules import call_slot, forward_slot
 from ..torch_compat.ops import kernel_of
 from ..torch_compat.tensors import address_of, base_of, has_storage, version_of
 from .hooks import Dropped, drop, unpack
@@ -76,7 +76,7 @@ def around_modules(
 
 def around_layer_norms(modules: Iterable[nn.Module]) -> Iterator[tuple[Slot, Callable[..., Any]]]:
     for module in filter(is_a_stock_layer_norm, modules):
-        yield Slot(vars(module), "forward", module.forward), partial(_layer_norm, module.forward)
+        yield forward_slot(module), partial(_layer_norm, module.forward)
 
 
 def _layer_norm(forward: Any, /, input: Tensor) -> Tensor:

@@ -101,6 +101,11 @@ def call_slot(module: nn.Module) -> Slot:
     return Slot(vars(module), "_compiled_call_impl", module._call_impl)
 
 
+def forward_slot(module: nn.Module) -> Slot:
+    """A place for a function around its `forward`, inside its hooks."""
+    return Slot(vars(module), "forward", module.forward)
+
+
 def is_a(module: nn.Module, class_name: str) -> bool:
     """By name, since importing the compiler or FSDP takes seconds."""
     return any(base.__name__ == class_name for base in type(module).__mro__)

@@ -13,7 +13,7 @@ from ...ir.actions import KEEP
 from ...ir.names import split_name
 from ...ir.plan import PlanData
 from ...patches import Slot
-from ...torch_compat.modules import compiled_slot
+from ...torch_compat.modules import compiled_slot, forward_slot
 
 MODULE_CALL = "module_call"
 
@@ -44,5 +44,5 @@ def region_slots(model: nn.Module, paths: Container[str]) -> dict[str, tuple[nn.
         if compiled:
             found[path] = inner, compiled[0]
         elif path in paths and module is inner:
-            found.setdefault(path, (module, Slot(vars(module), "forward", module.forward)))
+            found.setdefault(path, (module, forward_slot(module)))
     return found

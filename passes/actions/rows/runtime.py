@@ -17,12 +17,13 @@ from ...introspect.scopes import Scopes
 from ...introspect.tensors import tensors_in
 from ...ir.names import module_in, module_of, node_name
 from ...ir.transforms import CallHandler, Installed
-from ...patches import Slot, replaced
+from ...patches import replaced
 from ...runtime.interceptor import SwitchedMode
 from ...runtime.recorder import Recorder
 from ...torch_compat.autograd import in_a_custom_forward
 from ...torch_compat.compiler import is_under_the_compiler, passed_over
 from ...torch_compat.modes import without_function_modes
+from ...torch_compat.modules import forward_slot
 from .calls import call_in_a_loss, call_in_tiles
 from .deferred import made_real
 from .nodes import is_cross_entropy
@@ -59,8 +60,7 @@ class InstalledRows(Installed):
         named = named_modules(model) if self._tiles else {}
         modules = ((named[path], rows) for path, rows in self._tiles.items() if path in named)
         return replaced(
-            (Slot(vars(m), "forward", m.forward), partial(self._tiled, rows, m, m.forward))
-            for m, rows in modules
+            (forward_slot(m), partial(self._tiled, rows, m, m.forward)) for m, rows in modules
         )
 
     def call_handler(self, recorder: Recorder) -> CallHandler:
