@@ -13,7 +13,8 @@ from ..torch_compat.ops import kernel_of
 
 SAFE_SOFTMAX = "_safe_softmax"
 """Its shortcut needs nothing from an earlier run, so the forward can take it too."""
-NAMES = frozenset({"native_batch_norm", SAFE_SOFTMAX})
+BATCH_NORM = "native_batch_norm"
+NAMES = frozenset({BATCH_NORM, SAFE_SOFTMAX})
 
 _aten = torch.ops.aten
 TAKING_OUT: dict[Any, Callable[..., Tensor]] = {
@@ -34,7 +35,7 @@ def run(op: Any, name: str, args: tuple[Any, ...]) -> tuple[Any, Callable[..., A
     is_dense = type(x) is Tensor and x.is_cpu and x.layout is torch.strided and not x.is_nested
     if not (is_dense and _applies(name, (TensorSpec.of(x), *args[1:]))):
         return op(*args), op
-    if name == "native_batch_norm":
+    if name == BATCH_NORM:
         result = normalized, mean, inverse_std = op(*args)
         return result, partial(_batch_norm, normalized.stride(), mean.clone(), inverse_std.clone())
     # The safe kernel is this one, and three more passes to put zeros in rows that are all masked.
@@ -58,8 +59,26 @@ def _applies(name: str, args: tuple[Any, ...]) -> bool:
     x = args[0]
     if name == SAFE_SOFTMAX:
         return len(args) == 2 and x.numel > 0 and len(x.shape) > 0 and x.is_contiguous
+    return bool(args[5]) and args[1] is not None and _normalizes_alike(x)
+
+
+def _normalizes_alike(x: TensorSpec) -> bool:
     rows_first = x.is_dense and list(x.stride) == sorted(x.stride, reverse=True)
-    return bool(args[5]) and args[1] is not None and x.dtype is torch.float32 and rows_first
+    return x.dtype is torch.float32 and rows_first
+
+
+def has_statistics(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, *_: Any) -> bool:
+    """Whether `from_statistics` repeats the call that saved these. In eval it saves no mean."""
+    is_dense = type(x) is Tensor and x.is_cpu and x.layout is torch.strided
+    return is_dense and mean.numel() > 0 and _normalizes_alike(TensorSpec.of(x))
+
+
+def from_statistics(
+    x: Tensor, weight: Tensor, bias: Tensor | None, mean: Tensor, inverse_std: Tensor
+) -> Tensor:
+    """With a variance of one, the kernel's scale is the weight that it is given."""
+    scale, variance = inverse_std * weight, torch.ones_like(mean)
+    return torch.native_batch_norm(x, scale, bias, mean, variance, False, 0.0, 0.0)[0]
 
 
 def _batch_norm(
@@ -71,7 +90,5 @@ def _batch_norm(
     bias: Tensor | None,
     *_: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Skip the statistics. With a variance of one, the kernel's scale is the weight it is given."""
-    scale, variance = inverse_std * weight, torch.ones_like(mean)
-    normalized = torch.native_batch_norm(x, scale, bias, mean, variance, False, 0.0, 0.0)[0]
+    normalized = from_statistics(x, weight, bias, mean, inverse_std)
     return normalized.as_strided(x.shape, stride), mean.clone(), inverse_std.clone()

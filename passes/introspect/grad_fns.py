@@ -55,18 +55,20 @@ def maker_of(tensor: Tensor) -> Any:
 
 
 class Recipe(NamedTuple):
-    """An op, with the names under which its node saves all of its arguments."""
+    """An op, with the names under which its node saves all that a replay takes."""
 
     op: Any
     arguments: tuple[str, ...] = ("self",)
     keywords: tuple[str, ...] = ()
 
 
-_BIAS, _EPS, _LAYER_NORM = "unsaved bias", "noted eps", "NativeLayerNormBackward0"
-_SCALARS = frozenset({"beta", "exponent", "negative_slope", "normalized_shape", "threshold"})
+_BIAS, _NOTE, _CONVOLUTION = "unsaved bias", "noted argument", "ConvolutionBackward0"
+_GEOMETRY = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
+_SCALARS = {"beta", "exponent", "negative_slope", "normalized_shape", "threshold", *_GEOMETRY}
 RECIPES = {
     "AddmmBackward0": Recipe(aten.addmm.default, (_BIAS, "mat1", "mat2"), ("beta", "alpha")),
     "BmmBackward0": Recipe(aten.bmm.default, ("self", "mat2")),
+    _CONVOLUTION: Recipe(aten.convolution.default, ("input", "weight", _BIAS, *_GEOMETRY)),
     "CosBackward0": Recipe(aten.cos.default),
     "DivBackward0": Recipe(aten.div.Tensor, ("self", "other")),
     "GeluBackward0": Recipe(aten.gelu.default, keywords=("approximate",)),
@@ -75,10 +77,14 @@ RECIPES = {
     "MishBackward0": Recipe(aten.mish.default),
     "MmBackward0": Recipe(aten.mm.default, ("self", "mat2")),
     "MulBackward0": Recipe(aten.mul.Tensor, ("self", "other")),
-    _LAYER_NORM: Recipe(
-        aten.native_layer_norm.default, ("input", "normalized_shape", "weight", "bias", _EPS)
+    "NativeBatchNormBackward0": Recipe(
+        aten.native_batch_norm.default, ("input", "weight", _BIAS, "result1", "result2")
+    ),
+    "NativeLayerNormBackward0": Recipe(
+        aten.native_layer_norm.default, ("input", "normalized_shape", "weight", "bias", _NOTE)
     ),
     "PowBackward0": Recipe(aten.pow.Tensor_Scalar, ("self", "exponent")),
+    "ReluBackward0": Recipe(aten.relu.default, (_NOTE,)),
     "SiluBackward0": Recipe(aten.silu.default),
     "SinBackward0": Recipe(aten.sin.default),
     "SoftplusBackward0": Recipe(aten.softplus.default, ("self", "beta", "threshold")),
@@ -86,7 +92,8 @@ RECIPES = {
 MASK_SAVES = {"MulBackward0": "other", "NativeDropoutBackward0": "result1"}
 """Where dropout leaves its mask: on the CPU, and on a GPU."""
 _NAMED = frozenset({*RECIPES, *MASK_SAVES})
-_LAYER_NORMS_FORWARD = nn.LayerNorm.forward
+_NOTED = {nn.LayerNorm.forward: "NativeLayerNormBackward0", nn.ReLU.forward: "ReluBackward0"}
+"""The node of each of these stock layers lacks one argument: `eps`, and the input."""
 _SAVING_THEIR_RESULT = frozenset(
     f"{op}Backward0" for op in ("Exp", "Relu", "SafeSoftmax", "Sigmoid", "Softmax", "Tanh")
 )
@@ -125,21 +132,25 @@ def mask_of(node: Any) -> Any:
     return save
 
 
-def needs_eps(name: str) -> bool:
-    """A layer norm's node saves all of its arguments but that one."""
-    return name.startswith(_LAYER_NORM)
+def needs_a_note(name: str) -> bool:
+    return name.split()[0] in _NOTED.values()
 
 
-def is_a_stock_layer_norm(module: nn.Module) -> bool:
-    return getattr(module.forward, "__func__", None) is _LAYER_NORMS_FORWARD
+def takes_a_note(module: nn.Module) -> bool:
+    return getattr(module.forward, "__func__", None) in _NOTED
 
 
-def note_eps(layer_norm: nn.Module, output: Tensor) -> None:
-    """As soon as its stock `forward` has returned."""
+def note(forward: Any, output: Tensor, argument: Callable[[], Any]) -> None:
+    """Give the node of such a layer its missing argument, as soon as `forward` has returned."""
     with without_function_modes():
         node: Any = output.grad_fn
-    if type(node).__name__ == _LAYER_NORM:
-        node.metadata[_EPS] = layer_norm.eps
+    if type(node).__name__ == _NOTED[forward.__func__]:
+        node.metadata[_NOTE] = argument
+
+
+def _next_node(node: Any, recipe: Recipe, position: int) -> Any:
+    """The one that gets the gradient of this argument."""
+    return node.next_functions[sum(n not in _SCALARS for n in recipe.arguments[:position])][0]
 
 
 def call_of(
@@ -149,19 +160,21 @@ def call_of(
 
     No node from before the sequence number `first` is asked.
     """
-    if (recipe := RECIPES.get(type(node).__name__)) is None:
+    if (recipe := RECIPES.get(kind := type(node).__name__)) is None:
         return None
     args: list[Any] = []
     for name in recipe.arguments:
         if name in _SCALARS:
             argument = saved_scalar(node, name)
-        elif name is _EPS:
-            argument = node.metadata.get(_EPS)
+        elif name is _NOTE:
+            argument = (noted := node.metadata.get(_NOTE)) and noted()
         elif name is _BIAS:  # It is not saved, but a weight's own node holds it.
-            argument = leaf_of(node.next_functions[0][0])
+            if kind == _CONVOLUTION and saved_scalar(node, "bias_sym_sizes_opt") == (0,):
+                args.append(None)
+                continue
+            argument = leaf_of(_next_node(node, recipe, len(args)))
         elif (argument := operand_in(save_named(node, name))) is None:
-            edge = sum(each not in _SCALARS for each in recipe.arguments[: len(args)])
-            maker = node.next_functions[edge][0]
+            maker = _next_node(node, recipe, len(args))
             if type(maker).__name__ in _SAVING_THEIR_RESULT and sequence_number(maker) >= first:
                 argument = operand_in(save_named(maker, "result"))
         if argument is None:

@@ -4,6 +4,7 @@ A `grad_fn` names its op and holds its operands, which is all that a tape entry 
 and no hook runs meanwhile. Until it returns, the module holds all that it saves.
 """
 
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -15,11 +16,11 @@ from torch import Tensor, UntypedStorage, nn
 from ..introspect.grad_fns import (
     by_name,
     call_of,
-    is_a_stock_layer_norm,
     maker_of,
     mask_name,
     mask_of,
-    note_eps,
+    note,
+    takes_a_note,
 )
 from ..introspect.ops import OPS, OpInfo
 from ..introspect.routes import Hop, Walk, followed
@@ -74,15 +75,26 @@ def around_modules(
         yield slot, partial(_call, slot.function, path, policy, recorder)
 
 
-def around_layer_norms(modules: Iterable[nn.Module]) -> Iterator[tuple[Slot, Callable[..., Any]]]:
-    for module in filter(is_a_stock_layer_norm, modules):
-        yield forward_slot(module), partial(_layer_norm, module.forward)
+def around_layers(
+    modules: Iterable[nn.Module], recorder: Recorder
+) -> Iterator[tuple[Slot, Callable[..., Any]]]:
+    for slot in map(forward_slot, filter(takes_a_note, modules)):
+        yield slot, partial(_noting, slot.function, recorder)
 
 
-def _layer_norm(forward: Any, /, input: Tensor) -> Tensor:
+def _noting(forward: Any, recorder: Recorder, /, input: Tensor) -> Tensor:
     output: Tensor = forward(input)
-    note_eps(forward.__self__, output)
+    if isinstance(layer := forward.__self__, nn.LayerNorm):
+        note(forward, output, partial(float, layer.eps))
+    elif recorder.held is not None and threading.get_ident() == recorder.scopes.thread:
+        # Nothing may save a ReLU's input, and its own save of the result does not lead to it.
+        recorder.held += input, output
+        note(forward, output, partial(_still_unwritten, weakref.ref(input)))
     return output
+
+
+def _still_unwritten(reference: weakref.ref[Tensor]) -> Tensor | None:
+    return _unwritten(reference())
 
 
 def _call(
@@ -99,13 +111,14 @@ def _call(
     if (drops := policy.from_graph.get(scope := recorder.scopes.next_call(path))) is None:
         return function(*args, **kwargs)
     first = next_sequence_number()
-    recorder.step_aside(path)
+    held = recorder.step_aside(path)
     try:
         output = function(*args, **kwargs)
         if drops or recorder.tape.tracked:
             routes = policy.routes.setdefault(scope, {})
             with Unobserved() if has_dispatch_mode() else without_function_modes():
-                if not _drop(drops, routes, list(find_tensors(output)), first, recorder.tape):
+                held[:0] = find_tensors(output)
+                if not _drop(drops, routes, held, first, recorder.tape):
                     del policy.from_graph[scope]  # It takes another path, which the tape follows.
     finally:
         recorder.step_back()
@@ -115,13 +128,14 @@ def _call(
 def _drop(
     drops: Drops, routes: dict[Any, _Route], outputs: list[Tensor], first: int, tape: Tape
 ) -> bool:
-    """False if the graph lacks one of them."""
+    """False if the graph lacks one of them. It empties `outputs`, which may free some."""
     kind = next_sequence_number() - first, len(outputs), len(tape.tracked)
     route = routes.pop(kind, None)
     if route is None or (nodes := followed(route.hops, outputs, first)) is None:
         route = _route(drops, outputs, first, tape)
         nodes = followed(route.hops, outputs, first) or []
     count, watched, unwatched = _follow(route, nodes, outputs, first, tape)
+    outputs.clear()
     route.freed.update(place for place, saved in watched.items() if saved.node() is None)
     for place, each in unwatched.items():
         if (storage := each.saved.node()) is not None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..devices import cpu_shortcuts
 from ..introspect.ops import OPS, Launch, OpInfo
@@ -58,6 +58,8 @@ class Recorder(DispatchMode):
         self.strayed = False
         """The forward has left the traced path, so no module can be trusted to be idle."""
         self._here: Mapping[str, ResultChoices] | None = None
+        self.held: list[Tensor] | None = None
+        """While it has stepped aside: tensors that must last until that module returns."""
 
     @contextmanager
     def recording(self, root: nn.Module) -> Iterator[None]:
@@ -131,16 +133,17 @@ class Recorder(DispatchMode):
             return False
         return is_here and not (self._is_paused or self.strayed or path in self.scopes.skipped)
 
-    def step_aside(self, path: str) -> None:
-        """For one call of a module, with no mode and no hook. `step_back` ends it."""
+    def step_aside(self, path: str) -> list[Tensor]:
+        """For one call of a module, with no mode and no hook, until `step_back`. Returns `held`."""
         self.scopes.count_call(path)
-        self._is_paused = True
+        self._is_paused, self.held = True, []
         self._set(False, False, False)
         self.module_hooks.lift()
+        return self.held
 
     def step_back(self) -> None:
         self.module_hooks.restore()
-        self._is_paused = False
+        self._is_paused, self.held = False, None
         self._follow()
 
     def _follow(self) -> None:

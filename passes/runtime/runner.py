@@ -27,7 +27,7 @@ from ..torch_compat.fsdp import fsdp_syncs
 from ..torch_compat.modes import Unobserved
 from .coverage import CoverageWatch, covered
 from .forwards import RunningForwards, finish_open_forwards, leave_open
-from .from_graph import around_layer_norms, around_modules
+from .from_graph import around_layers, around_modules
 from .hooks import kept, unpack
 from .monitor import IS_A_TRIAL, Monitor
 from .monitor.checked import CheckedSteps
@@ -296,7 +296,7 @@ class Runner:
             )
         if not policy.layout.compiled_calls:
             changes += around_modules(wrapping.drop_on_return, policy, recorder)
-            changes += around_layer_norms(wrapping.layer_norms)
+            changes += around_layers(wrapping.noted_layers, recorder)
         stack.enter_context(call.compiled.replaced(changes))
         stack.enter_context(recorder.recording(call.model))
         return recorder

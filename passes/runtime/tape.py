@@ -161,6 +161,10 @@ class Tape:
         """
         if not (is_plain(result) and self._is_on_device(result)):
             return False
+        if info.name == cpu_shortcuts.BATCH_NORM:
+            if not cpu_shortcuts.has_statistics(*args):
+                return False
+            op, view = cpu_shortcuts.from_statistics, None
         scope, key, _ = split_name(name)
         entry = self._record(op, info, args, kwargs, scope, {}) if choice.action.replays else None
         value = Value(self, scope, key, 0, choice.stage, view)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..compiled.step import hooks_around_compiled_calls
-from ..introspect.grad_fns import needs_eps
+from ..introspect.grad_fns import needs_a_note
 from ..introspect.modules import compiled_modules, module_paths, named_modules
 from ..ir.errors import PlannerError
 from ..ir.names import enclosing, module_in
@@ -58,9 +58,9 @@ class Wrapping:
         # A region holds the modules inside it to how they were in its first run.
         outside = (p for p in plan.layout.drop_on_return if wrapped.isdisjoint(enclosing(p)))
         self.drop_on_return = {path: named[path] for path in outside if path in named}
-        norms = {module_in(d.node) for d in plan.decisions if d.grad_fn and needs_eps(d.grad_fn)}
-        self.layer_norms = [named[path] for path in norms if path in named]
-        """Those whose results are dropped from the autograd graph."""
+        noted = {module_in(d.node) for d in plan.decisions if d.grad_fn and needs_a_note(d.grad_fn)}
+        self.noted_layers = [named[path] for path in noted if path in named]
+        """Their results are dropped from the autograd graph, whose nodes lack an argument."""
         outermost = next(filter(is_sharded, modules), None)
         self.sharded_root = (lambda: None) if outermost is None else weakref.ref(outermost)
 

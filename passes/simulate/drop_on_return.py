@@ -3,13 +3,13 @@
 import functools
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator, Set
+from collections.abc import Collection, Iterable, Iterator, Set
 
 import numpy as np
 
 from cost_models.devices import DeviceKind
 
-from ..devices.cpu_shortcuts import SAFE_SOFTMAX
+from ..devices.cpu_shortcuts import BATCH_NORM, SAFE_SOFTMAX, replayed_as
 from ..introspect.grad_fns import RECIPES, mask_name
 from ..introspect.ops import OPS
 from ..ir.actions import KEEP, SavedTensorAction
@@ -39,6 +39,7 @@ def modules_that_drop_on_return(solution: Solution) -> tuple[list[str], dict[Sto
     ops, forward = ops_of(trace.graph), forward_ops(trace)
     chosen = zip(storages, solution.choices, strict=True)
     actions = {storage: choice.action for storage, choice in chosen if choice.action is not KEEP}
+    numbers = {storage: number for number, storage in enumerate(storages)}
     written = {storage for op in forward for storage in op.writes}
     saves = sorted(
         (save.packed, number)
@@ -47,13 +48,13 @@ def modules_that_drop_on_return(solution: Solution) -> tuple[list[str], dict[Sto
         if storage in actions and is_ours(storage, save)
     )
 
-    def has_room(op_indices: range, found: Container[Storage]) -> bool:
+    def has_room(op_indices: range, found: Collection[Storage]) -> bool:
         """One that offloads what it saves has none, since that must start early."""
         own = saves[
             bisect_left(saves, (op_indices.start,)) : bisect_left(saves, (op_indices.stop + 1,))
         ]
         late, scratch = np.zeros(len(op_indices) + 1, np.int64), 0
-        for number in {number for _, number in own}:
+        for number in {*(number for _, number in own), *map(numbers.__getitem__, found)}:
             storage, node = storages[number], lowered.problem.nodes[number]
             if storage not in found and (not actions[storage].replays or storage in written):
                 return False
@@ -68,7 +69,7 @@ def modules_that_drop_on_return(solution: Solution) -> tuple[list[str], dict[Sto
 
     def drops_of(call: ModuleCall, suffix: str) -> dict[Storage, str] | None:
         """An op without a call may be FSDP's, which frees the weights when the module returns."""
-        found = {}
+        found: dict[Storage, str] = {}
         for op in ops[call.op_indices.start : call.op_indices.stop]:
             path = module_of(op.scope)
             if op.call is None or op.side_stream or call.path not in (path, *enclosing(path)):
@@ -83,7 +84,8 @@ def modules_that_drop_on_return(solution: Solution) -> tuple[list[str], dict[Sto
                     name = _mask_in(call, storage, action, lowered.kind)
                 else:
                     is_as_made = storage is op.makes[0] and storage not in written
-                    name = _result_in(call, op) if is_as_made else None
+                    is_ready = is_as_made and _has_its_operands(op, found, lowered.kind)
+                    name = _result_in(call, op) if is_ready else None
                 if not (name and op.scope == path + suffix):
                     return None
                 found[storage] = name
@@ -125,6 +127,13 @@ def _faster_on_the_tape(
         if op.call and op.call.name == SAFE_SOFTMAX:
             gains[op.scope] += op.node.meta["cost"].seconds - op.node.meta["cost"].replay_seconds
     return {op.scope for op in forward if gains[op.scope] > 0 and not dropped.isdisjoint(op.makes)}
+
+
+def _has_its_operands(op: Op, found: Collection[Storage], kind: DeviceKind) -> bool:
+    """A batch norm starts from its statistics, and a ReLU from an input that is dropped too."""
+    if op.call and op.call.name == BATCH_NORM:
+        return kind.is_host and replayed_as(op.call)[0] is not op.call
+    return not (op.call and op.call.name == "relu") or op.reads[0] in found
 
 
 def _result_in(call: ModuleCall, op: Op) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..introspect.grad_fns import by_name, call_of, is_a_stock_layer_norm, note_eps
+from ..introspect.grad_fns import by_name, call_of, note, takes_a_note
 from ..introspect.modules import on_module_calls
 from ..introspect.tensors import find_tensors
 from ..ir.graph import GradFn, ModuleCall
@@ -48,8 +48,8 @@ def module_calls(observer: Observer) -> Iterator[list[ModuleCall]]:
             _, at, first_node, first_save = running.pop()
             if builder.backward_op > calls[at].op_indices.start:  # It calls backward itself.
                 return
-            if is_a_stock_layer_norm(module):
-                note_eps(module, output)
+            if takes_a_note(module):
+                note(module.forward, output, lambda: "what the run will note")
             calls[at] = calls[at]._replace(
                 op_indices=range(calls[at].op_indices.start, builder.op_index),
                 grad_fns=_grad_fns(output, first_node, observer.save_count - first_save),

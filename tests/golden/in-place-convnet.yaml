@@ -41,7 +41,7 @@ decisions:
     :cat: {action: checkpoint, size_bytes: 589824, recompute_flops: 147456, reason: cheap for its size}  # 589.8 kB
     merge:convolution: {action: keep, size_bytes: 294912, recompute_flops: 4718592, reason: fits the budget}  # 294.9 kB
   after.body.0:
-    :convolution: {action: checkpoint, size_bytes: 294912, recompute_flops: 21233664, reason: cheap for its size}  # 294.9 kB
+    :convolution: {action: checkpoint, size_bytes: 294912, recompute_flops: 21233664, grad_fn: ConvolutionBackward0 1/2, reason: cheap for its size}  # 294.9 kB
   after.body.{1,4}:
     :batch_norm.1: {action: keep, size_bytes: 64, recompute_flops: 73728, reason: fits the budget}  # 64 B
     :batch_norm.2: {action: keep, size_bytes: 64, recompute_flops: 73728, reason: fits the budget}  # 64 B
@@ -96,7 +96,7 @@ layout:
     before.body.2: [.]
     middle.{0-1}: [., body.2]
   drop_on_return:
-    after.body.{1,4}: [.]
+    .: [after]
     before.body.4: [.]
   graph_size: [34, 6709760, 589824, 589824]
   transient_bytes: [295296, 1478468]

@@ -165,6 +165,77 @@ def test_odd_loops(step, adopted):
     assert len(adopted) == 3 * 4
 
 
+def convolving(convolution=nn.Conv1d, bias=False, twist=None):
+    """Each layer gets a convolution, a batch norm and a ReLU, whose result only the ReLU saves."""
+
+    def add_parts(layer):
+        layer.conv = convolution(4, 4, 3, padding=2, dilation=2, groups=2, bias=bias)
+        layer.norm, layer.act = nn.BatchNorm1d(4), nn.ReLU()
+        nn.init.normal_(layer.norm.weight), nn.init.normal_(layer.norm.bias)
+
+    def through_parts(layer, h):
+        normalized = layer.norm(layer.conv(h.view(len(h), 4, -1)))
+        result = (twist or nn.Module.__call__)(layer.act, normalized)
+        return (result + 1).view_as(h).cos()
+
+    return network(through_parts, add_parts)
+
+
+PARTS = "conv:convolution", "norm:batch_norm", "act:relu"
+CHAINS = [f"{layer}.{part}" for layer in range(3) for part in PARTS]
+
+
+def dropping_chains(model):
+    """Only a tight budget keeps a replay from starting at the norm's result."""
+    pin = {"*": "keep", **dict.fromkeys(CHAINS, "checkpoint")}
+    return plan_for(model, "min", pin=pin).apply(model)
+
+
+@pytest.mark.parametrize(("convolution", "bias"), [(nn.Conv1d, False), (nn.ConvTranspose1d, True)])
+@pytest.mark.parametrize("step", [one_step, other_rows, two_backwards, penalty])
+def test_a_convolution_with_its_norm_and_relu(convolution, bias, step, adopted):
+    model, plain = (convolving(convolution, bias) for _ in range(2))
+    assert_same(run(dropping_chains(model), step), run(plain, step))
+    assert adopted == 3 * CHAINS
+
+
+def negate_the_input(module, args, output):
+    args[0].detach().neg_()
+
+
+CHANGES = {
+    "eval": lambda layer: layer.eval(),
+    "frozen biases": lambda layer: [m.bias.requires_grad_(False) for m in (layer.conv, layer.norm)],
+    "in place": lambda layer: setattr(layer.act, "inplace", True),
+    "a hook that scales": lambda layer: layer.act.register_forward_pre_hook(lambda _, x: 2 * x[0]),
+    "a hook that writes": lambda layer: layer.act.register_forward_hook(negate_the_input),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_such_a_chain_stays_exact_when_it_changes(change, adopted):
+    def step(model, number):
+        if number == 1:
+            CHANGES[change](model[1])
+        return one_step(model, number)
+
+    assert_same(run(dropping_chains(convolving(bias=True)), step), run(convolving(bias=True), step))
+    assert adopted.count("0.act:relu") == 3 and adopted.count("1.conv:convolution") < 3
+
+
+def test_an_unseen_write_to_the_input_of_a_relu_is_an_error():
+    def twist(relu, normalized):
+        if getattr(relu, "writes", False):
+            normalized.data.neg_()
+        return relu(normalized)
+
+    model = dropping_chains(convolving(twist=twist))
+    run(model, steps=2)
+    model[1].act.writes = True
+    with pytest.raises(PlannerError, match=r"1\.act:relu"):
+        one_step(model, 0)
+
+
 @pytest.mark.parametrize(
     "twist",
     [
