@@ -13,13 +13,13 @@ test: $(READY)
 
 test-all: $(READY) $(CUDA_READY)
 	$(BIN)/pytest -q -n 2 tests --exhaustive
-	tests/cuda/python -m pytest -q -n 2 tests/cuda --exhaustive
+	tests/cuda/python -m pytest -q -n auto tests/cuda --exhaustive
 
 test-fast: $(READY)
 	$(BIN)/pytest -q -n 2 -m "not slow"
 
 test-cuda: $(CUDA_READY)
-	tests/cuda/python -m pytest -q -n 2 tests/cuda
+	tests/cuda/python -m pytest -q -n auto tests/cuda
 
 lint: $(READY)
 	$(BIN)/ruff check .

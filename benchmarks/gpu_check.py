@@ -150,6 +150,7 @@ class Bench:
         try:
             plan = optimize(model, batch, budget, **self.options, **options)
         except BudgetError as error:
+            setting += " (refused, so at its least)"
             plan = optimize(model, batch, error.min_budget_bytes, **self.options, **options)
         runs = [self.results(model, batch) for _ in range(2 if self.computes else 0)]
         plan.apply(model)
@@ -199,6 +200,7 @@ def promises(build, is_deterministic, bench):
     for block in model.blocks:
         del block.forward
     yield bench.planned("at that peak", model, batch, theirs["peak_bytes"], plain)
+    yield bench.planned("5% above it", model, batch, 1.05 * theirs["peak_bytes"], plain)
 
 
 def sliced_losses(bench):

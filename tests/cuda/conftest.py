@@ -3,6 +3,8 @@ import gc
 import pytest
 import torch
 
+from tests.cuda.rig import IS_STAND_IN
+
 
 @pytest.fixture(autouse=True)
 def empty_card():
@@ -16,6 +18,12 @@ def deterministic():
     torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Some tests fill the card. Each process has its own stand-in, but all share a real one."""
+    return 2 if IS_STAND_IN else 0
 
 
 def pytest_collection_modifyitems(items):
