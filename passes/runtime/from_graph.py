@@ -108,7 +108,8 @@ def _call(
 ) -> Any:
     if not recorder.can_step_aside(path):
         return function(*args, **kwargs)
-    if (drops := policy.from_graph.get(scope := recorder.scopes.next_call(path))) is None:
+    scope = recorder.scopes.next_call(path)
+    if (drops := policy.from_graph.get(path, {}).get(scope)) is None:
         return function(*args, **kwargs)
     first = next_sequence_number()
     held = recorder.step_aside(path)
@@ -119,7 +120,7 @@ def _call(
             with Unobserved() if has_dispatch_mode() else without_function_modes():
                 held[:0] = find_tensors(output)
                 if not _drop(drops, routes, held, first, recorder.tape):
-                    del policy.from_graph[scope]  # It takes another path, which the tape follows.
+                    del policy.from_graph[path]  # It takes another path, which the tape follows.
     finally:
         recorder.step_back()
     return output

@@ -64,8 +64,8 @@ class Policy:
         loud = busy | self.watched | self.intercepted
         self.quiet = _quiet_modules(layout, [*self.choices, *inside], loud)
         """Blocks that are idle throughout, whose modules need not be followed."""
-        self.from_graph = _from_graph(layout, dropped)
-        """By module call, the results to drop once it has returned, by their `grad_fn`."""
+        self.from_graph = _from_graph(layout, dropped, self.choices)
+        """By module and call, the results to drop once it has returned, by their `grad_fn`."""
         self.routes: dict[str, dict[Any, Any]] = {}
         """By module call, where those were in its earlier graphs."""
         self.unhooked, self.writers = set(layout.unhooked), set(layout.writers)
@@ -94,20 +94,32 @@ Drops = dict[str, tuple[str, Choice]]
 """By `grad_fn`, the name of its result and what is done with that."""
 
 
-def _from_graph(layout: Layout, dropped: Mapping[Decision, Choice]) -> dict[str, Drops]:
-    """An edited plan may drop a result that has no `grad_fn`. Its module then stays on the tape."""
-    calls: dict[str, Drops] = {path: {} for path in layout.drop_on_return}
-    on_tape = set()
+def _from_graph(
+    layout: Layout, dropped: Mapping[Decision, Choice], traced: Iterable[str]
+) -> dict[str, dict[str, Drops]]:
+    """All traced calls of a module go one way, since only a followed one counts its parts' calls.
+
+    An edited plan may drop a result that has no `grad_fn`. Its module then stays on the tape.
+    """
+    modules: dict[str, dict[str, Drops]] = {path: {path: {}} for path in layout.drop_on_return}
+
+    def calls_around(scope: str) -> list[tuple[str, str]]:
+        path = module_of(scope)
+        return [(p, p + scope[len(path) :]) for p in (path, *enclosing(path)) if p in modules]
+
+    on_tape, busy = set(), set()
     for decision, choice in dropped.items():
-        scope = split_name(decision.node)[0]
-        path, name = module_of(scope), decision.grad_fn
-        for outer in (each for each in (path, *enclosing(path)) if each in calls):
+        name = decision.grad_fn
+        for outer, call in calls_around(split_name(decision.node)[0]):
             if choice.action.replays and name and names_a_mask(name) == choice.action.packs:
-                drops = calls.setdefault(outer + scope[len(path) :], {})
-                drops[name] = decision.node, choice
+                modules[outer].setdefault(call, {})[name] = decision.node, choice
+                busy.add(outer)
             else:
                 on_tape.add(outer)
-    return {call: drops for call, drops in calls.items() if module_of(call) not in on_tape}
+    for outer, call in (pair for scope in traced for pair in calls_around(scope)):
+        if outer in busy:
+            modules[outer].setdefault(call, {})
+    return {path: calls for path, calls in modules.items() if path not in on_tape}
 
 
 def _quiet_modules(layout: Layout, traced: Iterable[str], busy: set[str]) -> frozenset[str]:

@@ -254,6 +254,23 @@ def test_a_module_with_another_graph_goes_back_to_the_tape(twist, adopted):
     assert "0:silu" in adopted and "1:silu" not in adopted
 
 
+def test_a_second_call_does_not_take_the_choices_of_the_first(adopted, monkeypatch):
+    class Twice(nn.Sequential):
+        def forward(self, x):
+            return super().forward(super().forward(x))
+
+    def build():
+        return Twice(*network(lambda layer, h: layer.act(h).cos(), with_a_silu))
+
+    def with_a_silu(layer):
+        layer.act = nn.SiLU()
+
+    plan = plan_for(model := build(), "100%", pin={"*": "keep", "1.act:silu": "checkpoint"})
+    monkeypatch.setattr("passes.runtime.tape.Tape.run", None)
+    assert_same(run(plan.apply(model)), run(build()))
+    assert adopted == 3 * ["1.act:silu"]
+
+
 def test_a_graph_that_is_never_used_is_freed_without_the_collector(adopted):
     model, batch = dropping(network(gated), "silu"), data()
     assert allocator_levels(lambda: model(batch).shape)[-1] == 0 and adopted
