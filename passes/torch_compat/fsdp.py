@@ -61,6 +61,16 @@ def shards_by_gathered(model: nn.Module) -> dict[int, nn.Parameter]:
     return {id(getattr(part, "_unsharded_param", None)): part.sharded_param for part in parts}
 
 
+@needs("FSDP")
+def unsynced_gradients(module: nn.Module) -> list[torch.Tensor]:
+    """The whole ones that a unit holds while its sync is off, which its shards do not show."""
+    found = []
+    for part in (part for group in _fsdp_groups(module) for part in group.fsdp_params):
+        whole = getattr(part, "_unsharded_param", None)
+        found += [getattr(whole, "grad", None), part.unsharded_accumulated_grad]
+    return [gradient for gradient in found if gradient is not None]
+
+
 def local_part(tensor: Any) -> torch.Tensor:
     """This rank's shard itself, if it is sharded."""
     return tensor._local_tensor if type(tensor).__name__ == "DTensor" else tensor

@@ -1,5 +1,6 @@
 """What a model has on the device between its steps."""
 
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,8 @@ from torch.optim import Optimizer
 
 from ...devices.base import Device
 from ...introspect.tensors import find_tensors, storages_of
-from ...torch_compat.modules import buffers_of, parameters_of
+from ...torch_compat.fsdp import unsynced_gradients
+from ...torch_compat.modules import buffers_of, is_sharded, parameters_of
 
 _DENSE_TYPES = nn.Parameter, Tensor
 
@@ -39,20 +41,25 @@ class Tables:
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._parameters = list(filter(None, map(parameters_of, modules)))
         self._buffers = list(map(buffers_of, modules))
+        self._units = weakref.WeakSet(filter(is_sharded, modules))
 
     def parameters(self) -> list[nn.Parameter]:
         return _in(self._parameters)
 
+    def _gradients(self, parameters: list[nn.Parameter]) -> list[Tensor]:
+        unsynced = (gradient for unit in self._units for gradient in unsynced_gradients(unit))
+        return [*gradients_of(parameters), *unsynced]
+
     def tensors(self, optimizers: Iterable[Optimizer]) -> Iterator[Tensor]:
         yield from (parameters := self.parameters())
-        yield from gradients_of(parameters)
+        yield from self._gradients(parameters)
         yield from _in(self._buffers)
         yield from find_tensors([optimizer.state for optimizer in optimizers])
 
     def resident(self, optimizers: Iterable[Optimizer], device: Device) -> Resident:
         parameters = self.parameters()
         frozen = [p for p in parameters if not p.requires_grad]
-        gradients = gradients_of(parameters)
+        gradients = self._gradients(parameters)
         idle = gradients_of(frozen) if gradients else ()
         state = [t for each in optimizers for own in each.state.values() for t in _state_in(own)]
         weights = bytes_of(parameters, device)
