@@ -81,6 +81,8 @@ INGREDIENTS = {
     "halves": lambda part, x, other: torch.cat([x[:, :24].sin(), other[:, 24:].cos()], 1),
     "transposed": lambda part, x, other: (x.T * x.T[:1]).T.contiguous(),
     "batch norm": lambda part, x, other: part.batch_norm(x),
+    "convolution": lambda part, x, other: part.convolution(x.view(ROWS, 4, -1)).view_as(x),
+    "norm and relu": lambda part, x, other: part.relu(part.batch_norm(part.linear(x))),
     "layer norm": lambda part, x, other: part.layer_norm(x),
     "dropout": lambda part, x, other: F.dropout(x, 0.2),
     "rrelu": lambda part, x, other: F.rrelu(x, training=True),
@@ -107,6 +109,9 @@ class Part(nn.Module):
             self.generator = torch.Generator().manual_seed(5)
         self.linear = nn.Linear(WIDTH, WIDTH)
         self.batch_norm, self.layer_norm = nn.BatchNorm1d(WIDTH), nn.LayerNorm(WIDTH)
+        if ingredient == "convolution":
+            self.convolution = nn.Conv1d(4, 4, 3, padding=1)
+        self.relu = nn.ReLU()
         if ingredient == "moving average":
             self.register_buffer("average", torch.zeros(ROWS, WIDTH))
 
