@@ -23,7 +23,7 @@ class CheckedSteps:
         self._by_kind: dict[Hashable, deque[tuple[list[int], int]]] = {}
 
     def add(self, sizes: Sizes, held_bytes: int) -> None:
-        # So it is if only backward found it worth measuring. Bounds would vouch for larger steps.
+        # A step that only its backward measured may have bounds, which would vouch for larger ones.
         if sizes.are_bounds:
             self.reader = SizeReader()  # A new one reads every node of the next.
             return

@@ -41,7 +41,8 @@ class Tables:
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._parameters = list(filter(None, map(parameters_of, modules)))
         self._buffers = list(map(buffers_of, modules))
-        self._units = weakref.WeakSet(filter(is_sharded, modules))
+        has_ranks = torch.distributed.is_initialized()  # `within` makes these at each call.
+        self._units = weakref.WeakSet(filter(is_sharded, modules) if has_ranks else ())
 
     def parameters(self) -> list[nn.Parameter]:
         return _in(self._parameters)
