@@ -63,12 +63,13 @@ class Recipe(NamedTuple):
 
 
 _BIAS, _NOTE, _CONVOLUTION = "unsaved bias", "noted argument", "ConvolutionBackward0"
-_GEOMETRY = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
-_SCALARS = {"beta", "exponent", "negative_slope", "normalized_shape", "threshold", *_GEOMETRY}
+GEOMETRY = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
+"""A convolution's arguments after its bias."""
+_SCALARS = {"beta", "exponent", "negative_slope", "normalized_shape", "threshold", *GEOMETRY}
 RECIPES = {
     "AddmmBackward0": Recipe(aten.addmm.default, (_BIAS, "mat1", "mat2"), ("beta", "alpha")),
     "BmmBackward0": Recipe(aten.bmm.default, ("self", "mat2")),
-    _CONVOLUTION: Recipe(aten.convolution.default, ("input", "weight", _BIAS, *_GEOMETRY)),
+    _CONVOLUTION: Recipe(aten.convolution.default, ("input", "weight", _BIAS, *GEOMETRY)),
     "CosBackward0": Recipe(aten.cos.default),
     "DivBackward0": Recipe(aten.div.Tensor, ("self", "other")),
     "GeluBackward0": Recipe(aten.gelu.default, keywords=("approximate",)),

@@ -10,6 +10,7 @@ import torch
 
 from ..torch_compat.autograd import node_class, results_metadata, save_named, saved_scalars
 from ..torch_compat.backends import backend_flags, convolution_backend
+from .grad_fns import GEOMETRY
 
 # Autocast caches casts, and tiles add nodes that make nothing.
 _OPTIONAL = ("ToCopy", "_Rows", "AccumulateGrad")
@@ -18,9 +19,7 @@ VIEW_NODES = (
     *("Slice", "Select", "Squeeze", "Unsqueeze", "AsStrided", "Split", "Unbind"),
 )
 _CONVOLUTION = node_class("ConvolutionBackward0")
-_settings_of = saved_scalars(
-    "stride", "padding", "dilation", "transposed", "output_padding", "groups"
-)
+_settings_of = saved_scalars(*GEOMETRY)
 
 
 def counted(nodes: list[Any]) -> list[Any]:
