@@ -95,7 +95,8 @@ class SavedStorage(NamedTuple):
 class Packed(Protocol):
     """A storage's content in another form. Dropping the object frees it."""
 
-    def unpack(self) -> UntypedStorage: ...
+    def unpack(self) -> UntypedStorage | Tensor:
+        """A tensor stands for the whole of its storage."""
 
 
 class Packer:

@@ -340,7 +340,10 @@ class Tape:
             return not info.is_collective
         if action.packs and entry and not info.only_allocates:
             value.packed = self.packers[action].pack_result(tensor)
-        value.entry = None if value.packed else entry
+        if value.packed:
+            value.view = None  # It comes back in another shape.
+        else:
+            value.entry = entry
         return entry is not None
 
     def _track(

@@ -58,15 +58,16 @@ class PackedMask:
         """The mask after `op(mask, scalar)` in place. Only the lookup table needs to know."""
         return replace(self, scalings=(*self.scalings, (op, scalar))) if self.word is None else None
 
-    def unpack(self) -> UntypedStorage:
+    def unpack(self) -> Tensor:
+        """Flat, and padded to a multiple of eight elements."""
         bits = self.bits
         if not bits.is_cpu:
             table = _scaled(_bits_of_each_byte(bits.device), self.dtype, self.scalings)
-            return table.index_select(0, bits.long()).untyped_storage()
+            return table.index_select(0, bits.long()).view(-1)
         rows = _array(bits.untyped_storage())
         source = _host_table(self.dtype, self.scalings, self.word)
-        mask = UntypedStorage(len(rows) * source.shape[1], device=bits.device)
-        target = _array(mask).reshape(len(rows), -1)
+        mask = bits.new_empty(8 * len(rows), dtype=self.dtype)
+        target = _array(mask.untyped_storage()).reshape(len(rows), -1)
         for start in range(0, len(rows), _PART):
             source.take(rows[start : start + _PART], 0, target[start : start + _PART], "clip")
         return mask

@@ -24,7 +24,7 @@ def bytes_of(storage, nbytes):
 def test_two_values_come_back_with_their_bits(dtype, count, share, scale):
     chosen = torch.rand(count, generator=torch.Generator().manual_seed(count)) < share
     mask = torch.zeros(count, dtype=dtype).masked_fill_(chosen, scale)
-    again = PackedMask.if_two_valued(mask).unpack()
+    again = PackedMask.if_two_valued(mask).unpack().untyped_storage()
     assert bytes_of(again, mask.nbytes) == bytes_of(mask.untyped_storage(), mask.nbytes)
 
 
