@@ -29,7 +29,7 @@ from .ir.plan import PlanData
 from .patches import Slot, replaced
 from .runtime.forwards import finish_open_forwards
 from .runtime.runner import Runner
-from .runtime.wrappers import check_wrappers
+from .runtime.wrappers import Wrapping, check_wrappers
 from .step.workload import describe_inputs
 from .torch_compat.compiler import (
     Compiled,
@@ -113,17 +113,18 @@ class PlannedForward:
         runner, model = self.runner, self.model
         if not (self._replanner or torch.is_grad_enabled()):
             return runner.evaluate(model, forward, args, kwargs)
-        if not (self._replanner or self._suits(is_compiled, args, kwargs)):
+        if not self._replanner:
+            wrapping = runner.wrapping_of(model)
+            if self._suits(wrapping, is_compiled, args, kwargs):
+                return runner.run(model, forward, args, kwargs, wrapping=wrapping)
             self._replanner = self._new_replanner(runner)
-        if self._replanner:
-            runner.coverage.on_forward()
-            return self._replanner(model, forward, args, kwargs)
-        return runner.run(model, forward, args, kwargs)
+        runner.coverage.on_forward()
+        return self._replanner(model, forward, args, kwargs)
 
-    def _suits(self, is_compiled: bool, args: Any, kwargs: Any) -> bool:
+    def _suits(self, wrapping: Wrapping, is_compiled: bool, args: Any, kwargs: Any) -> bool:
         """Compiled code runs other kernels than eager code, and others again for another shape."""
         plan = self.runner.plan
-        if not self.runner.is_compiled_as_planned(self.model, is_compiled):
+        if not self.runner.is_compiled_as_planned(wrapping, is_compiled):
             return False
         planned = (each for each in plan.assumptions.inputs if not each.startswith("target "))
         return not plan.layout.compiled_calls or describe_inputs(args, kwargs) == tuple(planned)

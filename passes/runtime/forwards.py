@@ -76,7 +76,11 @@ def _close(stack: ExitStack) -> None:
         stack.close()
 
 
-def finish_open_forwards() -> None:
-    """Before anything else wraps modules, since wrappers come off in the reverse order."""
-    for stack in _OPEN[::-1]:
+def finish_open_forwards() -> bool:
+    """Before anything else wraps modules, since wrappers come off in the reverse order.
+
+    Returns whether there were any.
+    """
+    for stack in (stacks := _OPEN[::-1]):
         _close(stack)
+    return bool(stacks)

@@ -86,8 +86,8 @@ class Runner:
         for each in self.installed:
             each.close()
 
-    def is_compiled_as_planned(self, model: nn.Module, is_the_root_compiled: bool) -> bool:
-        compiled = self._wrapping_of(model).compiled | ({""} if is_the_root_compiled else set())
+    def is_compiled_as_planned(self, wrapping: Wrapping, is_the_root_compiled: bool) -> bool:
+        compiled = wrapping.compiled | ({""} if is_the_root_compiled else set())
         return compiled == set(self.plan.layout.compiled) and not self.other_graphs
 
     def move_to(self, device: Device) -> None:
@@ -151,8 +151,12 @@ class Runner:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         record: StepRecord | None = None,
+        wrapping: Wrapping | None = None,
     ) -> Any:
-        """A caller that can adapt gives a `record` to fill. Otherwise a step that is over warns."""
+        """A caller that can adapt gives a `record` to fill. Otherwise a step that is over warns.
+
+        One that has just asked for the model's `wrapping` gives that too.
+        """
         if not self._is_idle:
             refuse_graph_capture()
         self.coverage.on_forward()
@@ -161,7 +165,7 @@ class Runner:
             with self._around_forward(model), covered():
                 if self._running or self._is_bypassed():
                     return forward(*args, **kwargs)
-                wrapping, device = self._begin(model, (args, kwargs))
+                wrapping, device = self._begin(model, wrapping, (args, kwargs))
                 step = self._watch(wrapping, device, (args, kwargs), record)
                 compiled = CompiledStep((kept, unpack))
                 call = Call(model, forward, args, kwargs, compiled, wrapping, device)
@@ -201,9 +205,11 @@ class Runner:
             output = self._on_output(forward(*args, **kwargs))
         return self._after_forward(output, (args, kwargs))
 
-    def _begin(self, model: nn.Module, inputs: Any) -> tuple[Wrapping, Device]:
-        finish_open_forwards()
-        wrapping = self._wrapping_of(model)
+    def _begin(
+        self, model: nn.Module, wrapping: Wrapping | None, inputs: Any
+    ) -> tuple[Wrapping, Device]:
+        if finish_open_forwards() or wrapping is None:
+            wrapping = self.wrapping_of(model)
         with Unobserved():
             device = device_of(wrapping.sample_parameters() or find_tensors(inputs))
         self._prepare(device)
@@ -313,7 +319,7 @@ class Runner:
             )
         return is_bypassed
 
-    def _wrapping_of(self, model: nn.Module) -> Wrapping:
+    def wrapping_of(self, model: nn.Module) -> Wrapping:
         if self._wrapping is None or not self._wrapping.is_current(model):
             self._wrapping = Wrapping(model, self.plan, self.installed)
         sharded = self._wrapping.sharded_root()
