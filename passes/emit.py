@@ -16,6 +16,7 @@ from .lower import SearchSpace
 from .lower.problem import why_immovable
 from .simulate import Solution, evaluate
 from .simulate.drop_on_return import modules_that_drop_on_return, writing_scopes
+from .simulate.drop_together import calls_that_drop_together
 from .simulate.levels import transient_bytes
 from .step.distributed import describe_units
 from .step.workload import Workload
@@ -113,6 +114,7 @@ def _for_the_tape(
         "unneeded": tuple(traced - {op_of(decision.node) for decision in decisions}),
         "writers": tuple(writing_scopes(forward_ops(trace))),
         "drop_on_return": tuple(drop_on_return),
+        "drop_together": tuple(calls_that_drop_together(solution, drop_on_return)),
     }
 
 

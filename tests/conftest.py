@@ -105,9 +105,9 @@ def adopted(monkeypatch):
     nodes, adopt, adopt_packed = [], Tape.adopt, Tape.adopt_packed
 
     def noting(tape, *args):
-        is_done = adopt(tape, *args)
-        nodes.extend([args[4]] * is_done)
-        return is_done
+        node = adopt(tape, *args)
+        nodes.extend([args[4]] * (node is not None))
+        return node
 
     def noting_masks(tape, saved, name, choice):
         node = adopt_packed(tape, saved, name, choice)

@@ -121,6 +121,8 @@ class Layout(Frozen):
     intercepted: Names = ()
     drop_on_return: Names = ()
     """Modules that can run unrecorded, and drop from their autograd graph when they return."""
+    drop_together: tuple[tuple[str, ...], ...] = ()
+    """Runs of their calls, which all drop when the last has returned."""
     sections: dict[str, dict[str, Any]] = {}
     """By its key, each `Section` that is not empty."""
     no_grad_apart: bool = True

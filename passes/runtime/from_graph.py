@@ -1,17 +1,14 @@
-"""Run a module as plain PyTorch, and drop its cheap saves from the autograd graph that it leaves.
+"""Drop a module's cheap saves from the autograd graph that it has left.
 
-A `grad_fn` names its op and holds its operands, which is all that a tape entry needs. So no mode
-and no hook runs meanwhile. Until it returns, the module holds all that it saves.
+A `grad_fn` names its op and holds its operands, which is all that a tape entry needs. So the module
+can run unrecorded. Until then, it holds all that it saves.
 """
 
-import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, UntypedStorage
 
 from ..introspect.grad_fns import (
     by_name,
@@ -19,27 +16,31 @@ from ..introspect.grad_fns import (
     maker_of,
     mask_name,
     mask_of,
-    note,
-    takes_a_note,
 )
 from ..introspect.ops import OPS, OpInfo
 from ..introspect.routes import Hop, Walk, followed
-from ..introspect.tensors import as_bytes, find_tensors
-from ..ir.actions import Choice
-from ..patches import Slot
-from ..torch_compat.autograd import SaveName, next_sequence_number, save_at, save_names
-from ..torch_compat.modes import Unobserved, has_dispatch_mode, without_function_modes
-from ..torch_compat.modules import call_slot, forward_slot
+from ..introspect.tensors import as_bytes
+from ..torch_compat.autograd import SaveName, save_at, save_names
 from ..torch_compat.ops import kernel_of
 from ..torch_compat.tensors import address_of, base_of, has_storage, version_of
 from .hooks import Dropped, drop, unpack
 from .originals import Original
-from .policy import Drops, Policy
-from .recorder import Recorder
+from .policy import Drop, Drops
 from .tape import Tape
 from .values import view_of
 
 _MOST_ROUTES = 4
+
+
+class Returned(NamedTuple):
+    """A module's call."""
+
+    scope: str
+    drops: Drops
+    sequence_numbers: range
+    """Of the autograd nodes that it has made."""
+    at_hand: list[Tensor]
+    """Its outputs, and the results that were held for it since no node may save them."""
 
 
 @dataclass
@@ -49,9 +50,9 @@ class _Route:
     hops: list[Hop]
     saves: list[tuple[int, SaveName]]
     """Those of dropped tensors."""
-    drops: list[tuple[int, int, str, Choice, Any, OpInfo]]
+    drops: list[tuple[int, int, Drop, Any, OpInfo]]
     """Each node, where its result is among the outputs and then those saves, and its op."""
-    masks: list[tuple[int, str, Choice]]
+    masks: list[tuple[int, Drop]]
     """Each node that has saved one."""
     freed: set[int]
     """The places, among the saves and then the masks, of those that nothing else held last time."""
@@ -59,104 +60,45 @@ class _Route:
     """How many dropped tensors were alive afterwards."""
 
 
-class _Unwatched(NamedTuple):
-    """A dropped tensor that is expected to be freed, with weak references to it and its base."""
-
-    saved: Dropped
-    own: weakref.ref[Tensor]
-    base: weakref.ref[Tensor]
+_Unwatched = tuple[Dropped, weakref.ref[Tensor], weakref.ref[Tensor]]
+"""A dropped tensor that is expected to be freed, with weak references to it and its base."""
 
 
-def around_modules(
-    modules: Mapping[str, nn.Module], policy: Policy, recorder: Recorder
-) -> Iterator[tuple[Slot, Callable[..., Any]]]:
-    for path, module in modules.items():
-        slot = call_slot(module)
-        yield slot, partial(_call, slot.function, path, policy, recorder)
+def drop_saves(call: Returned, routes: dict[Any, _Route], tape: Tape) -> tuple[int, int]:
+    """How many of its drops its graph has, and by how many bytes those exceed the sample's.
 
-
-def around_layers(
-    modules: Iterable[nn.Module], recorder: Recorder
-) -> Iterator[tuple[Slot, Callable[..., Any]]]:
-    for slot in map(forward_slot, filter(takes_a_note, modules)):
-        yield slot, partial(_noting, slot.function, recorder)
-
-
-def _noting(forward: Any, recorder: Recorder, /, input: Tensor) -> Tensor:
-    output: Tensor = forward(input)
-    if isinstance(layer := forward.__self__, nn.LayerNorm):
-        note(forward, output, partial(float, layer.eps))
-    elif recorder.held is not None and threading.get_ident() == recorder.scopes.thread:
-        # Nothing may save a ReLU's input, and its own save of the result does not lead to it.
-        recorder.held += input, output
-        note(forward, output, partial(_still_unwritten, weakref.ref(input)))
-    return output
-
-
-def _still_unwritten(reference: weakref.ref[Tensor]) -> Tensor | None:
-    return _unwritten(reference())
-
-
-def _call(
-    function: Callable[..., Any],
-    path: str,
-    policy: Policy,
-    recorder: Recorder,
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    if not recorder.can_step_aside(path):
-        return function(*args, **kwargs)
-    scope = recorder.scopes.next_call(path)
-    if (drops := policy.from_graph.get(path, {}).get(scope)) is None:
-        return function(*args, **kwargs)
-    first = next_sequence_number()
-    held = recorder.step_aside(path)
-    try:
-        output = function(*args, **kwargs)
-        if drops or recorder.tape.tracked:
-            routes = policy.routes.setdefault(scope, {})
-            with Unobserved() if has_dispatch_mode() else without_function_modes():
-                held[:0] = find_tensors(output)
-                if not _drop(drops, routes, held, first, recorder.tape):
-                    del policy.from_graph[path]  # It takes another path, which the tape follows.
-    finally:
-        recorder.step_back()
-    return output
-
-
-def _drop(
-    drops: Drops, routes: dict[Any, _Route], outputs: list[Tensor], first: int, tape: Tape
-) -> bool:
-    """False if the graph lacks one of them. It empties `outputs`, which may free some."""
-    kind = next_sequence_number() - first, len(outputs), len(tape.tracked)
+    It empties `at_hand`, which may free some.
+    """
+    outputs, first = call.at_hand, call.sequence_numbers.start
+    kind = len(call.sequence_numbers), len(outputs), len(tape.tracked)
     route = routes.pop(kind, None)
     if route is None or (nodes := followed(route.hops, outputs, first)) is None:
-        route = _route(drops, outputs, first, tape)
+        route = _route(call.drops, outputs, first, tape)
         nodes = followed(route.hops, outputs, first) or []
-    count, watched, unwatched = _follow(route, nodes, outputs, first, tape)
+    excesses, watched, unwatched = _follow(route, nodes, outputs, first, tape)
     outputs.clear()
-    route.freed.update(place for place, saved in watched.items() if saved.node() is None)
-    for place, each in unwatched.items():
-        if (storage := each.saved.node()) is not None:
+    for place, saved in watched.items():
+        if saved.node() is None:
+            route.freed.add(place)
+    for place, (saved, own, base) in unwatched.items():
+        if (storage := saved.node()) is not None:
             route.freed.remove(place)
-            _watch_after_all(each, storage)
+            _watch_after_all(saved, storage, own(), base())
     # If more of them live on than before, something off the route has saved one.
     if route.tracked in (None, len(tape.tracked)) and len(routes) < _MOST_ROUTES:
         route.tracked, routes[kind] = len(tape.tracked), route
-    return count == len(drops)
+    return len(excesses), sum(excesses)
 
 
 def _route(drops: Drops, outputs: list[Tensor], first: int, tape: Tape) -> _Route:
     walk = Walk(outputs, first)
     named = ((node, name) for node in walk.nodes for name in save_names(node))
-    saves = {own: t for own in named if (t := _unwritten(_tensor_in(save_at(*own)))) is not None}
-    given = (t for t in outputs if t.requires_grad and _unwritten(t) is not None)
+    saves = {own: t for own in named if (t := unwritten(_tensor_in(save_at(*own)))) is not None}
+    given = (t for t in outputs if t.requires_grad and unwritten(t) is not None)
     results = {maker_of(tensor): tensor for tensor in (*saves.values(), *given)}
     candidates = by_name(walk.nodes)
     calls = {
-        node: (results[node], *drops[name], kernel_of(call[0]), OPS[call[0]])
+        node: (results[node], drops[name], kernel_of(call[0]), OPS[call[0]])
         for name, node in candidates.items()
         if name in drops and node in results and (call := call_of(node, _tensor_in, first))
     }
@@ -164,7 +106,7 @@ def _route(drops: Drops, outputs: list[Tensor], first: int, tape: Tape) -> _Rout
     own = {key: tensor for key, tensor in saves.items() if _address(tensor) in addresses}
     places = {id(tensor): at for at, tensor in enumerate((*outputs, *own.values()))}
     masks = [
-        (walk.place_of(node), *drops[own_name])
+        (walk.place_of(node), drops[own_name])
         for name, node in candidates.items()
         if (own_name := mask_name(name)) in drops
     ]
@@ -179,26 +121,28 @@ def _route(drops: Drops, outputs: list[Tensor], first: int, tape: Tape) -> _Rout
 
 def _follow(
     route: _Route, nodes: list[Any], outputs: list[Tensor], first: int, tape: Tape
-) -> tuple[int, dict[int, Dropped], dict[int, _Unwatched]]:
-    """Returns how many results and masks it has dropped, and what `_put_handles` returns."""
-    count = 0
+) -> tuple[list[int], dict[int, Dropped], dict[int, _Unwatched]]:
+    """Returns the excess of each result and mask that it drops, and what `_put_handles` does."""
+    excesses = []
     saves = [save_at(nodes[place], name) for place, name in route.saves]
-    tensors = [_unwritten(_tensor_in(save)) for save in saves]
-    results = [*map(_unwritten, outputs), *tensors]
-    for place, name, choice in route.masks:
+    tensors = [unwritten(_tensor_in(save)) for save in saves]
+    results = [*map(unwritten, outputs), *tensors]
+    for place, (name, choice, nbytes) in route.masks:
         saves.append(mask_of(nodes[place]))
         mask = _tensor_in(saves[-1])
-        tensors.append(mask if mask is not None and tape.adopt_packed(mask, name, choice) else None)
-        count += tensors[-1] is not None
-    for place, at, name, choice, kernel, info in route.drops:
+        if tracked := mask is not None and tape.adopt_packed(mask, name, choice):
+            excesses.append(max(0, tracked.nbytes - nbytes))
+        tensors.append(mask if tracked else None)
+    for place, at, (name, choice, nbytes), kernel, info in route.drops:
         node, result = nodes[place], results[at]
         if result is None:
             continue
         is_as_made = result.grad_fn is node  # Otherwise it is a view.
         if (is_as_made or maker_of(result) is node) and (call := call_of(node, _tensor_in, first)):
             view = view_of(result) if is_as_made else None
-            count += tape.adopt(kernel, call[1], call[2], result, name, choice, info, view)
-    return count, *_put_handles(route, saves, tensors, tape)
+            if tracked := tape.adopt(kernel, call[1], call[2], result, name, choice, info, view):
+                excesses.append(max(0, tracked.nbytes - nbytes))
+    return excesses, *_put_handles(route, saves, tensors, tape)
 
 
 def _put_handles(
@@ -215,8 +159,7 @@ def _put_handles(
         if saved := drop(tape, tensor, storage := tensor.untyped_storage()):
             saves[place].register_hooks(saved.in_place_of, unpack)
             if place in route.freed:
-                own, base = weakref.ref(tensor), weakref.ref(base_of(tensor))
-                unwatched[place] = _Unwatched(saved, own, base)
+                unwatched[place] = saved, weakref.ref(tensor), weakref.ref(base_of(tensor))
                 is_a_mask = place >= len(route.saves)  # It is packed, and never computed again.
                 if saved.node.last is None and not is_a_mask:
                     saved.node.last = tape.checksum(storage)
@@ -226,16 +169,16 @@ def _put_handles(
     return watched, unwatched
 
 
-def _watch_after_all(unwatched: _Unwatched, storage: UntypedStorage) -> None:
+def _watch_after_all(
+    saved: Dropped, storage: UntypedStorage, own: Tensor | None, base: Tensor | None
+) -> None:
     """If only a detached alias is left, a write to that shows in the checksum alone."""
-    saved, own, base = unwatched
-    tensor = next((t for t in (own(), base()) if t is not None), None)
-    if tensor is None:
+    if (tensor := base if own is None else own) is None:
         # A write that the tape followed would be replayed, and so would pass the checksum.
         saved.node.value.tape.tracked.pop(address_of(storage), None)
         saved.node.original = Original.of(as_bytes(storage), storage, is_an_input=False)
     else:
-        saved.watch(tensor, storage, is_an_input=tensor is own())
+        saved.watch(tensor, storage, is_an_input=tensor is own)
 
 
 def _tensor_in(save: Any) -> Tensor | None:
@@ -243,7 +186,7 @@ def _tensor_in(save: Any) -> Tensor | None:
     return save.data if save is not None and save.unpack_hook is None else None
 
 
-def _unwritten(tensor: Tensor | None) -> Tensor | None:
+def unwritten(tensor: Tensor | None) -> Tensor | None:
     """Hooks end autograd's check of the version, and an overwritten result has no recipe."""
     if tensor is None or not has_storage(tensor) or tensor.is_inference() or version_of(tensor):
         return None

@@ -22,7 +22,7 @@ from ..torch_compat.modes import (
     without_dispatch_modes,
     without_function_modes,
 )
-from ..torch_compat.tensors import address_of, has_storage, version_of
+from ..torch_compat.tensors import address_of, has_storage, version_of, versioned_alias
 from .originals import Original
 from .replay import rebuild
 from .tape import Tape
@@ -41,7 +41,7 @@ class Dropped:
     def watch(self, tensor: Tensor, storage: UntypedStorage, is_an_input: bool) -> None:
         """For as long as something else holds the original, which may then still be changed."""
         self.node.original = Original.of(tensor, storage, is_an_input)
-        self.counter = tensor.detach()
+        self.counter = versioned_alias(tensor)
         # Only its version counter is kept.
         DATA.__set__(self.counter, nothing(self.view[3], tensor.device))
 

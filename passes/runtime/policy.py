@@ -1,6 +1,7 @@
 """A plan, arranged for the recorder to look up."""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ..introspect.grad_fns import names_a_mask
@@ -66,6 +67,9 @@ class Policy:
         """Blocks that are idle throughout, whose modules need not be followed."""
         self.from_graph = _from_graph(layout, dropped, self.choices)
         """By module and call, the results to drop once it has returned, by their `grad_fn`."""
+        runs = () if plan.predicted_peak_bytes is None else layout.drop_together
+        self.next_calls = dict(pair for run in runs for pair in pairwise(run))
+        """For each call that leaves its drops to the next. An edited plan may lack the room."""
         self.routes: dict[str, dict[Any, Any]] = {}
         """By module call, where those were in its earlier graphs."""
         self.unhooked, self.writers = set(layout.unhooked), set(layout.writers)
@@ -90,8 +94,15 @@ class Policy:
         return duties
 
 
-Drops = dict[str, tuple[str, Choice]]
-"""By `grad_fn`, the name of its result and what is done with that."""
+class Drop(NamedTuple):
+    name: str
+    choice: Choice
+    nbytes: int
+    """On the sample."""
+
+
+Drops = dict[str, Drop]
+"""By the `grad_fn` whose result it is."""
 
 
 def _from_graph(
@@ -112,7 +123,8 @@ def _from_graph(
         name = decision.grad_fn
         for outer, call in calls_around(split_name(decision.node)[0]):
             if choice.action.replays and name and names_a_mask(name) == choice.action.packs:
-                modules[outer].setdefault(call, {})[name] = decision.node, choice
+                drop = Drop(decision.node, choice, decision.size_bytes)
+                modules[outer].setdefault(call, {})[name] = drop
                 busy.add(outer)
             else:
                 on_tape.add(outer)

@@ -23,6 +23,7 @@ from .composites import WATCHED_OPS, CompositeWatch, untraced
 from .hooks import Hooks
 from .interceptor import Interceptor
 from .policy import Policy, ResultChoices
+from .returns import Returns
 from .tape import Tape
 
 _NOTHING: ResultChoices = {}
@@ -47,7 +48,7 @@ class Recorder(DispatchMode):
         super().__init__()
         self._policy, self.tape = policy, tape
         self.scopes = Scopes(paths, policy.layout.no_grad_apart)
-        self.hooks = Hooks(tape)
+        self.hooks, self.returns = Hooks(tape), Returns(policy, tape)
         self.before_rest: list[Callable[[], None]] = []
         """Called at the end of each forward, while the hooks still know its storages."""
         handlers = [handler for each in installed if (handler := each.call_handler(self))]
@@ -82,6 +83,8 @@ class Recorder(DispatchMode):
 
     def rest(self) -> None:
         """A forward has ended."""
+        if self.returns.awaited:
+            self.returns.drop()
         for callback in self.before_rest:
             callback()
         for packer in () if self._is_resting else self.tape.packers.values():
@@ -97,6 +100,7 @@ class Recorder(DispatchMode):
         if not self._is_resting:
             self._is_resting = True
             self._set(False, False, False)
+            self.returns.forget()
             self.scopes.rest()
             self.tape.close()
 
@@ -107,6 +111,8 @@ class Recorder(DispatchMode):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        if self.returns.awaited and not self._is_paused:
+            self.returns.drop()
         was_paused, self._is_paused = self._is_paused, True
         self._set(False, self.hooks.is_on, False)
         try:
@@ -133,13 +139,16 @@ class Recorder(DispatchMode):
             return False
         return is_here and not (self._is_paused or self.strayed or path in self.scopes.skipped)
 
-    def step_aside(self, path: str) -> list[Tensor]:
-        """For one call of a module, with no mode and no hook, until `step_back`. Returns `held`."""
+    def step_aside(self, path: str) -> None:
+        """For one call of a module, with no mode and no hook, until `step_back`."""
         self.scopes.count_call(path)
         self._is_paused, self.held = True, []
         self._set(False, False, False)
         self.module_hooks.lift()
-        return self.held
+
+    def hand_over(self) -> list[Tensor]:
+        held, self.held = self.held, None
+        return held or []
 
     def step_back(self) -> None:
         self.module_hooks.restore()
@@ -152,6 +161,8 @@ class Recorder(DispatchMode):
         scope, policy = self.scopes.current, self._policy
         duties = policy.duties[self.strayed].get(scope) or policy.duties_in(scope, self.strayed)
         records, self._here, may_hook, intercepts, is_watched, self.scopes.skipped = duties
+        if self.returns.awaited and not records:
+            self.returns.drop()
         if is_watched:
             for packer in self.tape.packers.values():
                 packer.on_scope(scope)
@@ -181,6 +192,8 @@ class Recorder(DispatchMode):
             self._composites.see(info, args, self.scopes.current)
         if info.is_view:
             return op(*args, **kwargs) if kwargs else op(*args)
+        if self.returns.awaited:  # The trace had no op here.
+            self.returns.drop()
         if info.is_decomposition and not args[0].requires_grad:
             raise untraced(self.scopes.current, "a matrix decomposition")
         choices, key = _NOTHING, ""

@@ -27,7 +27,6 @@ from ..torch_compat.fsdp import fsdp_syncs
 from ..torch_compat.modes import Unobserved
 from .coverage import CoverageWatch, covered
 from .forwards import RunningForwards, finish_open_forwards, leave_open
-from .from_graph import around_layers, around_modules
 from .hooks import kept, unpack
 from .monitor import IS_A_TRIAL, Monitor
 from .monitor.checked import CheckedSteps
@@ -38,6 +37,7 @@ from .out_of_memory import explaining_out_of_memory
 from .policy import Policy
 from .recorder import Recorder
 from .tape import Tape
+from .unrecorded import around_layers, around_modules
 from .wrappers import Wrapping
 
 Function = Callable[..., Any]

@@ -154,21 +154,21 @@ class Tape:
         choice: Choice,
         info: OpInfo,
         view: View | None = None,
-    ) -> bool:
+    ) -> Tracked | None:
         """Record a call that has already run, if it can be replayed. `result` may be a view.
 
         `op` is any function that is like the op of `info`. `view` is that of what it returns.
         """
         if not (is_plain(result) and self._is_on_device(result)):
-            return False
+            return None
         if info.name == cpu_shortcuts.BATCH_NORM:
             if not cpu_shortcuts.has_statistics(*args):
-                return False
+                return None
             op, view = cpu_shortcuts.from_statistics, None
         scope, key, _ = split_name(name)
         entry = self._record(op, info, args, kwargs, scope, {}) if choice.action.replays else None
         value = Value(self, scope, key, 0, choice.stage, view)
-        return self._track(result.untyped_storage(), result, value, choice, entry, info) is not None
+        return self._track(result.untyped_storage(), result, value, choice, entry, info)
 
     def adopt_packed(self, saved: Tensor, name: str, choice: Choice) -> Tracked | None:
         """Follow a tensor whose ops ran unrecorded, if its action can pack it as it is."""

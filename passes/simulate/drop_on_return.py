@@ -1,18 +1,15 @@
 """Which modules can run unrecorded, and drop their saves from the autograd graph on return."""
 
 import functools
-from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Set
-
-import numpy as np
 
 from cost_models.devices import DeviceKind
 
 from ..devices.cpu_shortcuts import BATCH_NORM, SAFE_SOFTMAX, replayed_as
 from ..introspect.grad_fns import RECIPES, mask_name
 from ..introspect.ops import OPS
-from ..ir.actions import KEEP, SavedTensorAction
+from ..ir.actions import SavedTensorAction
 from ..ir.graph import (
     NEVER,
     GradFn,
@@ -25,8 +22,8 @@ from ..ir.graph import (
     readers_of,
 )
 from ..ir.names import enclosing, module_of, numbered
-from ..lower.fixed import freed_without_our_saves, is_ours
 from . import Solution
+from .room import Room
 
 # What the dispatch mode costs for an op and its views, in `record_seconds`.
 _RECORDS_PER_OP = 2
@@ -34,38 +31,16 @@ _RECORDS_PER_OP = 2
 
 def modules_that_drop_on_return(solution: Solution) -> tuple[list[str], dict[Storage, str]]:
     """The outermost, and the `grad_fn` of each result that they drop."""
-    lowered, profile, peak = solution.lowered, solution.profile, solution.peak
-    trace, storages = lowered.trace, lowered.storages
+    lowered, peak, room = solution.lowered, solution.peak, Room(solution)
+    trace, actions = lowered.trace, room.actions
     ops, forward = ops_of(trace.graph), forward_ops(trace)
-    chosen = zip(storages, solution.choices, strict=True)
-    actions = {storage: choice.action for storage, choice in chosen if choice.action is not KEEP}
-    numbers = {storage: number for number, storage in enumerate(storages)}
     written = {storage for op in forward for storage in op.writes}
-    saves = sorted(
-        (save.packed, number)
-        for number, storage in enumerate(storages)
-        for save in storage.saves
-        if storage in actions and is_ours(storage, save)
-    )
 
     def has_room(op_indices: range, found: Collection[Storage]) -> bool:
         """One that offloads what it saves has none, since that must start early."""
-        own = saves[
-            bisect_left(saves, (op_indices.start,)) : bisect_left(saves, (op_indices.stop + 1,))
-        ]
-        late, scratch = np.zeros(len(op_indices) + 1, np.int64), 0
-        for number in {*(number for _, number in own), *map(numbers.__getitem__, found)}:
-            storage, node = storages[number], lowered.problem.nodes[number]
-            if storage not in found and (not actions[storage].replays or storage in written):
-                return False
-            if storage in found and (cost := node.packed_cost(actions[storage], node.final)):
-                scratch = max(scratch, cost.scratch_bytes[0])
-            if (freed := freed_without_our_saves(storage)) <= op_indices.stop:
-                late[max(0, freed - op_indices.start)] += node.nbytes
-        late[-1] += scratch
-        return bool(
-            (profile[op_indices.start : op_indices.stop + 1] + np.cumsum(late)).max() <= peak
-        )
+        others = room.saved_in(op_indices).difference(found)
+        can_wait = all(actions[storage].replays and storage not in written for storage in others)
+        return can_wait and room.high_point(op_indices, found) <= peak
 
     def drops_of(call: ModuleCall, suffix: str) -> dict[Storage, str] | None:
         """An op without a call may be FSDP's, which frees the weights when the module returns."""

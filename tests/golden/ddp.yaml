@@ -55,6 +55,7 @@ layout:
     '{0-4}': ['2:addmm']
   drop_on_return:
     '{0-4}': [.]
+  drop_together: [['1', '2']]
   graph_size: [20, 26050560, 2084864, 0]
   transient_bytes: [0, 2864140]
 end: of plan
