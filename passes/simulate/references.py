@@ -42,6 +42,8 @@ class Outcome:
     """For how long those copies take the link."""
     host_bytes: int = 0
     taped: list[int] = field(default_factory=list)
+    records: int = 0
+    """The ops that are replayed, and the masks. A mask is one, however many ops have made it."""
     watched: dict[SavedTensorAction, str] = field(default_factory=dict)
     """A module call whose start the action's packer has to see."""
 
@@ -131,6 +133,7 @@ class _Simulation:
     def _price_the_packing(self) -> None:
         problem, outcome = self.problem, self.outcome
         packed = self.packed_saves | dict(self.fetched)
+        outcome.records = len(outcome.runs) + sum(not each.host_bytes for each in packed.values())
         on_host: list[tuple[int, int]] = []
         for value, packed_cost in packed.items():
             born = problem.values[value].born

@@ -187,7 +187,7 @@ class Candidates:
                     found = [choices for choices, *_ in price(exemplar, exemplar)]
                 outcomes = {c: simulate(span.problem, c) for c in dict.fromkeys(found)}
                 priced = [
-                    (c, o.profile(), o.seconds, o.host_bytes, len(o.taped))
+                    (c, o.profile(), o.seconds, o.host_bytes, o.records)
                     for c, o in outcomes.items()
                 ]
                 known[key] = priced

@@ -115,13 +115,13 @@ class Solver:
         self, best: Solution, budget: int, nests: bool, target: int, price: Price
     ) -> Solution:
         """A plan also serves smaller batches, on which the host's time is all that it costs."""
-        records = len(best.outcome.taped)
+        records = best.outcome.records
         spare = min(_OF_THE_STEP * self._lowered.step_seconds, _OF_ITS_COST * best.seconds)
         if records < _MANY_RECORDS or self._fronts.picking.remaining <= 0:
             return best
         each = _OF_THE_STEP * self._lowered.step_seconds / (_FEWER * records)
         other, _ = self._pick(nests, target, price._replace(record=each))
-        is_lighter = len(other.outcome.taped) <= (1 - _FEWER) * records
+        is_lighter = other.outcome.records <= (1 - _FEWER) * records
         is_as_good = other.peak <= budget and other.seconds <= best.seconds + spare
         return other if is_lighter and is_as_good and other.host_bytes <= best.host_bytes else best
 

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from passes.actions.bits import PackedMask
-from planner import PlannerError
+from planner import PlannerError, analyze
 from tests.meter import allocator_levels, assert_same, mean_square
 from tests.rig import LAYERS, ROWS, WIDE, data, network, one_step, plan_for, run
 
@@ -118,3 +118,10 @@ def test_a_write_before_the_module_returns_is_still_autograds_error():
     model[0].twist = overwritten
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         one_step(model, 0)
+
+
+def test_a_mask_counts_as_one_record_though_three_ops_make_it():
+    pin = {"*": "keep", "[0-2]:empty_like": "checkpoint"}
+    analysis = analyze(network(dropout), data(), loss_fn=mean_square, optimizer="none", pin=pin)
+    assert [d.node for d in analysis.plan("100%").decisions if d.details.get("as_bits")] == MASKS
+    assert analysis.search.fastest(10**9).outcome.records == len(MASKS)
