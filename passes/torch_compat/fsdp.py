@@ -1,6 +1,6 @@
 """Read FSDP2's settings and hooks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,14 +50,13 @@ def fsdp_syncs(module: nn.Module) -> bool:
 
 
 def shards_in(model: nn.Module) -> Iterator[Any]:
-    groups = (group for m in model.modules() if is_sharded(m) for group in _fsdp_groups(m))
-    return (part.sharded_param for group in groups for part in group.fsdp_params)
+    return (part.sharded_param for part in _fsdp_params(filter(is_sharded, model.modules())))
 
 
 def shards_by_gathered(model: nn.Module) -> dict[int, nn.Parameter]:
     """By the id of each whole parameter that FSDP has put in its place at some time."""
     modules = filter(is_sharded, model.modules()) if torch.distributed.is_initialized() else ()
-    parts = (part for m in modules for group in _fsdp_groups(m) for part in group.fsdp_params)
+    parts = _fsdp_params(modules)
     return {id(getattr(part, "_unsharded_param", None)): part.sharded_param for part in parts}
 
 
@@ -65,7 +64,7 @@ def shards_by_gathered(model: nn.Module) -> dict[int, nn.Parameter]:
 def unsynced_gradients(module: nn.Module) -> list[torch.Tensor]:
     """The whole ones that a unit holds while its sync is off, which its shards do not show."""
     found = []
-    for part in (part for group in _fsdp_groups(module) for part in group.fsdp_params):
+    for part in _fsdp_params([module]):
         whole = getattr(part, "_unsharded_param", None)
         found += [getattr(whole, "grad", None), part.unsharded_accumulated_grad]
     return [gradient for gradient in found if gradient is not None]
@@ -74,6 +73,10 @@ def unsynced_gradients(module: nn.Module) -> list[torch.Tensor]:
 def local_part(tensor: Any) -> torch.Tensor:
     """This rank's shard itself, if it is sharded."""
     return tensor._local_tensor if type(tensor).__name__ == "DTensor" else tensor
+
+
+def _fsdp_params(units: Iterable[nn.Module]) -> Iterator[Any]:
+    return (part for unit in units for group in _fsdp_groups(unit) for part in group.fsdp_params)
 
 
 @needs("FSDP")
@@ -86,7 +89,7 @@ def _fsdp_groups(module: Any) -> list[Any]:
 @needs("FSDP")
 def read_unit(module: Any, is_root: bool = False) -> Unit:
     state, groups = module._get_fsdp_state(), _fsdp_groups(module)
-    parts = [part for group in groups for part in group.fsdp_params]
+    parts = list(_fsdp_params([module]))
     unusual = {
         "a mesh for each parameter": len(groups) > 1,
         "a number for reshard_after_forward": any(g._use_post_forward_mesh for g in groups),
