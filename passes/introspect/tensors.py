@@ -178,7 +178,8 @@ def is_copied(tensor: Tensor) -> bool:
         return False
     storage = tensor.untyped_storage()
     limit = _SMALL_BYTES if storage.resizable() or storage in HOST_STORAGE else _SMALL_NUMPY_BYTES
-    return storage.nbytes() <= limit
+    nbytes = storage.nbytes()
+    return nbytes <= limit if nbytes else not tensor.numel()  # A freed one may be refilled.
 
 
 def covers(tensor: Tensor) -> bool:

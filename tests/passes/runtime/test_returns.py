@@ -168,3 +168,28 @@ def test_a_forward_that_fails_meanwhile_holds_nothing():
         raise AssertionError
 
     assert allocator_levels(fail)[-1] == 0
+
+
+def test_a_frozen_operand_may_be_freed_between_two_calls_and_refilled(adopted):
+    def build(frees):
+        def between(stack, number, x):
+            if frees and number:
+                stack[number - 1].scale.untyped_storage().resize_(0)
+            return x
+
+        stack = Stack(lambda layer, h: (h.sigmoid() * layer.scale).cos(), between)
+        for layer in stack:
+            layer.scale = torch.full((ROWS, WIDE), 3.0)
+        return stack
+
+    def step(model, number):
+        loss = mean_square(model(data()))
+        for layer in model:
+            layer.scale.untyped_storage().resize_(4 * ROWS * WIDE)
+            layer.scale.data.fill_(3.0)
+        loss.backward()
+
+    plan = dropping(build(frees=False), "mul")
+    assert "2" in plan.layout.drop_together[0][:-1]
+    assert_same(run(plan.apply(build(True)), step, steps=1), run(build(True), step, steps=1))
+    assert "2:mul" in adopted
