@@ -26,6 +26,9 @@ ABOUT_AS_FAST = 0.01
 # To record this share fewer ops, it may add these shares of the step's time and of its own cost.
 _FEWER, _OF_THE_STEP, _OF_ITS_COST = 1 / 3, 0.015, 0.3
 _MANY_RECORDS = 32
+# To record over this share of the ops takes the host longer than stock checkpointing does. Then
+# any share fewer will do, if that is this many times what it adds to the plan's own cost.
+_HOST_BOUND, _BARGAIN = 1 / 3, 2
 
 
 class Price(NamedTuple):
@@ -116,13 +119,15 @@ class Solver:
     ) -> Solution:
         """A plan also serves smaller batches, on which the host's time is all that it costs."""
         records = best.outcome.records
-        spare = min(_OF_THE_STEP * self._lowered.step_seconds, _OF_ITS_COST * best.seconds)
+        spares = _OF_THE_STEP * self._lowered.step_seconds, _OF_ITS_COST * best.seconds
         if records < _MANY_RECORDS or self._fronts.picking.remaining <= 0:
             return best
-        each = _OF_THE_STEP * self._lowered.step_seconds / (_FEWER * records)
+        is_host_bound = records > _HOST_BOUND * len(self._lowered.problem.ops)
+        each = (max(spares) if is_host_bound else spares[0]) / (_FEWER * records)
         other, _ = self._pick(nests, target, price._replace(record=each))
-        is_lighter = other.outcome.records <= (1 - _FEWER) * records
-        is_as_good = other.peak <= budget and other.seconds <= best.seconds + spare
+        fewer, added = 1 - other.outcome.records / records, other.seconds - best.seconds
+        is_lighter = fewer >= _FEWER or (is_host_bound and fewer * best.seconds > _BARGAIN * added)
+        is_as_good = other.peak <= budget and added <= min(spares)
         return other if is_lighter and is_as_good and other.host_bytes <= best.host_bytes else best
 
     @cached_property
