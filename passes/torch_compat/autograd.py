@@ -21,28 +21,47 @@ from .compiler import never_a_compiled_frame
 
 AUTOGRAD = Private("torch._C._autograd")
 _FUNCTORCH = Private("torch._C._functorch")
+_LEAF = 2**64 - 1
+"""The sequence number of every `AccumulateGrad`."""
 
 
+@functools.cache
 def node_class(name: str) -> type:
     return getattr(Private("torch._C._functions"), name)
 
 
 def autograd_nodes(outputs: Iterable[Tensor], since: int = 0) -> list[Any]:
-    return graph_from([tensor.grad_fn for tensor in outputs], since)[0]
+    """All that these lead to. A node made before the number `since` ends a path."""
+    found: dict[Any, None] = {}
+    for node in (ends := [tensor.grad_fn for tensor in outputs]):
+        if node is not None and node not in found and sequence_number(node) >= since:
+            found[node] = None
+            ends += [parent for parent, _ in node.next_functions]
+    return list(found)
 
 
-def graph_from(roots: list[Any], since: int = 0) -> tuple[list[Any], list[int | None]]:
-    """These and the nodes that they lead to, and the place among those at which each edge ends.
+def ops_from(roots: list[Any], since: int) -> tuple[list[Any], list[int | None]]:
+    """The ops' nodes from the number `since` on, and the place among them at which each edge ends.
 
-    A node made before the number `since` ends a path.
+    Most transposes lead to a weight. So their edges are followed only while a number is missing.
     """
     places: dict[Any, int] = {}
-    for node in (ends := list(roots)):
-        if node is not None and node not in places and node._sequence_nr() >= since:
-            places[node] = len(places)
-            for parent, _ in node.next_functions:
-                ends.append(parent)
-    return list(places), list(map(places.get, ends))
+    edges: list[Any] = []
+    transposes: list[Any] = []
+    transpose, ends = node_class("TBackward0"), list(roots)
+    while ends:
+        for node in ends:
+            if node is not None and node not in places and since <= node._sequence_nr() < _LEAF:
+                places[node] = len(places)
+                if type(node) is transpose:
+                    transposes.append(node)
+                else:
+                    for parent, _ in node.next_functions:
+                        ends.append(parent)
+        edges += ends
+        is_whole = len(places) == next_sequence_number() - since
+        ends, transposes = [] if is_whole else [t.next_functions[0][0] for t in transposes], []
+    return list(places), list(map(places.get, edges))
 
 
 push_saved_tensor_hooks = AUTOGRAD._push_saved_tensors_default_hooks

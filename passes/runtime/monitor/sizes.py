@@ -17,7 +17,8 @@ _POINTWISE = {
     *("Silu", "Sqrt", "Sub", "Tanh"),
 }
 _WITH_ONE_RESULT = {*_POINTWISE, "Addmm", "Bmm", "Cat", "Convolution", "Mean", "Mm", "Sum"}
-_VIEWS_OF_ALL = {"Permute", "ReshapeAlias", "T", "Transpose", "UnsafeView", "Unsqueeze", "View"}
+# Not `T`, whose edge the wiring may lack.
+_VIEWS_OF_ALL = {"Permute", "ReshapeAlias", "Transpose", "UnsafeView", "Unsqueeze", "View"}
 
 
 @dataclass

@@ -24,9 +24,9 @@ from ...torch_compat.autograd import (
     autograd_nodes,
     backward_keeps_graph,
     current_backward,
-    graph_from,
     in_backward,
     next_sequence_number,
+    ops_from,
     running_node,
     sequence_number,
 )
@@ -152,7 +152,7 @@ class Step:
         with Unobserved():
             outputs = list(tensors_of_batch(output))
             roots = [tensor.grad_fn for tensor in outputs]
-            nodes, edges = graph_from(roots, self._first_node)
+            nodes, edges = ops_from(roots, self._first_node)
             sizes, are_bounds = self._checked.reader.sizes(nodes, edges)
             unfolded = most_unfolded(nodes, self._meter.device.kind.is_host, saved_shape)
             record.size = record.size.plus(sizes, unfolded)
@@ -162,7 +162,7 @@ class Step:
             for place in {place for place in edges[: len(roots)] if place is not None}:
                 nodes[place].register_prehook(graph)
             self._graphs.add(graph)
-            overlook(len(nodes), graph)  # The Python object of each lives as long as its node.
+            overlook(len(edges), graph)  # Each may have made a Python object for its end.
             if self._needs_measuring(graph):
                 if are_bounds:  # A step is remembered only by its true sizes.
                     graph.sizes = Sizes(own.kind, [*rest, *result_bytes(counted(nodes))])
@@ -183,7 +183,7 @@ class Step:
             kind = graph.sizes.kind, torch.is_grad_enabled()
             graph.sizes = graph.sizes._replace(kind=kind)
             if not graph.is_measured and self._needs_measuring(graph):
-                self._measure(graph, graph_from([running_node()], graph.first_node)[0], (), [])
+                self._measure(graph, ops_from([running_node()], graph.first_node)[0], (), [])
         else:
             self._graphs.discard(graph)
         measured = (graph.sizes, graph.held_bytes) if graph.is_measured else None

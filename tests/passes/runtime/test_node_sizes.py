@@ -7,12 +7,12 @@ import torch
 
 from passes.introspect.graph_size import counted, result_bytes
 from passes.runtime.monitor.sizes import SizeReader
-from passes.torch_compat.autograd import graph_from
+from passes.torch_compat.autograd import autograd_nodes, next_sequence_number, ops_from
 
 
 def read(reader, output):
     """What the reader says, and what each node says itself."""
-    nodes, edges = graph_from([output.grad_fn])
+    nodes, edges = ops_from([output.grad_fn], 0)
     return reader.sizes(nodes, edges)[0], result_bytes(counted(nodes))
 
 
@@ -82,3 +82,14 @@ def test_no_node_of_a_random_graph_is_larger_than_is_said(seed):
             made.append(wiring.choice(ops)(wiring.choice(made), wiring.choice(made)))
         said, true = read(reader, torch.cat(made[-3:]))
         assert all(own <= bound for own, bound in zip(true, said, strict=True))
+
+
+@pytest.mark.parametrize("discards_one", [False, True])
+@pytest.mark.parametrize("weight", [lambda w: w, torch.exp, lambda w: w.exp().t().sin()])
+def test_every_op_is_found_though_transposes_are_followed_last(weight, discards_one):
+    x, w, first = leaf(3, 4), leaf(4, 4), next_sequence_number()
+    if discards_one:
+        x.cos()
+    output = (x @ weight(w).t()).sum()
+    ops = {node for node in autograd_nodes([output]) if not hasattr(node, "variable")}
+    assert set(ops_from([output.grad_fn], first)[0]) == ops
