@@ -209,3 +209,16 @@ def test_a_plan_records_far_fewer_ops_where_that_costs_little(monkeypatch):
     monkeypatch.setattr("passes.solve.solver._MANY_RECORDS", 10**6)
     fastest = plan()
     assert records <= 2 / 3 * fastest[0] and overhead <= fastest[1] + 0.01
+
+
+@pytest.mark.slow
+def test_a_tight_plan_spends_a_little_time_on_fewer_records(monkeypatch):
+    job = models.llama(layers=6, use_cache=False)
+    search = analyze(job.model, job.batch, loss_fn=job.loss_fn, optimizer="none").search
+    budgets = [int(share * search.baseline.peak) for share in (0.22, 0.25, 0.28, 0.31)]
+    traded = [search.fastest(budget) for budget in budgets]
+    monkeypatch.setattr("passes.solve.solver._HOST_BOUND", 1)
+    pairs = list(zip(traded, map(search.fastest, budgets), strict=True))
+    assert any(own.outcome.records < other.outcome.records for own, other in pairs)
+    for own, other in pairs:
+        assert own.seconds - other.seconds <= 0.015 * own.lowered.step_seconds
