@@ -35,9 +35,9 @@ def calls_that_drop_together(
 
     A call waits only if its like has dropped before. That shows whether the step is a larger one.
     """
-    trace, room = solution.lowered.trace, Room(solution)
     if not solution.lowered.kind.is_host:
         return []
+    trace, room = solution.lowered.trace, Room(solution)
     peaks = {
         forward: solution.profile[forward.op_indices.start : forward.op_indices.stop].max(initial=0)
         for forward in trace.forwards

@@ -28,8 +28,8 @@ class Stack(nn.ModuleList):
         return x
 
 
-def dropping(model, op="silu", **options):
-    return plan_for(model, "100%", pin={"*": "keep", f"[0-9]:{op}": "checkpoint"}, **options)
+def dropping(model, op="silu"):
+    return plan_for(model, "100%", pin={"*": "keep", f"[0-9]:{op}": "checkpoint"})
 
 
 def alone(plan):
