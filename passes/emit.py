@@ -8,16 +8,17 @@ from .introspect.modules import describe_modules
 from .ir.actions import KEEP, KEPT, SavedTensorAction
 from .ir.errors import PlannerError, plan_mismatch
 from .ir.graph import NEVER, Storage, forward_ops, results_of, storages_in
-from .ir.names import module_in, op_of
+from .ir.names import module_in, module_of, op_of
 from .ir.plan import Decision, Layout, PlanData
 from .ir.registry import Registry
 from .ir.transforms import Transform
 from .lower import SearchSpace
 from .lower.problem import why_immovable
 from .simulate import Solution, evaluate
-from .simulate.drop_on_return import modules_that_drop_on_return, writing_scopes
+from .simulate.drop_on_return import UnrecordedCall, calls_that_drop_on_return, writing_scopes
 from .simulate.drop_together import calls_that_drop_together
 from .simulate.levels import transient_bytes
+from .simulate.room import Room
 from .step.distributed import describe_units
 from .step.workload import Workload
 
@@ -33,10 +34,11 @@ def describe_solution(
     if only:
         decisions, taping = only.decisions(solution, space), {"unneeded": ()}
     else:
-        drop_on_return, grad_fns = modules_that_drop_on_return(solution)
+        unrecorded = calls_that_drop_on_return(room := Room(solution))
+        grad_fns = {storage: name for call in unrecorded for storage, name in call.drops.items()}
         decisions = _name_choices(solution, registry, grad_fns)
         decisions += [d for each in registry.transforms for d in each.decisions(solution, space)]
-        taping = _for_the_tape(solution, decisions, drop_on_return)
+        taping = _for_the_tape(room, decisions, unrecorded)
     return {
         "predicted_peak_bytes": solution.peak,
         "predicted_host_bytes": solution.host_bytes + solution.lowered.trace.added_host_bytes,
@@ -106,15 +108,15 @@ def _reason(action: SavedTensorAction, is_saved: bool, runs: int, why_kept: str 
 
 
 def _for_the_tape(
-    solution: Solution, decisions: Sequence[Decision], drop_on_return: Sequence[str]
+    room: Room, decisions: Sequence[Decision], unrecorded: Sequence[UnrecordedCall]
 ) -> dict[str, Any]:
-    trace = solution.lowered.trace
+    trace = room.solution.lowered.trace
     traced = {op_of(s.name) for s in storages_in(trace.graph) if s.made_by_step and s.name}
     return {
         "unneeded": tuple(traced - {op_of(decision.node) for decision in decisions}),
         "writers": tuple(writing_scopes(forward_ops(trace))),
-        "drop_on_return": tuple(drop_on_return),
-        "drop_together": tuple(calls_that_drop_together(solution, drop_on_return)),
+        "drop_on_return": tuple({module_of(call.scope) for call in unrecorded}),
+        "drop_together": tuple(calls_that_drop_together(unrecorded, room)),
     }
 
 

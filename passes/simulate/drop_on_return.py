@@ -3,6 +3,7 @@
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Set
+from typing import NamedTuple
 
 from cost_models.devices import DeviceKind
 
@@ -22,17 +23,23 @@ from ..ir.graph import (
     readers_of,
 )
 from ..ir.names import enclosing, module_of, numbered
-from . import Solution
 from .room import Room
 
 # What the dispatch mode costs for an op and its views, in `record_seconds`.
 _RECORDS_PER_OP = 2
 
 
-def modules_that_drop_on_return(solution: Solution) -> tuple[list[str], dict[Storage, str]]:
-    """The outermost, and the `grad_fn` of each result that they drop."""
-    lowered, peak, room = solution.lowered, solution.peak, Room(solution)
-    trace, actions = lowered.trace, room.actions
+class UnrecordedCall(NamedTuple):
+    scope: str
+    op_indices: range
+    drops: dict[Storage, str]
+    """What it makes and drops, each with its `grad_fn`."""
+
+
+def calls_that_drop_on_return(room: Room) -> list[UnrecordedCall]:
+    """Those of the outermost such modules, in their order."""
+    solution, actions = room.solution, room.actions
+    lowered, trace, peak = solution.lowered, solution.lowered.trace, solution.peak
     ops, forward = ops_of(trace.graph), forward_ops(trace)
     written = {storage for op in forward for storage in op.writes}
 
@@ -77,19 +84,19 @@ def modules_that_drop_on_return(solution: Solution) -> tuple[list[str], dict[Sto
     taped = {module_of(scope) for scope in (*watched, *_overwriting_scopes(forward))}
     taped |= {outer for path in taped for outer in enclosing(path)}
     counts: Counter[str] = Counter()
-    drops: dict[str, dict[Storage, str]] = {}
+    calls: list[tuple[str, UnrecordedCall]] = []
     for call in trace.calls:
         counts[call.path] += 1
-        own = None if call.path in taped else drops_of(call, numbered("", counts[call.path], "@"))
-        drops.setdefault(call.path, {}).update(own or {})
-        if own is None:
+        suffix = numbered("", counts[call.path], "@")
+        if call.path in taped or (drops := drops_of(call, suffix)) is None:
             taped.add(call.path)
+        else:
+            calls.append((call.path, UnrecordedCall(call.path + suffix, call.op_indices, drops)))
         # The calls of its parts are counted only where they are followed.
         callers = set(_callers(trace.calls, call))
         taped.update(outer for outer in enclosing(call.path) if outer not in callers)
-    drop_on_return = {call.path for call in trace.calls if len(call.op_indices) > 1} - taped
-    outermost = [path for path in drop_on_return if drop_on_return.isdisjoint(enclosing(path))]
-    return outermost, {s: name for path in outermost for s, name in drops[path].items()}
+    paths = {path for path, call in calls if len(call.op_indices) > 1} - taped
+    return [call for path, call in calls if path in paths and paths.isdisjoint(enclosing(path))]
 
 
 def _faster_on_the_tape(

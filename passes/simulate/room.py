@@ -14,7 +14,7 @@ from . import Solution
 
 class Room:
     def __init__(self, solution: Solution) -> None:
-        self._solution, storages = solution, solution.lowered.storages
+        self.solution, storages = solution, solution.lowered.storages
         chosen = zip(storages, solution.choices, strict=True)
         self.actions = {s: choice.action for s, choice in chosen if choice.action is not KEEP}
         self._nodes = dict(zip(storages, solution.lowered.problem.nodes, strict=True))
@@ -42,7 +42,7 @@ class Room:
             for storage in found
         )
         late[-1] += max((cost.scratch_bytes[0] for cost in costs if cost), default=0)
-        levels = self._solution.profile[op_indices.start : op_indices.stop + 1]
+        levels = self.solution.profile[op_indices.start : op_indices.stop + 1]
         return int((levels + np.cumsum(late)).max())
 
     def _end_of(self, storage: Storage) -> int:
@@ -52,7 +52,7 @@ class Room:
 
     @cached_property
     def _ends(self) -> list[tuple[int, Storage]]:
-        storages = storages_in(self._solution.lowered.trace.graph)
+        storages = storages_in(self.solution.lowered.trace.graph)
         return sorted(((self._end_of(s), s) for s in storages if s.made_by_step), key=_when)
 
 
