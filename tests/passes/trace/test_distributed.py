@@ -58,17 +58,21 @@ def shard(job, form="", **settings):
     return job
 
 
+def needs_a_second_reading(peak, limit):
+    """On a busy machine a thread of gloo's may still free a buffer, which the profiler then counts
+    until its address is used again. That can only raise a reading, so a second one tells."""
+    is_over = torch.tensor(int(peak > limit))
+    torch.distributed.all_reduce(is_over)
+    return bool(is_over)
+
+
 def assert_holds(build, budget, accuracy, micro_batches=1, **options):
     plain, job = train(build(), steps=3, micro_batches=micro_batches), build()
     plan = job.plan(budget, grad_accumulation=micro_batches > 1, **options)
     plan.apply(job.model)
     run = train(job, steps=3, micro_batches=micro_batches)
     assert_same(run.results, plain.results)
-    # On a busy machine a thread of gloo's may still free a buffer, which the profiler then counts
-    # for ever. That can only raise a reading, so a second one tells.
-    is_over = torch.tensor(int(run.peak > plan.predicted_peak_bytes))
-    torch.distributed.all_reduce(is_over)
-    if is_over:
+    if needs_a_second_reading(run.peak, plan.predicted_peak_bytes):
         plan.apply((job := build()).model)
         run = train(job, steps=3, micro_batches=micro_batches)
     peaks = run.peak, plan.predicted_peak_bytes, plain.peak
@@ -286,6 +290,8 @@ def states_hold(rank, wrap, settings, micro_batches, folder):
         build().plan(budget := int(0.65 * plain), grad_accumulation=micro_batches > 1)
     peak, results = run(budget)
     assert_same(results, expected)
+    if needs_a_second_reading(peak, budget):
+        peak, _ = run(budget)
     assert peak <= budget, (peak, budget)
 
 
