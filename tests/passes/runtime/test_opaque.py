@@ -41,7 +41,10 @@ def through_cpp(tmp_path_factory):
     return lambda tensor: clamp(ctypes.py_object(tensor))
 
 
-@pytest.fixture(params=["numpy", "pointer", "cpp"])
+# Each worker would compile the C++ again.
+@pytest.fixture(
+    params=["numpy", "pointer", pytest.param("cpp", marks=pytest.mark.xdist_group("C"))]
+)
 def kernel(request):
     simple = {"numpy": through_numpy, "pointer": through_a_pointer}
     return simple.get(request.param) or request.getfixturevalue("through_cpp")
