@@ -65,6 +65,8 @@ class Storage:
     no_recompute: str | None = None
     max_bytes: int | None = None
     """Set where the size depends on the data: its bound, or `NEVER` if there is none."""
+    sized_in: str | None = None
+    """There, the scope of the op that settled its size."""
     rebound: int | None = None
     """The op index at which a tensor that viewed it was given other `data`."""
     is_exposed: bool = False

@@ -189,7 +189,8 @@ def why_immovable(storage: Storage, trace: Trace) -> str | None:
         return "the forward itself differentiates through it"
     if not storage.name:
         return "a checkpointed module makes it, or it is part of a sparse or subclassed tensor"
-    return storage.must_keep or (None if storage.nbytes else "it takes no device memory")
+    is_empty = not (storage.nbytes or storage.max_bytes)  # An idle expert may get busy.
+    return storage.must_keep or ("it takes no device memory" if is_empty else None)
 
 
 def host_share(costs: Sequence[Cost], hardware: Hardware) -> float:

@@ -21,7 +21,7 @@ def least_seconds(problem: Problem, op_index: int, excess: int) -> float:
             if node.can_replay:
                 op = problem.ops[value.op]
                 seconds.append(op.seconds / len(op.results))
-            offers.append((min(seconds) / node.nbytes, node.nbytes))
+            offers.append((min(seconds) / max(1, node.nbytes), node.nbytes))
     total = 0.0
     for price, nbytes in sorted(offers):
         total += price * max(0, min(nbytes, excess))
@@ -52,7 +52,7 @@ def _seconds_per_byte(problem: Problem) -> dict[int, float]:
         node = problem.nodes[value.node]
         if node.can_replay:
             seconds = problem.ops[value.op].seconds + 2 * problem.record_seconds
-            prices[value.node] = prices.get(value.node, 0) + seconds / node.nbytes
+            prices[value.node] = prices.get(value.node, 0) + seconds / max(1, node.nbytes)
     return prices
 
 

@@ -10,6 +10,7 @@ from ..lower.problem import Lowered
 from ..simulate import Solution, evaluate
 from . import Work
 from .candidates import Candidates, ParetoCache, undominated
+from .experts import evened_out
 from .greedy import least_seconds
 from .selection import Candidate, least_budget, least_host_bytes, least_peak, select
 
@@ -209,9 +210,9 @@ class Solver:
                 if choice != KEPT:
                     choices[node] = choice
         moved = lasting[0].moved
-        solution = evaluate(self._lowered, tuple(choices), moved)
+        solution = evaluate(self._lowered, evened_out(self._lowered, choices), moved)
         if idle := self._is_pinned and _packed_in_vain(solution):
-            choices = [KEPT if node in idle else choice for node, choice in enumerate(choices)]
+            choices = [KEPT if node in idle else own for node, own in enumerate(solution.choices)]
             solution = evaluate(self._lowered, tuple(choices), moved)
         seconds = sum(candidate.seconds for candidate in picked)
         if self._fronts.work.remaining <= 0 and not moved:

@@ -17,11 +17,12 @@ def bound_data_sizes(trace: Trace) -> None:
         if op.call is None:
             continue
         lengths = {n: most for read in op.reads for n, most in bounds.get(read, {}).items()}
-        lengths |= _new_lengths(op.call)
+        lengths |= (new := _new_lengths(op.call))
+        sized_in = [op.scope] if new else [read.sized_in for read in op.reads if read in bounds]
         for storage, spec in zip(op.makes, op.call.outputs, strict=False):
             varying = {n: lengths[n] for n in spec.shape if n in lengths}
             if varying:
-                bounds[storage] = varying
+                bounds[storage], storage.sized_in = varying, sized_in[0]
                 largest = math.prod(varying.get(n, n) for n in spec.shape) * spec.dtype.itemsize
                 storage.max_bytes = int(largest) if largest < NEVER else NEVER
     if bounds:

@@ -4,12 +4,13 @@ import pytest
 import torch
 from torch import nn
 
-from tests.meter import allocator_peak, assert_same
+from tests.meter import Job, allocator_peak, assert_same, train
 from tests.rig import (
     ROWS,
     WIDE,
     Layer,
     assert_exact,
+    data,
     network,
     one_step,
     plan_for,
@@ -76,6 +77,34 @@ def test_the_plan_bounds_sizes_that_depend_on_the_data():
     assert routed.size_bytes < routed.max_size_bytes == ROWS * WIDE * 4
     assert decisions["0:tanh"].max_size_bytes is None
     assert any("depend on the data" in note for note in plan.notes)
+
+
+SHARES = {"skewed": (torch.arange(ROWS) % 16 - 12).clamp(0), "idle": torch.arange(ROWS) % 2}
+
+
+@pytest.mark.parametrize("shares", SHARES)
+@pytest.mark.parametrize("kind", ["modules", "functions", "offloaded"])
+def test_the_budget_holds_when_other_experts_get_busy(shares, kind, tmp_path):
+    def twist(layer, h):
+        mixed, route = torch.zeros_like(h), (SHARES[shares] + next(layer.shifts)) % 4
+        for number, expert in enumerate(layer.experts):
+            rows = (route == number).nonzero()[:, 0]
+            own = h[rows].cos().sigmoid().sin() if kind == "functions" else expert(h[rows])
+            mixed = mixed.index_add(0, rows, own)
+        return mixed
+
+    def setup(layer):
+        # Dropout runs no op on an empty input, so an idle expert would take an untraced branch.
+        parts = nn.GELU, nn.Tanh if shares == "idle" else nn.Dropout, nn.Sigmoid, nn.SiLU
+        layer.experts = nn.ModuleList(nn.Sequential(*(p() for p in parts)) for _ in range(4))
+        layer.shifts = iter([0, 2, 2])
+
+    job, plain = (Job(network(twist, setup), data()) for _ in range(2))
+    options = {"recompute": False, "offload_dir": tmp_path} if kind == "offloaded" else {}
+    (plan := job.plan("70%", **options)).apply(job.model)
+    moved = train(job, steps=3)
+    assert_same(moved.results, train(plain, steps=3).results)
+    assert moved.peak <= plan.budget_bytes
 
 
 def test_an_untraced_branch_that_overwrites_the_input_of_a_replay():
