@@ -65,8 +65,8 @@ class Storage:
     no_recompute: str | None = None
     max_bytes: int | None = None
     """Set where the size depends on the data: its bound, or `NEVER` if there is none."""
-    sized_in: str | None = None
-    """There, the scope of the op that settled its size."""
+    routing_depth: int = 0
+    """There, how many ops with such a size lead to it in a row. A layer's experts are as deep."""
     rebound: int | None = None
     """The op index at which a tensor that viewed it was given other `data`."""
     is_exposed: bool = False

@@ -4,25 +4,45 @@ The next step may send the rows elsewhere. So to drop only those of the busy exp
 """
 
 import re
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cache
 
-from ..ir.actions import KEEP, Choice, Choices
+from ..ir.actions import KEEP, KEPT, Choice
+from ..ir.problem import Moved
 from ..lower.problem import Lowered
+from ..simulate import Solution, evaluate
 
 
-def evened_out(lowered: Lowered, choices: Sequence[Choice]) -> Choices:
-    """What one expert drops, the others drop too."""
-    peers: defaultdict[tuple[object, ...], list[int]] = defaultdict(list)
-    for node, storage in enumerate(lowered.storages):
-        if storage.sized_in is not None:
-            kind = re.sub(r"[#@]?[0-9]+", "", storage.name)
-            peers[storage.sized_in, kind, storage.node.meta["op"].line].append(node)
-    nodes, evened = lowered.problem.nodes, list(choices)
-    for group in peers.values():
-        if dropped := [node for node in group if choices[node].action is not KEEP]:
-            choice = choices[max(dropped, key=lambda node: nodes[node].nbytes)]
-            for node in set(group).difference(dropped):
+def evened_out(lowered: Lowered, choices: Sequence[Choice], moved: Moved, target: int) -> Solution:
+    """Where a layer's experts differ, all drop. In the last layers all keep, if there is room."""
+    nodes = lowered.problem.nodes
+    uneven = [
+        (group, choices[max(dropped, key=lambda node: nodes[node].nbytes)])
+        for group in _peers(lowered)
+        for dropped in [[node for node in group if choices[node].action is not KEEP]]
+        if 0 < len(dropped) < len(group)
+    ]
+
+    @cache
+    def dropping(count: int) -> Solution:
+        evened = list(choices)
+        for number, (group, dropped) in enumerate(uneven):
+            choice = dropped if number < count else KEPT
+            for node in group:
                 if choice.action in nodes[node].allowed:
                     evened[node] = choice
-    return tuple(evened)
+        return evaluate(lowered, tuple(evened), moved)
+
+    return dropping(bisect_left(range(len(uneven)), True, key=lambda n: dropping(n).peak <= target))
+
+
+def _peers(lowered: Lowered) -> Iterable[list[int]]:
+    """In the order of the forward."""
+    peers: defaultdict[tuple[int, str, str], list[int]] = defaultdict(list)
+    for node, storage in enumerate(lowered.storages):
+        if storage.routing_depth:
+            kind = re.sub(r"[#@]?[0-9]+", "", storage.name)
+            peers[storage.routing_depth, kind, storage.node.meta["op"].line].append(node)
+    return peers.values()

@@ -64,7 +64,7 @@ def _with_more_kept(solution: Solution, budget: int) -> Choices:
         number: _seconds_of(solution, number) / node.nbytes
         for number, node in enumerate(problem.nodes)
         if node.releases and choices[number].action is not KEEP and KEEP in node.allowed
-        if solution.lowered.storages[number].sized_in is None  # An idle expert may get busy.
+        if not solution.lowered.storages[number].routing_depth  # An idle expert may get busy.
     }
     for number in sorted(prices, key=lambda number: (prices[number], number), reverse=True):
         node = problem.nodes[number]

@@ -210,7 +210,7 @@ class Solver:
                 if choice != KEPT:
                     choices[node] = choice
         moved = lasting[0].moved
-        solution = evaluate(self._lowered, evened_out(self._lowered, choices), moved)
+        solution = evened_out(self._lowered, choices, moved, target)
         if idle := self._is_pinned and _packed_in_vain(solution):
             choices = [KEPT if node in idle else own for node, own in enumerate(solution.choices)]
             solution = evaluate(self._lowered, tuple(choices), moved)

@@ -13,16 +13,19 @@ from ..ir.graph import NEVER, Storage, Trace, forward_ops
 def bound_data_sizes(trace: Trace) -> None:
     """Follow each such dimension through the forward, by its length in the sample."""
     bounds: dict[Storage, dict[int, float]] = {}  # Sampled length -> largest length.
+    depths: dict[Storage, int] = {}
     for op in forward_ops(trace):
+        new = _new_lengths(op.call) if op.call else {}
+        depth = bool(new) + max((depths.get(read, 0) for read in op.reads), default=0)
+        depths.update(dict.fromkeys((*op.makes, *op.writes), depth))
         if op.call is None:
             continue
         lengths = {n: most for read in op.reads for n, most in bounds.get(read, {}).items()}
-        lengths |= (new := _new_lengths(op.call))
-        sized_in = [op.scope] if new else [read.sized_in for read in op.reads if read in bounds]
+        lengths |= new
         for storage, spec in zip(op.makes, op.call.outputs, strict=False):
             varying = {n: lengths[n] for n in spec.shape if n in lengths}
             if varying:
-                bounds[storage], storage.sized_in = varying, sized_in[0]
+                bounds[storage], storage.routing_depth = varying, depth
                 largest = math.prod(varying.get(n, n) for n in spec.shape) * spec.dtype.itemsize
                 storage.max_bytes = int(largest) if largest < NEVER else NEVER
     if bounds:
