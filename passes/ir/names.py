@@ -15,6 +15,11 @@ def numbered(name: str, count: int, mark: str) -> str:
     return name if count == 1 else f"{name}{mark}{count}"
 
 
+def unnumbered(name: str) -> str:
+    """The same for every repeated module, call and op."""
+    return re.sub(r"[#@]?[0-9]+", "", name)
+
+
 NO_GRAD = "_no_grad"
 
 

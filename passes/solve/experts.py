@@ -3,13 +3,13 @@
 The next step may send the rows elsewhere. So to drop only those of the busy experts saves nothing.
 """
 
-import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
 
 from ..ir.actions import KEEP, KEPT, Choice
+from ..ir.names import unnumbered
 from ..ir.problem import Moved
 from ..lower.problem import Lowered
 from ..simulate import Solution, evaluate
@@ -43,6 +43,6 @@ def _peers(lowered: Lowered) -> Iterable[list[int]]:
     peers: defaultdict[tuple[int, str, str], list[int]] = defaultdict(list)
     for node, storage in enumerate(lowered.storages):
         if storage.routing_depth:
-            kind = re.sub(r"[#@]?[0-9]+", "", storage.name)
-            peers[storage.routing_depth, kind, storage.node.meta["op"].line].append(node)
+            line = storage.node.meta["op"].line
+            peers[storage.routing_depth, unnumbered(storage.name), line].append(node)
     return peers.values()

@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ..introspect.ops import changes_under_a_mode
-from ..introspect.tensors import DATA
+from ..introspect.tensors import DATA, tensors_in
 from ..ir.transforms import CallHandler, call_through
 from ..torch_compat.modes import has_dispatch_mode
 from .layer_drop import CoinFlips
@@ -40,6 +40,9 @@ class CallWatcher(TorchFunctionMode):
             observer.on_conversion(args[1])
         elif name == "tolist":
             observer.on_read(args[0], name)
+        elif name == "tensor_split":  # It reads a tensor of indices without an op.
+            for indices in tensors_in((*args, *kwargs.values()))[1:]:
+                observer.on_read(indices, name)
         elif observer.builder.phase == "forward" and changes_under_a_mode(func, args, kwargs):
             with observer.unrecorded(f"recording {name} would change its bits"):
                 return func(*args, **kwargs)

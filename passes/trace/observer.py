@@ -20,7 +20,7 @@ from ..introspect.tensors import all_storages, described, is_bare, is_plain, sto
 from ..introspect.user_code import users_line
 from ..ir import Progress, no_progress
 from ..ir.errors import PlannerError
-from ..ir.graph import Kind, Op, Storage
+from ..ir.graph import NEVER, Kind, Op, Storage
 from ..ir.names import is_passive, module_of, node_name
 from ..probe import run_and_measure
 from ..sandbox.journal import unwatched
@@ -60,6 +60,8 @@ class Observer(DispatchMode):
         self.sums: list[tuple[int, Storage]] = []
         """Op index and first operand of each such sum that could have been made in place."""
         self.value_readers: dict[str, None] = {}
+        self.integers_read_at = NEVER
+        """The first op index after Python has read some from a tensor."""
         self.intercepted: set[str] = set()
         self.wrapped: set[str] = set()
         self._stream = executor.device.stream()
@@ -167,6 +169,8 @@ class Observer(DispatchMode):
             self.legality.judge(record, info, args, (given, results, written), self._unrecorded)
             if info.reads_values and (info.name != "index" or _indexes_by_mask(record)):
                 self.value_readers[record.scope] = None
+            if info.name == "_local_scalar_dense":
+                self._note_integers(args[0])
         elif self.between_nodes and info.name == "add" and _can_take_a_sum(args, results[0]):
             self.sums.append((record.op_index, reads[0]))
         return result
@@ -220,6 +224,11 @@ class Observer(DispatchMode):
             raise NeedsRealData(f"the step calls {how}() on a computed tensor")
         self.value_readers[self.scopes.current] = None
         self._has_diverged |= self._may_vary
+        self._note_integers(tensor)
+
+    def _note_integers(self, read: Tensor) -> None:
+        if not (read.is_floating_point() or read.is_complex() or read.dtype is torch.bool):
+            self.integers_read_at = min(self.integers_read_at, self.builder.op_index)
 
     def on_conversion(self, converted: Tensor) -> None:
         """`Module.to` would put a new parameter in the place of a fake one."""
@@ -230,6 +239,7 @@ class Observer(DispatchMode):
         if not self._are_real([tensor]):
             raise NeedsRealData(f"the step calls {how}(), and may write through it")
         self._has_diverged |= self._may_vary
+        self._note_integers(tensor)
         self._back_up([tensor])
         for record in self.builder.records_of([tensor]):
             record.is_exposed = True

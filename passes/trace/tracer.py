@@ -323,7 +323,7 @@ class Tracer:
                 if p.grad is not None and p.grad.is_sparse
             },
         )
-        bound_data_sizes(trace)
+        bound_data_sizes(trace, observer.integers_read_at)
         return trace
 
     @contextmanager

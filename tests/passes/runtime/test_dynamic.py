@@ -1,5 +1,6 @@
 """Control flow and sizes that depend on the data."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -105,6 +106,50 @@ def test_the_budget_holds_when_other_experts_get_busy(shares, kind, tmp_path):
     moved = train(job, steps=3)
     assert_same(moved.results, train(plain, steps=3).results)
     assert moved.peak <= plan.budget_bytes
+
+
+def sliced(h, counts):
+    ends = counts.cumsum(0)
+    return (h[end - count : end] for end, count in zip(ends, counts, strict=True))
+
+
+def listed(h, counts):
+    route = np.repeat(range(4), counts.numpy())
+    return (h[torch.from_numpy(np.flatnonzero(route == number))] for number in range(4))
+
+
+CUTS = {
+    "split": lambda h, counts: h.split(counts.tolist()),
+    "tensor_split": lambda h, counts: h.tensor_split(counts.cumsum(0)[:-1]),
+    "sliced": sliced,
+    "listed": listed,
+}
+
+
+@pytest.mark.parametrize("cut", CUTS)
+def test_the_budget_holds_when_python_cuts_the_rows_otherwise(cut):
+    def twist(layer, h):
+        counts = torch.tensor([ROWS - 48, 32, 16, 0]).roll(next(layer.shifts))
+        return torch.cat([piece.cos().sigmoid().sin().exp() for piece in CUTS[cut](h, counts)])
+
+    def setup(layer):
+        layer.shifts = iter([0, 2, 3])
+
+    job, plain = (Job(network(twist, setup), data()) for _ in range(2))
+    (plan := job.plan("55%")).apply(job.model)
+    moved = train(job, steps=3)
+    assert_same(moved.results, train(plain, steps=3).results)
+    assert moved.peak <= plan.budget_bytes
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [lambda h: h.split([ROWS - 48, 32, 16]), lambda h: h.split(torch.tensor(ROWS // 3 - 1).item())],
+    ids=["nothing is read", "chunks"],
+)
+def test_fixed_pieces_do_not_depend_on_the_data(cut):
+    plan = plan_for(network(lambda layer, h: torch.cat([p.cos().sin() for p in cut(h)])), "100%")
+    assert {decision.max_size_bytes for decision in plan.decisions} == {None}
 
 
 def test_an_untraced_branch_that_overwrites_the_input_of_a_replay():
