@@ -160,6 +160,10 @@ class SavedTensorAction(Technique, Packer):
         """Whether it can pack such a mask from its values alone, once its module has returned."""
         return False
 
+    def seconds_saved_on_the_tape(self, op: Op, kind: DeviceKind, record_seconds: float) -> float:
+        """If its `write` runs this op faster than torch does."""
+        return 0.0
+
     def simulate(self, lowered: Lowered, choices: Choices, outcome: Outcome) -> None:
         """Add what the prices of single nodes leave out."""
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Set
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from cost_models.devices import DeviceKind
@@ -78,7 +78,7 @@ def calls_that_drop_on_return(room: Room) -> list[UnrecordedCall]:
         *trace.unhooked,
         *trace.wrapped,
         *solution.outcome.watched.values(),
-        *_faster_on_the_tape(forward, actions.keys(), lowered.problem.record_seconds),
+        *_faster_on_the_tape(forward, room),
         "",
     )
     taped = {module_of(scope) for scope in (*watched, *_overwriting_scopes(forward))}
@@ -99,15 +99,17 @@ def calls_that_drop_on_return(room: Room) -> list[UnrecordedCall]:
     return [call for path, call in calls if path in paths and paths.isdisjoint(enclosing(path))]
 
 
-def _faster_on_the_tape(
-    forward: list[Op], dropped: Set[Storage], record_seconds: float
-) -> set[str]:
+def _faster_on_the_tape(forward: list[Op], room: Room) -> set[str]:
     """Scopes that drop something, and where the recorder's shortcuts save more than it costs."""
+    lowered, dropped = room.solution.lowered, room.actions.keys()
+    record_seconds = lowered.problem.record_seconds
     gains: defaultdict[str, float] = defaultdict(float)
     for op in forward:
         gains[op.scope] -= _RECORDS_PER_OP * record_seconds
         if op.call and op.call.name == SAFE_SOFTMAX:
             gains[op.scope] += op.node.meta["cost"].seconds - op.node.meta["cost"].replay_seconds
+        for action in (room.actions[storage] for storage in dropped & op.writes):
+            gains[op.scope] += action.seconds_saved_on_the_tape(op, lowered.kind, record_seconds)
     return {op.scope for op in forward if gains[op.scope] > 0 and not dropped.isdisjoint(op.makes)}
 
 

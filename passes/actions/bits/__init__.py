@@ -14,10 +14,12 @@ from cost_models.op_facts import ALLOCATIONS, MASK_DRAWS, SCALINGS
 
 from ...introspect.tensors import covers
 from ...ir.actions import Choices, Packed, SavedStorage, SavedTensorAction
+from ...ir.graph import Op
 from ...ir.problem import PackedCost
 from ...lower.problem import Lowered
 from ...simulate.references import Lifetime, Outcome
 from ...torch_compat.modes import Unobserved
+from . import draws
 from .masks import PackedMask
 
 # The bits of each byte, made once for all masks, and their copy in a mask's dtype.
@@ -35,16 +37,23 @@ class Bits(SavedTensorAction):
             return None
         value, _, mask = masks[0]
         flags = hardware.kind.allocated_bytes(mask.numel + -mask.numel % 8)
+        gain = sum(
+            self.seconds_saved_on_the_tape(op, hardware.kind, saved.record_seconds)
+            for _, op in saved.writes
+        )
         return PackedCost(
             self,
             value,
             device_bytes=hardware.kind.allocated_bytes(-(-mask.numel // 8)),
             seconds=(
-                _seconds("pack_mask", mask, 4, hardware),
+                max(0.0, _seconds("pack_mask", mask, 4, hardware) - gain),
                 _seconds("unpack_mask", mask, 1, hardware),
             ),
             scratch_bytes=(flags, flags + _LOOKUP_TABLE_BYTES),
         )
+
+    def seconds_saved_on_the_tape(self, op: Op, kind: DeviceKind, record_seconds: float) -> float:
+        return draws.seconds_saved(op, record_seconds) if kind.is_host else 0.0
 
     def simulate(self, lowered: Lowered, choices: Choices, outcome: Outcome) -> None:
         outcome.lifetimes.append(Lifetime(_BIT_TABLE_BYTES, 0, lowered.problem.op_count))
@@ -69,6 +78,8 @@ class Bits(SavedTensorAction):
     ) -> PackedMask | None:
         """Neither drawing a mask nor scaling it needs a replay."""
         if name in MASK_DRAWS and covers(args[0]):
+            if args[0].is_cpu and draws.can_draw(TensorSpec.of(args[0]), args[1:], kwargs):
+                return draws.draw(*args)
             op(*args, **kwargs)
             return PackedMask.of(args[0])
         is_scaled = _is_scaling(name, args, kwargs) and covers(args[0])

@@ -64,10 +64,10 @@ class PackedMask:
         if not bits.is_cpu:
             table = _scaled(_bits_of_each_byte(bits.device), self.dtype, self.scalings)
             return table.index_select(0, bits.long()).view(-1)
-        rows = _array(bits.untyped_storage())
+        rows = array_of(bits.untyped_storage())
         source = _host_table(self.dtype, self.scalings, self.word)
         mask = bits.new_empty(8 * len(rows), dtype=self.dtype)
-        target = _array(mask.untyped_storage()).reshape(len(rows), -1)
+        target = array_of(mask.untyped_storage()).reshape(len(rows), -1)
         for start in range(0, len(rows), _PART):
             source.take(rows[start : start + _PART], 0, target[start : start + _PART], "clip")
         return mask
@@ -78,17 +78,17 @@ def _is_for_numpy(mask: Tensor) -> bool:
 
 
 def _words_of(mask: Tensor) -> Any:
-    return _array(mask.untyped_storage(), _WORDS[mask.element_size()])
+    return array_of(mask.untyped_storage(), _WORDS[mask.element_size()])
 
 
-def _array(storage: UntypedStorage, dtype: Any = np.uint8) -> Any:
+def array_of(storage: UntypedStorage, dtype: Any = np.uint8) -> Any:
     return np.frombuffer(memory_of(storage), dtype)
 
 
 def _packed_by_numpy(mask: Tensor, words: Any, word: int | None) -> tuple[Tensor, int]:
     """Also counts the elements that are neither zero nor `word`, if that is given."""
     bits, others = mask.new_empty(-(-len(words) // 8), dtype=torch.uint8), 0
-    target = _array(bits.untyped_storage())
+    target = array_of(bits.untyped_storage())
     for start in range(0, len(words), _PART):
         flags = (part := words[start : start + _PART]) != 0
         target[start // 8 : (start + _PART) // 8] = np.packbits(flags, bitorder="little")
