@@ -90,10 +90,11 @@ def _packed_by_numpy(mask: Tensor, words: Any, word: int | None) -> tuple[Tensor
     bits, others = mask.new_empty(-(-len(words) // 8), dtype=torch.uint8), 0
     target = array_of(bits.untyped_storage())
     for start in range(0, len(words), _PART):
-        flags = (part := words[start : start + _PART]) != 0
+        part = words[start : start + _PART]
+        flags = part != 0 if word is None else part == word
         target[start // 8 : (start + _PART) // 8] = np.packbits(flags, bitorder="little")
         if word is not None:
-            others += int(np.count_nonzero(flags) - np.count_nonzero(part == word))
+            others += int(np.count_nonzero(part) - np.count_nonzero(flags))
     return bits, others
 
 
