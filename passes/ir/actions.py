@@ -160,7 +160,7 @@ class SavedTensorAction(Technique, Packer):
         """Whether it can pack such a mask from its values alone, once its module has returned."""
         return False
 
-    def seconds_saved_on_the_tape(self, op: Op, kind: DeviceKind, record_seconds: float) -> float:
+    def seconds_saved_on_the_tape(self, op: Op, kind: DeviceKind) -> float:
         """If its `write` runs this op faster than torch does."""
         return 0.0
 

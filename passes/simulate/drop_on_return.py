@@ -27,6 +27,8 @@ from .room import Room
 
 # What the dispatch mode costs for an op and its views, in `record_seconds`.
 _RECORDS_PER_OP = 2
+# What it costs to follow the modules around a recorded one, where they could run unrecorded.
+_RECORDS_TO_FOLLOW = 16
 
 
 class UnrecordedCall(NamedTuple):
@@ -73,12 +75,14 @@ def calls_that_drop_on_return(room: Room) -> list[UnrecordedCall]:
                 found[storage] = name
         return found if call.grad_fns is not None and has_room(call.op_indices, found) else None
 
+    gains = _gains_on_the_tape(forward, room)
+    to_follow = _RECORDS_TO_FOLLOW * lowered.problem.record_seconds
     watched = (
         *trace.intercepted,
         *trace.unhooked,
         *trace.wrapped,
         *solution.outcome.watched.values(),
-        *_faster_on_the_tape(forward, room),
+        *(scope for scope, gain in gains.items() if gain > to_follow),
         "",
     )
     taped = {module_of(scope) for scope in (*watched, *_overwriting_scopes(forward))}
@@ -96,11 +100,12 @@ def calls_that_drop_on_return(room: Room) -> list[UnrecordedCall]:
         callers = set(_callers(trace.calls, call))
         taped.update(outer for outer in enclosing(call.path) if outer not in callers)
     paths = {path for path, call in calls if len(call.op_indices) > 1} - taped
+    paths -= {path for path in map(module_of, gains) if paths.isdisjoint(enclosing(path))}
     return [call for path, call in calls if path in paths and paths.isdisjoint(enclosing(path))]
 
 
-def _faster_on_the_tape(forward: list[Op], room: Room) -> set[str]:
-    """Scopes that drop something, and where the recorder's shortcuts save more than it costs."""
+def _gains_on_the_tape(forward: list[Op], room: Room) -> dict[str, float]:
+    """In seconds, for scopes that drop something and whose shortcuts save more than it costs."""
     lowered, dropped = room.solution.lowered, room.actions.keys()
     record_seconds = lowered.problem.record_seconds
     gains: defaultdict[str, float] = defaultdict(float)
@@ -109,8 +114,9 @@ def _faster_on_the_tape(forward: list[Op], room: Room) -> set[str]:
         if op.call and op.call.name == SAFE_SOFTMAX:
             gains[op.scope] += op.node.meta["cost"].seconds - op.node.meta["cost"].replay_seconds
         for action in (room.actions[storage] for storage in dropped & op.writes):
-            gains[op.scope] += action.seconds_saved_on_the_tape(op, lowered.kind, record_seconds)
-    return {op.scope for op in forward if gains[op.scope] > 0 and not dropped.isdisjoint(op.makes)}
+            gains[op.scope] += action.seconds_saved_on_the_tape(op, lowered.kind)
+    dropping = {op.scope for op in forward if not dropped.isdisjoint(op.makes)}
+    return {scope: gains[scope] for scope in dropping if gains[scope] > 0}
 
 
 def _has_its_operands(op: Op, found: Collection[Storage], kind: DeviceKind) -> bool:

@@ -24,6 +24,8 @@ from .masks import PackedMask
 
 # The bits of each byte, made once for all masks, and their copy in a mask's dtype.
 _BIT_TABLE_BYTES, _LOOKUP_TABLE_BYTES = 2048, 16 << 10
+# A mask is drawn faster only on the tape, where each of dropout's four ops takes two.
+_RECORDS_OF_DROPOUT = 8
 
 
 class Bits(SavedTensorAction):
@@ -37,10 +39,8 @@ class Bits(SavedTensorAction):
             return None
         value, _, mask = masks[0]
         flags = hardware.kind.allocated_bytes(mask.numel + -mask.numel % 8)
-        gain = sum(
-            self.seconds_saved_on_the_tape(op, hardware.kind, saved.record_seconds)
-            for _, op in saved.writes
-        )
+        gain = sum(self.seconds_saved_on_the_tape(op, hardware.kind) for _, op in saved.writes)
+        gain = max(0.0, gain - _RECORDS_OF_DROPOUT * saved.record_seconds)
         return PackedCost(
             self,
             value,
@@ -52,8 +52,8 @@ class Bits(SavedTensorAction):
             scratch_bytes=(flags, flags + _LOOKUP_TABLE_BYTES),
         )
 
-    def seconds_saved_on_the_tape(self, op: Op, kind: DeviceKind, record_seconds: float) -> float:
-        return draws.seconds_saved(op, record_seconds) if kind.is_host else 0.0
+    def seconds_saved_on_the_tape(self, op: Op, kind: DeviceKind) -> float:
+        return draws.seconds_saved(op) if kind.is_host else 0.0
 
     def simulate(self, lowered: Lowered, choices: Choices, outcome: Outcome) -> None:
         outcome.lifetimes.append(Lifetime(_BIT_TABLE_BYTES, 0, lowered.problem.op_count))

@@ -25,8 +25,6 @@ _DTYPES = frozenset({torch.float32, torch.float64, torch.bfloat16, torch.float16
 # In elements. The words of one part stay in the cache, and a smaller mask would gain nothing.
 _PART, _LEAST = 1 << 16, 1 << 14
 _SAVED_SHARE = 0.3
-# Recording a module means following all those around it, at about this many records.
-_RECORDS_TO_FOLLOW = 24
 
 
 def can_draw(mask: TensorSpec, arguments: tuple[Any, ...], kwargs: object) -> bool:
@@ -37,12 +35,12 @@ def can_draw(mask: TensorSpec, arguments: tuple[Any, ...], kwargs: object) -> bo
     return is_suitable and 0 <= probability <= 1 and _draws_as_torch_does(mask.dtype)
 
 
-def seconds_saved(op: Op, record_seconds: float) -> float:
-    """If `draw` takes this op's place on the CPU. It is zero unless that is worth recording for."""
-    call, seconds = op.call, _SAVED_SHARE * op.node.meta["cost"].seconds
-    if not (call and call.name in MASK_DRAWS and seconds > _RECORDS_TO_FOLLOW * record_seconds):
-        return 0.0
-    return seconds if can_draw(call.args[0], call.args[1:], call.kwargs) else 0.0
+def seconds_saved(op: Op) -> float:
+    """If `draw` can take this op's place on the CPU."""
+    call = op.call
+    if call and call.name in MASK_DRAWS and can_draw(call.args[0], call.args[1:], call.kwargs):
+        return _SAVED_SHARE * op.node.meta["cost"].seconds
+    return 0.0
 
 
 def draw(mask: Tensor, probability: float, generator: torch.Generator | None = None) -> PackedMask:

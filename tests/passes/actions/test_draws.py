@@ -10,7 +10,7 @@ from cost_models.call import TensorSpec
 from passes.actions.bits import draws
 from planner import optimize
 from tests.meter import allocator_peak, assert_same, mean_square
-from tests.rig import LAYERS, ROWS, data, network, one_step, plan_for, run
+from tests.rig import LAYERS, NARROW, ROWS, WIDE, data, network, one_step, plan_for, run
 
 FLOATS = torch.float32, torch.float64, torch.bfloat16, torch.float16
 PIN = {"*": "keep", "[0-2]:empty_like": "checkpoint"}
@@ -120,6 +120,25 @@ def test_only_a_large_mask_is_worth_recording_its_module(rows, is_recorded, draw
     peak = resident + allocator_peak(lambda: mean_square(model(batch)).backward())
     assert len(drawn) == (LAYERS - 1) * is_recorded
     assert peak <= plan.predicted_peak_bytes
+
+
+class Residual(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.dropout = torch.nn.Linear(NARROW, WIDE), torch.nn.Dropout(0.3)
+
+    def forward(self, x):
+        return x + self.dropout(self.linear(x).add(1).square())[:, :NARROW]
+
+
+@pytest.mark.parametrize("sum_is", ["keep", "checkpoint"])
+def test_a_smaller_one_is_worth_it_where_the_module_around_is_recorded(sum_is, drawn):
+    """No node holds the operands of a sum, so only the tape can drop it."""
+    model, batch = torch.nn.Sequential(Residual(), Residual()), data(rows=10 * ROWS)
+    pin = {"*": "keep", "0.dropout:empty_like": "checkpoint", "0:add": sum_is}
+    optimize(model, batch, "100%", loss_fn=mean_square, optimizer="none", pin=pin).apply(model)
+    mean_square(model(batch)).backward()
+    assert len(drawn) == (sum_is == "checkpoint")
 
 
 def test_no_mask_is_packed_where_all_fit(drawn):
